@@ -1,0 +1,53 @@
+"""A real kvcache daemon, and the settings that connect vLLM to it."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benches.process import Process, ProcessError, installed_program
+
+_START_TIMEOUT_S = 300
+_STATUS_TIMEOUT_S = 30
+
+
+def connector_config(socket: Path) -> dict[str, Any]:
+    """The value of vLLM's `--kv-transfer-config` for the daemon at `socket`."""
+    return {
+        "kv_connector": "KVCacheConnector",
+        "kv_connector_module_path": "kvcache_connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"socket": str(socket)},
+    }
+
+
+class Daemon(Process):
+    """`kvcache serve`. The constructor returns once the whole DRAM pool is populated."""
+
+    def __init__(self, socket: Path, dram: str, log: Path, *, args: Sequence[str] = ()) -> None:
+        self.socket = socket
+        program = installed_program("kvcache")
+        super().__init__([program, "serve", "--socket", socket, "--dram", dram, *args], log)
+        self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
+
+    def status(self) -> dict[str, Any]:
+        result = subprocess.run(
+            [installed_program("kvcache"), "status", "--socket", self.socket, "--json"],
+            capture_output=True,
+            text=True,
+            timeout=_STATUS_TIMEOUT_S,
+            check=False,
+        )
+        if result.returncode != 0:
+            raise ProcessError(f"kvcache status failed: {result.stderr.strip()}")
+        status: dict[str, Any] = json.loads(result.stdout)
+        return status
+
+    def _pool_is_ready(self) -> bool:
+        try:
+            dram = self.status()["tiers"]["dram"]
+        except ProcessError:
+            return False
+        return bool(dram["ready_bytes"] == dram["capacity_bytes"])

@@ -1,0 +1,81 @@
+"""Medians with 95% bootstrap intervals, and verdicts that respect those intervals."""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["met", "missed", "unresolved"]
+
+_RESAMPLES = 4000
+_SEED = 0
+# Even the full range of five samples holds their population's median less than 95% of the time.
+_SAMPLES_MIN = 6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval, from `samples` observations."""
+
+    value: float
+    low: float
+    high: float
+    samples: int
+
+
+def median(samples: Sequence[float]) -> Estimate:
+    return _bootstrap(len(samples), lambda rows: statistics.median(samples[i] for i in rows))
+
+
+def paired_difference(a: Sequence[float], b: Sequence[float]) -> Estimate:
+    """The median of `a[i] - b[i]`."""
+    return median([x - y for x, y in zip(a, b, strict=True)])
+
+
+def paired_ratio(a: Sequence[float], b: Sequence[float]) -> Estimate:
+    """The median of `a[i] / b[i]`. Every `b[i]` must be positive."""
+    if any(y <= 0 for y in b):
+        raise ValueError("a paired ratio needs positive denominators")
+    return median([x / y for x, y in zip(a, b, strict=True)])
+
+
+def verdict(
+    estimate: Estimate, *, at_most: float | None = None, at_least: float | None = None
+) -> Verdict:
+    """Met or missed only if the whole interval lies on that side of the target."""
+    if at_most is None and at_least is None:
+        raise ValueError("a verdict needs at_most or at_least")
+    floor = float("-inf") if at_least is None else at_least
+    ceiling = float("inf") if at_most is None else at_most
+    if estimate.samples < _SAMPLES_MIN:
+        return "unresolved"
+    if floor <= estimate.low and estimate.high <= ceiling:
+        return "met"
+    if estimate.high < floor or estimate.low > ceiling:
+        return "missed"
+    return "unresolved"
+
+
+def ratio_of_medians(a: Sequence[float], b: Sequence[float]) -> Estimate:
+    """`median(a) / median(b)`, resampling whole pairs.
+
+    For samples that are themselves differences, where noise can make a single `b[i]` zero or
+    negative. A resample whose denominator is not positive counts as an infinite ratio.
+    """
+    if len(a) != len(b):
+        raise ValueError("the samples are not paired")
+
+    def ratio(rows: Sequence[int]) -> float:
+        below = statistics.median(b[i] for i in rows)
+        return statistics.median(a[i] for i in rows) / below if below > 0 else float("inf")
+
+    return _bootstrap(len(a), ratio)
+
+
+def _bootstrap(count: int, statistic: Callable[[Sequence[int]], float]) -> Estimate:
+    rows = range(count)
+    rng = random.Random(_SEED)
+    draws = sorted(statistic(rng.choices(rows, k=count)) for _ in range(_RESAMPLES))
+    tail = _RESAMPLES // 40  # 2.5% on each side.
+    return Estimate(statistic(rows), draws[tail], draws[-1 - tail], count)
