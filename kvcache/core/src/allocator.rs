@@ -1,0 +1,202 @@
+//! Hands out pool space.
+//!
+//! A slot is normally one extent. When no hole is large enough it is pieced together from
+//! several, so models with different block sizes share the pool without stranding memory, and
+//! eviction never has to pick a victim by its address.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use smallvec::SmallVec;
+
+/// Slots start on a cache line, which non-temporal stores need to run at full speed.
+const SLOT_ALIGN: u32 = 64;
+/// Bounds both a block's bookkeeping and how finely the pool can fragment.
+const SLOT_EXTENTS_MAX: usize = 16;
+
+/// Contiguous bytes of one pool segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub segment: u32,
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Extent {
+    fn address(self) -> Address {
+        (self.segment, self.offset)
+    }
+
+    pub(crate) fn is_followed_by(self, next: Self) -> bool {
+        self.segment == next.segment && self.offset + self.len == next.offset
+    }
+}
+
+/// The space of one shard of one block.
+pub(crate) type Slot = SmallVec<[Extent; 1]>;
+
+/// Segment and offset.
+type Address = (u32, u32);
+
+/// The pool space that `bytes` of data take up.
+pub(crate) fn slot_bytes(bytes: u32) -> u32 {
+    bytes.next_multiple_of(SLOT_ALIGN)
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Allocator {
+    holes_by_address: BTreeMap<Address, u32>,
+    holes_by_len: BTreeSet<(u32, Address)>,
+    segments: u32,
+    total_bytes: u64,
+    free_bytes: u64,
+}
+
+impl Allocator {
+    pub fn add_segment(&mut self, len: u32) {
+        let len = len - len % SLOT_ALIGN;
+        if len > 0 {
+            self.insert_hole(Extent { segment: self.segments, offset: 0, len });
+        }
+        self.segments += 1;
+        self.total_bytes += u64::from(len);
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+
+    pub fn allocate(&mut self, bytes: u32) -> Option<Slot> {
+        let mut missing = slot_bytes(bytes);
+        let mut largest_holes = self.holes_by_len.iter().rev().take(SLOT_EXTENTS_MAX);
+        let mut reachable = 0;
+        while reachable < u64::from(missing) {
+            reachable += u64::from(largest_holes.next()?.0);
+        }
+
+        let mut slot = Slot::new();
+        while missing > 0 {
+            let best_fit = self.holes_by_len.range((missing, (0, 0))..).next();
+            let &(len, (segment, offset)) = best_fit.or(self.holes_by_len.last())?;
+            self.remove_hole(Extent { segment, offset, len });
+            let taken = len.min(missing);
+            if taken < len {
+                self.insert_hole(Extent { segment, offset: offset + taken, len: len - taken });
+            }
+            slot.push(Extent { segment, offset, len: taken });
+            missing -= taken;
+        }
+        Some(slot)
+    }
+
+    pub fn free(&mut self, slot: &[Extent]) {
+        let as_extent =
+            |(&(segment, offset), &len): (&Address, &u32)| Extent { segment, offset, len };
+        for &extent in slot {
+            let mut hole = extent;
+            let before = self.holes_by_address.range(..extent.address()).next_back().map(as_extent);
+            if let Some(before) = before.filter(|before| before.is_followed_by(extent)) {
+                self.remove_hole(before);
+                hole = Extent { len: before.len + extent.len, ..before };
+            }
+            let end = (extent.segment, extent.offset + extent.len);
+            if let Some(after) = self.holes_by_address.get_key_value(&end).map(as_extent) {
+                self.remove_hole(after);
+                hole.len += after.len;
+            }
+            self.insert_hole(hole);
+        }
+    }
+
+    fn insert_hole(&mut self, hole: Extent) {
+        self.holes_by_address.insert(hole.address(), hole.len);
+        self.holes_by_len.insert((hole.len, hole.address()));
+        self.free_bytes += u64::from(hole.len);
+    }
+
+    fn remove_hole(&mut self, hole: Extent) {
+        self.holes_by_address.remove(&hole.address());
+        self.holes_by_len.remove(&(hole.len, hole.address()));
+        self.free_bytes -= u64::from(hole.len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SEGMENT_LINES: usize = 100;
+
+    /// The model: one flag for each cache line of each segment.
+    struct Lines([[bool; SEGMENT_LINES]; 3]);
+
+    impl Lines {
+        fn set(&mut self, slot: &Slot, used: bool) {
+            for extent in slot {
+                assert_eq!((extent.offset % SLOT_ALIGN, extent.len % SLOT_ALIGN), (0, 0));
+                let lines = extent.offset / SLOT_ALIGN..(extent.offset + extent.len) / SLOT_ALIGN;
+                for line in lines {
+                    let flag = &mut self.0[extent.segment as usize][line as usize];
+                    assert_ne!(*flag, used, "two slots overlap");
+                    *flag = used;
+                }
+            }
+        }
+
+        fn holes_largest_first(&self) -> Vec<u32> {
+            let holes = self.0.iter().flat_map(|segment| segment.split(|&used| used));
+            let mut lens: Vec<u32> = holes.map(|hole| hole.len() as u32 * SLOT_ALIGN).collect();
+            lens.sort_unstable_by(|a, b| b.cmp(a));
+            lens
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn agrees_with_a_bitmap(
+            steps in prop::collection::vec(
+                (prop_oneof![9 => 1u32..130, 1 => 1u32..9000], prop::option::weighted(0.4, 0usize..999)),
+                1..400,
+            )
+        ) {
+            let mut allocator = Allocator::default();
+            let mut lines = Lines([[false; SEGMENT_LINES]; 3]);
+            for _ in &lines.0 {
+                allocator.add_segment(SEGMENT_LINES as u32 * SLOT_ALIGN);
+            }
+            let mut live: Vec<Slot> = Vec::new();
+            for (bytes, victim) in steps {
+                let reachable: u32 = lines.holes_largest_first().iter().take(SLOT_EXTENTS_MAX).sum();
+                let largest = lines.holes_largest_first()[0];
+                let slot = allocator.allocate(bytes);
+                prop_assert_eq!(slot.is_some(), reachable >= bytes);
+                if let Some(slot) = slot {
+                    prop_assert_eq!(slot.iter().map(|extent| extent.len).sum::<u32>(), slot_bytes(bytes));
+                    prop_assert_eq!(slot.len() == 1, largest >= bytes);
+                    prop_assert!(slot.len() <= SLOT_EXTENTS_MAX);
+                    lines.set(&slot, true);
+                    live.push(slot);
+                }
+                if let Some(victim) = victim.filter(|_| !live.is_empty()) {
+                    let slot = live.swap_remove(victim % live.len());
+                    lines.set(&slot, false);
+                    allocator.free(&slot);
+                }
+                let free: u32 = lines.holes_largest_first().iter().sum();
+                prop_assert_eq!(allocator.free_bytes(), u64::from(free));
+            }
+        }
+    }
+}

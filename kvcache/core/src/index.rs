@@ -1,0 +1,198 @@
+//! The tree of cached blocks, and the order in which they are evicted.
+//!
+//! Invariant: a block's parent is in the index for as long as the block is. So only leaves can be
+//! evicted, holding a block protects its whole prefix, and using one refreshes its whole prefix.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use slab::Slab;
+use smallvec::SmallVec;
+
+use crate::Key;
+use crate::allocator::Slot;
+use crate::namespace::NamespaceId;
+
+/// Growing a table stops the daemon while it rehashes; many small ones keep that pause short.
+const TABLES: usize = 256;
+
+pub(crate) type BlockId = u32;
+
+/// A set of a block's shards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Shards(u64);
+
+impl Shards {
+    pub fn contains(self, shard: usize) -> bool {
+        self.0 >> shard & 1 == 1
+    }
+
+    pub fn insert(&mut self, shard: usize) {
+        self.0 |= 1 << shard;
+    }
+
+    pub fn remove(&mut self, shard: usize) {
+        self.0 &= !(1 << shard);
+    }
+
+    pub fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub key: Key,
+    pub parent: Option<BlockId>,
+    pub namespace: NamespaceId,
+    pub slots: SmallVec<[Slot; 1]>,
+    pub committed: Shards,
+    pub writing: Shards,
+    /// Children, leases and hints. A block with none is evictable.
+    holds: u32,
+    last_used: u64,
+}
+
+impl Block {
+    pub fn is_complete(&self) -> bool {
+        self.committed.len() == self.slots.len()
+    }
+
+    /// Nothing is stored in it, and nothing depends on it.
+    pub fn is_unused(&self) -> bool {
+        self.holds == 0 && self.committed.len() == 0
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Index {
+    blocks: Slab<Block>,
+    tables: Vec<HashTable<BlockId>>,
+    hasher: DefaultHashBuilder,
+    /// Blocks without holds, least recently used first.
+    evictable: BTreeSet<(u64, BlockId)>,
+    uses: u64,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        Self {
+            blocks: Slab::new(),
+            tables: vec![HashTable::new(); TABLES],
+            hasher: DefaultHashBuilder::default(),
+            evictable: BTreeSet::new(),
+            uses: 0,
+        }
+    }
+}
+
+impl Index {
+    pub fn len(&self) -> usize {
+        self.blocks.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.len() >= BlockId::MAX as usize
+    }
+
+    pub fn get(&self, id: BlockId) -> &Block {
+        &self.blocks[id as usize]
+    }
+
+    pub fn get_mut(&mut self, id: BlockId) -> &mut Block {
+        &mut self.blocks[id as usize]
+    }
+
+    pub fn find(&self, key: &Key) -> Option<BlockId> {
+        let (table, hash) = self.locate(key);
+        self.tables[table].find(hash, |&id| self.get(id).key == *key).copied()
+    }
+
+    /// The length and last block of the leading run of `keys` whose blocks pass `test`.
+    /// A block may pass only if its parent does, which is what allows a binary search.
+    pub fn longest_prefix(
+        &self,
+        keys: &[Key],
+        test: impl Fn(&Block) -> bool,
+    ) -> Option<(usize, BlockId)> {
+        let passing = |key: &Key| self.find(key).filter(|&id| test(self.get(id)));
+        let len = keys.partition_point(|key| passing(key).is_some());
+        Some((len, passing(keys[..len].last()?)?))
+    }
+
+    /// `tip` and then its ancestors, nearest first.
+    pub fn lineage(&self, tip: BlockId) -> impl Iterator<Item = &Block> {
+        std::iter::successors(Some(self.get(tip)), |block| Some(self.get(block.parent?)))
+    }
+
+    /// Adds a block that starts with one hold. The caller's hold on `parent` becomes the child's.
+    pub fn insert_held(
+        &mut self,
+        key: Key,
+        parent: Option<BlockId>,
+        namespace: NamespaceId,
+        slots: SmallVec<[Slot; 1]>,
+    ) -> BlockId {
+        let (committed, writing) = Default::default();
+        let block =
+            Block { key, parent, namespace, slots, committed, writing, holds: 1, last_used: 0 };
+        let id = self.blocks.insert(block) as BlockId;
+        let (table, hash) = self.locate(&key);
+        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
+        self.tables[table].insert_unique(hash, id, rehash);
+        id
+    }
+
+    pub fn hold(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        if block.holds == 0 {
+            self.evictable.remove(&(block.last_used, id));
+        }
+        block.holds += 1;
+    }
+
+    pub fn release(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        block.holds -= 1;
+        if block.holds == 0 {
+            self.evictable.insert((block.last_used, id));
+        }
+    }
+
+    /// Makes a block, and with it its prefix, the most recently used.
+    pub fn touch(&mut self, id: BlockId) {
+        self.hold(id);
+        self.uses += 1;
+        self.get_mut(id).last_used = self.uses;
+        self.release(id);
+    }
+
+    pub fn next_victim(&self) -> Option<BlockId> {
+        self.evictable.first().map(|&(_, id)| id)
+    }
+
+    /// Removes a block that has no holds.
+    pub fn remove(&mut self, id: BlockId) -> Block {
+        let block = self.blocks.remove(id as usize);
+        let was_evictable = self.evictable.remove(&(block.last_used, id));
+        debug_assert!(was_evictable);
+        let (table, hash) = self.locate(&block.key);
+        if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
+            entry.remove();
+        }
+        if let Some(parent) = block.parent {
+            // Every use of a child was a use of its parent too.
+            let last_used = &mut self.get_mut(parent).last_used;
+            *last_used = block.last_used.max(*last_used);
+            self.release(parent);
+        }
+        block
+    }
+
+    fn locate(&self, key: &Key) -> (usize, u64) {
+        let hash = self.hasher.hash_one(key);
+        // The table itself uses the lowest and the highest bits.
+        ((hash >> 40) as usize % TABLES, hash)
+    }
+}

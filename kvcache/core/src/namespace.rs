@@ -1,0 +1,122 @@
+//! Namespaces: sets of engines whose KV bytes are interchangeable.
+
+use std::collections::HashMap;
+
+use slab::Slab;
+
+use crate::allocator::slot_bytes;
+use crate::{ByteSize, Error, Key};
+
+pub const SHARDS_MAX: usize = u64::BITS as usize;
+pub const NAMESPACES_MAX: usize = 1024;
+const SHARD_BYTES_MAX: u32 = 1 << 30;
+const MODEL_NAME_BYTES_MAX: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    /// Covers all that changes KV bytes or their meaning, and starts every key chain.
+    pub digest: Key,
+    /// A label for people. It plays no part in matching.
+    pub model: String,
+    pub block_tokens: u32,
+    /// The size of each rank's part of a block.
+    pub shard_bytes: Vec<u32>,
+}
+
+impl Namespace {
+    pub fn block_bytes(&self) -> u64 {
+        self.shard_bytes.iter().copied().map(u64::from).sum()
+    }
+
+    /// The pool space that one block takes.
+    pub(crate) fn block_footprint(&self) -> u64 {
+        self.shard_bytes.iter().map(|&bytes| u64::from(slot_bytes(bytes))).sum()
+    }
+
+    pub fn bytes_per_token(&self) -> u64 {
+        self.block_bytes().div_ceil(u64::from(self.block_tokens).max(1))
+    }
+
+    /// How many tokens a pool of this size holds when it serves this namespace alone.
+    pub fn capacity_tokens(&self, pool_bytes: u64) -> u64 {
+        (pool_bytes / self.block_footprint().max(1)).saturating_mul(self.block_tokens.into())
+    }
+
+    pub fn validate(&self) -> Result<(), Error> {
+        let fault = if self.block_tokens == 0 {
+            "block_tokens is zero".to_owned()
+        } else if !(1..=SHARDS_MAX).contains(&self.shard_bytes.len()) {
+            format!("a block has 1 to {SHARDS_MAX} shards, not {}", self.shard_bytes.len())
+        } else if self.shard_bytes.iter().any(|bytes| !(1..=SHARD_BYTES_MAX).contains(bytes)) {
+            format!("a shard holds from 1 byte to {}", ByteSize(SHARD_BYTES_MAX.into()))
+        } else if self.model.len() > MODEL_NAME_BYTES_MAX {
+            format!("the model name is longer than {MODEL_NAME_BYTES_MAX} bytes")
+        } else {
+            return Ok(());
+        };
+        Err(Error::InvalidNamespace(fault))
+    }
+
+    pub(crate) fn validate_shard(&self, shard: usize) -> Result<(), Error> {
+        self.validate()?;
+        let shards = self.shard_bytes.len();
+        if shard < shards { Ok(()) } else { Err(Error::NoSuchShard { shard, shards }) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct NamespaceUsage {
+    pub namespace: Namespace,
+    pub blocks: u64,
+}
+
+pub(crate) type NamespaceId = u16;
+
+/// The namespaces that have blocks in the pool.
+#[derive(Debug, Default)]
+pub(crate) struct Namespaces {
+    entries: Slab<NamespaceUsage>,
+    by_digest: HashMap<Key, NamespaceId>,
+}
+
+impl Namespaces {
+    pub fn find(&self, wanted: &Namespace) -> Result<Option<NamespaceId>, Error> {
+        let Some(&id) = self.by_digest.get(&wanted.digest) else { return Ok(None) };
+        let known = self.get(id);
+        if (known.block_tokens, &known.shard_bytes) == (wanted.block_tokens, &wanted.shard_bytes) {
+            Ok(Some(id))
+        } else {
+            Err(Error::NamespaceConflict)
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.entries.len() >= NAMESPACES_MAX
+    }
+
+    pub fn get(&self, id: NamespaceId) -> &Namespace {
+        &self.entries[usize::from(id)].namespace
+    }
+
+    pub fn add_block(&mut self, namespace: &Namespace) -> NamespaceId {
+        let id = *self.by_digest.entry(namespace.digest).or_insert_with(|| {
+            let usage = NamespaceUsage { namespace: namespace.clone(), blocks: 0 };
+            self.entries.insert(usage) as NamespaceId
+        });
+        self.entries[usize::from(id)].blocks += 1;
+        id
+    }
+
+    pub fn remove_block(&mut self, id: NamespaceId) {
+        let usage = &mut self.entries[usize::from(id)];
+        usage.blocks -= 1;
+        if usage.blocks == 0 {
+            self.by_digest.remove(&usage.namespace.digest);
+            self.entries.remove(usize::from(id));
+        }
+    }
+
+    pub fn usage(&self) -> Vec<NamespaceUsage> {
+        self.entries.iter().map(|(_, usage)| usage.clone()).collect()
+    }
+}
