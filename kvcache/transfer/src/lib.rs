@@ -1,1 +1,22 @@
+//! Shared memory, page layouts and copy engines.
+//!
+//! This is the home of the project's unsafe code. Other processes write the memory that it copies,
+//! so it never forms a Rust reference to that memory: a race gives wrong bytes at worst, and leases
+//! rule the race out.
+#![allow(unsafe_code)]
 
+mod host;
+mod kernel;
+mod layout;
+mod memory;
+mod plan;
+mod segment;
+#[cfg(feature = "python")]
+mod torch;
+
+pub use host::HostEngine;
+pub use kernel::Kernel;
+pub use layout::{Dim, Layout, LayoutError, TensorView};
+pub use memory::{Memory, Span};
+pub use plan::{Direction, Plan, PlanError};
+pub use segment::{PageKind, Segment};

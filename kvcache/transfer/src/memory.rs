@@ -1,0 +1,164 @@
+//! Host memory that stays valid for as long as anything refers to it.
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// A range of readable and writable host memory.
+#[derive(Debug)]
+pub struct Memory {
+    address: usize,
+    len: usize,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+/// Part of a [`Memory`].
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub memory: Arc<Memory>,
+    pub offset: usize,
+    pub len: usize,
+}
+
+/// Address space that is unmapped on drop.
+struct Reservation {
+    address: usize,
+    len: usize,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: this range came from `mmap`, and the `Memory` that used it is being dropped.
+        let _ = unsafe { mm::munmap(self.address as *mut _, self.len) };
+    }
+}
+
+impl Memory {
+    /// # Safety
+    /// The range must stay readable and writable until `owner` is dropped.
+    pub(crate) unsafe fn owned_by(
+        owner: impl Any + Send + Sync,
+        address: usize,
+        len: usize,
+    ) -> Self {
+        Self { address, len, _owner: Box::new(owner) }
+    }
+
+    /// Zeroed private memory, on huge pages where the host allows.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        let memory = Self::map(len, |address| {
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+            // SAFETY: `map` has reserved this range, so no other mapping is replaced.
+            unsafe { mm::mmap_anonymous(address, len, READ_WRITE, flags) }
+        })?;
+        let _ = memory.advise(0..len, Advice::LinuxHugepage as _);
+        Ok(memory)
+    }
+
+    /// Maps the whole of a pool segment.
+    pub fn map_segment(file: BorrowedFd<'_>) -> io::Result<Self> {
+        // Touching a page that a shrunken file has lost would kill this process with SIGBUS.
+        if !rustix::fs::fcntl_get_seals(file)?.contains(rustix::fs::SealFlags::SHRINK) {
+            return Err(io::Error::other("the pool segment is not sealed against shrinking"));
+        }
+        let len = usize::try_from(rustix::fs::fstat(file)?.st_size).map_err(io::Error::other)?;
+        let memory = Self::map(len, |address| {
+            let flags = MapFlags::SHARED | MapFlags::FIXED;
+            // SAFETY: `map` has reserved this range, so no other mapping is replaced.
+            unsafe { mm::mmap(address, len, READ_WRITE, flags, file, 0) }
+        })?;
+        // A forked child would keep a dead daemon's pool alive, and a core dump would hold it all.
+        memory.advise(0..len, Advice::LinuxDontFork as _)?;
+        let _ = memory.advise(0..len, Advice::LinuxDontDump as _);
+        let _ = memory.advise(0..len, Advice::LinuxHugepage as _);
+        Ok(memory)
+    }
+
+    /// Places a mapping on a huge-page boundary, without which it gets small page-table entries.
+    fn map(
+        len: usize,
+        map_at: impl FnOnce(*mut libc::c_void) -> rustix::io::Result<*mut libc::c_void>,
+    ) -> io::Result<Self> {
+        let padded = len.saturating_add(HUGE_PAGE_BYTES);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: without an address the kernel picks a range that nothing uses.
+        let start = unsafe { mm::mmap_anonymous(null_mut(), padded, ProtFlags::empty(), flags) }?;
+        let reservation = Reservation { address: start as usize, len: padded };
+        let address = reservation.address.next_multiple_of(HUGE_PAGE_BYTES);
+        map_at(address as *mut _)?;
+        // SAFETY: the range is now mapped for reading and writing, until the reservation drops.
+        Ok(unsafe { Self::owned_by(reservation, address, len) })
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Takes every page fault now, so that no copy has to.
+    pub fn prefault(&self) -> io::Result<()> {
+        // Each call blocks the process's other `mmap` calls, so keep them short.
+        const STEP: usize = 8 * HUGE_PAGE_BYTES;
+        (0..self.len).step_by(STEP).try_for_each(|start| {
+            let range = start..self.len.min(start + STEP);
+            match self.advise(range.clone(), Advice::LinuxPopulateWrite as _) {
+                // Linux before 5.14 does not know this advice.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                    range.step_by(4096).for_each(|offset| self.touch(offset));
+                    Ok(())
+                }
+                result => result,
+            }
+        })
+    }
+
+    /// Copies bytes out. Panics if they are out of range.
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let source = self.pointer(offset, into.len());
+        // SAFETY: `pointer` checked the range, and no slice ever points into a `Memory`.
+        unsafe { source.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+    }
+
+    /// Copies bytes in. Panics if they are out of range.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let target = self.pointer(offset, bytes.len());
+        // SAFETY: `pointer` checked the range, and no slice ever points into a `Memory`.
+        unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    pub(crate) fn touch(&self, offset: usize) {
+        // SAFETY: `pointer` checked the range.
+        unsafe { self.pointer(offset, 1).read_volatile() };
+    }
+
+    /// `advice` must be one that leaves the contents as they are.
+    pub(crate) fn advise(&self, range: Range<usize>, advice: libc::c_int) -> io::Result<()> {
+        let start = self.pointer(range.start, range.len());
+        // SAFETY: the range is ours, and this crate gives no advice that discards pages.
+        match unsafe { libc::madvise(start.cast(), range.len(), advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.address
+    }
+
+    pub(crate) fn contains(&self, offset: usize, len: usize) -> bool {
+        offset.checked_add(len).is_some_and(|end| end <= self.len)
+    }
+
+    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(self.contains(offset, len), "{len} bytes at {offset} exceed {}", self.len);
+        (self.address + offset) as *mut u8
+    }
+}

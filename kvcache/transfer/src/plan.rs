@@ -1,0 +1,114 @@
+//! One copy between engine pages and pool space, checked before any byte moves.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Layout, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the pool into the engine's pages.
+    Load,
+    /// From the engine's pages into the pool.
+    Store,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlanError {
+    #[error("page {page} is out of range: the engine has {pages}")]
+    NoSuchPage { page: u32, pages: usize },
+    #[error("an extent reaches past the end of its pool segment")]
+    OutOfBounds,
+    #[error("the pages hold {pages} bytes, but their pool space holds {pool}")]
+    SizeMismatch { pages: usize, pool: usize },
+}
+
+/// Contiguous bytes on both sides of a copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub source: usize,
+    pub target: usize,
+    pub len: usize,
+}
+
+/// Both sides are one stream of bytes: the pages' runs in order, and the spans in order.
+#[derive(Debug)]
+pub struct Plan {
+    direction: Direction,
+    layout: Arc<Layout>,
+    pages: Vec<u32>,
+    spans: Vec<Span>,
+    /// Where each span ends in the stream.
+    span_ends: Vec<usize>,
+}
+
+impl Plan {
+    pub fn new(
+        direction: Direction,
+        layout: Arc<Layout>,
+        pages: Vec<u32>,
+        mut spans: Vec<Span>,
+    ) -> Result<Self, PlanError> {
+        if let Some(&page) = pages.iter().find(|&&page| page as usize >= layout.pages()) {
+            return Err(PlanError::NoSuchPage { page, pages: layout.pages() });
+        }
+        if !spans.iter().all(|span| span.memory.contains(span.offset, span.len)) {
+            return Err(PlanError::OutOfBounds);
+        }
+        spans.retain(|span| span.len > 0);
+        let mut pool = 0;
+        let span_ends = (spans.iter())
+            .map(|span| {
+                pool += span.len;
+                pool
+            })
+            .collect();
+        let page_bytes = pages.len() * layout.page_bytes();
+        if pool != page_bytes {
+            return Err(PlanError::SizeMismatch { pages: page_bytes, pool });
+        }
+        Ok(Self { direction, layout, pages, spans, span_ends })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.pages.len() * self.layout.page_bytes()
+    }
+
+    /// The pieces of a range of the stream. Each lies in memory that this plan keeps alive.
+    pub(crate) fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece> {
+        let runs = self.layout.runs();
+        let (mut position, end) = (range.start, range.end.min(self.bytes()));
+        let mut span = self.span_ends.partition_point(|&span_end| span_end <= position);
+        let mut page = position / self.layout.page_bytes();
+        let (mut run, mut in_run) = (0, position % self.layout.page_bytes());
+        while in_run >= runs[run].len {
+            in_run -= runs[run].len;
+            run += 1;
+        }
+        std::iter::from_fn(move || {
+            if position >= end {
+                return None;
+            }
+            let (span_left, Span { memory, offset, len }) =
+                (self.span_ends[span] - position, &self.spans[span]);
+            let pool = memory.address() + offset + len - span_left;
+            let engine =
+                runs[run].address + self.pages[page] as usize * runs[run].page_stride + in_run;
+            let len = span_left.min(runs[run].len - in_run).min(end - position);
+
+            position += len;
+            span += usize::from(len == span_left);
+            in_run += len;
+            if in_run == runs[run].len {
+                (run, in_run) = (run + 1, 0);
+                if run == runs.len() {
+                    (page, run) = (page + 1, 0);
+                }
+            }
+            Some(match self.direction {
+                Direction::Load => Piece { source: pool, target: engine, len },
+                Direction::Store => Piece { source: engine, target: pool, len },
+            })
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! Creates the shared memory that the pool is made of.
+
+use std::fmt;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+
+use crate::Memory;
+use crate::memory::HUGE_PAGE_BYTES;
+
+/// Linux 6.1 and later. The libc crate has it only for glibc.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PageKind {
+    Small,
+    TransparentHuge,
+    ReservedHuge,
+}
+
+impl fmt::Display for PageKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Small => "small pages",
+            Self::TransparentHuge => "transparent huge pages",
+            Self::ReservedHuge => "reserved huge pages",
+        })
+    }
+}
+
+/// A `memfd` that cannot be resized and whose pages all exist, charged to this process's cgroup.
+#[derive(Debug)]
+pub struct Segment {
+    file: OwnedFd,
+    pages: PageKind,
+    /// Kept so that the pool counts in this process's resident size, where operators look for it.
+    _mapping: Memory,
+}
+
+impl Segment {
+    pub fn create(len: usize) -> io::Result<Self> {
+        if len.is_multiple_of(HUGE_PAGE_BYTES)
+            && let Ok((file, mapping)) =
+                create_mapped(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
+            && mapping.advise(0..len, libc::MADV_POPULATE_WRITE).is_ok()
+        {
+            return Ok(Self { file, pages: PageKind::ReservedHuge, _mapping: mapping });
+        }
+        let (file, mapping) = create_mapped(len, MemfdFlags::empty())?;
+        let pages = collapse(&mapping);
+        mapping.prefault()?;
+        Ok(Self { file, pages, _mapping: mapping })
+    }
+
+    pub fn pages(&self) -> PageKind {
+        self.pages
+    }
+}
+
+impl AsFd for Segment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn create_mapped(len: usize, flags: MemfdFlags) -> io::Result<(OwnedFd, Memory)> {
+    let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = rustix::fs::memfd_create("kvcache-pool", flags)?;
+    rustix::fs::ftruncate(&file, len as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    let mapping = Memory::map_segment(file.as_fd())?;
+    Ok((file, mapping))
+}
+
+/// Asks for huge pages explicitly, since most hosts never give them to shared memory unasked.
+fn collapse(mapping: &Memory) -> PageKind {
+    let huge_pages = mapping.size() / HUGE_PAGE_BYTES;
+    let collapsed = (0..huge_pages).map(|page| page * HUGE_PAGE_BYTES).all(|start| {
+        // The kernel collapses only a range that has a page already.
+        mapping.touch(start);
+        mapping.advise(start..start + HUGE_PAGE_BYTES, MADV_COLLAPSE).is_ok()
+    });
+    if collapsed && huge_pages > 0 { PageKind::TransparentHuge } else { PageKind::Small }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mappings_share_bytes_and_the_size_is_fixed() {
+        let segment = Segment::create(5 << 20).unwrap();
+        let [first, second] = [(); 2].map(|()| Memory::map_segment(segment.as_fd()).unwrap());
+        first.write(first.size() - 3, b"end");
+        let mut seen = [0; 3];
+        second.read((5 << 20) - 3, &mut seen);
+        assert_eq!(&seen, b"end");
+        assert!(rustix::fs::ftruncate(&segment, 0).is_err());
+        assert!(rustix::fs::ftruncate(&segment, 6 << 20).is_err());
+    }
+
+    #[test]
+    fn a_file_that_could_shrink_is_not_mapped() {
+        let file = rustix::fs::memfd_create("unsealed", MemfdFlags::ALLOW_SEALING).unwrap();
+        rustix::fs::ftruncate(&file, 4096).unwrap();
+        assert!(Memory::map_segment(file.as_fd()).unwrap_err().to_string().contains("not sealed"));
+    }
+}
