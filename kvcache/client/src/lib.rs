@@ -1,1 +1,18 @@
+//! The client side: connects to a daemon, looks up prefixes, and loads and stores pages.
+//!
+//! No call here blocks its caller for longer than the caller allows, whatever the daemon does.
 
+mod client;
+mod error;
+mod link;
+mod lookup;
+mod pool;
+mod session;
+mod worker;
+
+pub use client::{Client, Identity};
+pub use error::Error;
+pub use kvcache_transfer::Direction;
+pub use lookup::Lookup;
+pub use session::{connect_grpc, fetch_status};
+pub use worker::{Job, Outcome, Worker};

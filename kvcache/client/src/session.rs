@@ -1,0 +1,140 @@
+//! One session with one daemon.
+//!
+//! Dropping it closes the pool socket, which ends its leases, and unmaps the pool. Whatever copies
+//! holds a reference to it, so neither can happen under a copy.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use kvcache_proto::pool_socket::{Greeting, receive_segment};
+use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
+use kvcache_proto::{
+    HTTP2_WINDOW_BYTES, PROTOCOL_VERSION, RESPONSE_BYTES_MAX, VersionMismatch, socket_path,
+};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::SetOnce;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::pool::Pool;
+use crate::{Error, Identity};
+
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    pub id: u64,
+    pub pool: Pool,
+    rpc: KvCacheClient<Channel>,
+    pool_socket: UnixStream,
+    failure: SetOnce<Error>,
+}
+
+async fn with_deadline<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Error::Timeout))
+}
+
+/// A gRPC channel to the daemon, with no session.
+pub async fn connect_grpc(socket: &Path) -> Result<Channel, Error> {
+    (socket_path::validate(socket).and_then(|()| socket_path::check_owner(socket)))
+        .map_err(|error| Error::connect(socket, &error))?;
+    let connect = async {
+        Endpoint::from_shared(format!("unix://{}", socket.display()))?
+            .initial_stream_window_size(HTTP2_WINDOW_BYTES)
+            .initial_connection_window_size(HTTP2_WINDOW_BYTES)
+            .connect()
+            .await
+    };
+    connect.await.map_err(|error| {
+        let first: &dyn std::error::Error = &error;
+        let mut causes = std::iter::successors(Some(first), |error| error.source());
+        match causes.find_map(|cause| cause.downcast_ref()) {
+            Some(cause) => Error::connect(socket, cause),
+            None => Error::Connect(socket.into(), error.to_string()),
+        }
+    })
+}
+
+pub async fn fetch_status(socket: &Path) -> Result<v1::StatusResponse, Error> {
+    with_deadline(async {
+        let mut rpc = KvCacheClient::new(connect_grpc(socket).await?);
+        Ok(rpc.status(v1::StatusRequest {}).await?.into_inner())
+    })
+    .await
+}
+
+impl Session {
+    pub async fn open(socket: &Path, identity: &Identity) -> Result<Self, Error> {
+        with_deadline(async {
+            let channel = connect_grpc(socket).await?;
+            let mut rpc = KvCacheClient::new(channel).max_decoding_message_size(RESPONSE_BYTES_MAX);
+            let (pool_socket, greeting) = greet(&socket_path::pool(socket)).await?;
+            let request = v1::AttachRequest {
+                protocol_version: PROTOCOL_VERSION,
+                session: greeting.session,
+                name: identity.name.clone(),
+                namespace: identity.namespace.clone().map(Into::into),
+                engine_capacity_tokens: identity.engine_capacity_tokens,
+            };
+            if rpc.attach(request).await?.into_inner().pool_epoch != greeting.pool_epoch {
+                return Err(Error::Lost("the pool was replaced while attaching".into()));
+            }
+            let (pool, failure) = (Pool::default(), SetOnce::new());
+            Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure })
+        })
+        .await
+    }
+
+    /// Takes in pool segments until the session is of no more use, and returns the reason.
+    pub async fn run(&self, map_pool: bool) -> Error {
+        let receive = async {
+            loop {
+                let receive = || receive_segment(self.pool_socket.as_fd());
+                match self.pool_socket.async_io(Interest::READABLE, receive).await {
+                    Ok(Some(segment)) if map_pool => self.pool.add(&segment)?,
+                    Ok(Some(_)) => {}
+                    Ok(None) => return Err(Error::Lost("it has stopped".into())),
+                    Err(error) => return Err(Error::Lost(error.to_string())),
+                }
+            }
+        };
+        tokio::select! {
+            result = receive => {
+                let Err::<std::convert::Infallible, _>(error) = result;
+                error
+            }
+            failure = self.failure.wait() => failure.clone(),
+        }
+    }
+
+    /// Makes one call. If its outcome is unknown the daemon may hold a lease that we never heard
+    /// of, so the session is given up, which releases it.
+    pub async fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(KvCacheClient<Channel>) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> Result<T, Error> {
+        if let Some(failure) = self.failure.get() {
+            return Err(failure.clone());
+        }
+        let result = with_deadline(async { Ok(call(self.rpc.clone()).await?.into_inner()) }).await;
+        if let Err(error @ (Error::Timeout | Error::Lost(_))) = &result {
+            let _ = self.failure.set(error.clone());
+        }
+        result
+    }
+}
+
+async fn greet(path: &Path) -> Result<(UnixStream, Greeting), Error> {
+    let failed = |error| Error::connect(path, &error);
+    let mut stream = UnixStream::connect(path).await.map_err(failed)?;
+    let mut bytes = [0; Greeting::BYTES];
+    stream.read_exact(&mut bytes).await.map_err(failed)?;
+    match Greeting::decode(&bytes) {
+        None => Err(Error::Connect(path.into(), "it is not a kvcache daemon".into())),
+        Some(Greeting { protocol_version: daemon, .. }) if daemon != PROTOCOL_VERSION => {
+            Err(VersionMismatch { client: PROTOCOL_VERSION, daemon }.into())
+        }
+        Some(greeting) => Ok((stream, greeting)),
+    }
+}

@@ -1,0 +1,100 @@
+//! Takes the daemon's two socket paths, and gives them back.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use kvcache_proto::socket_path;
+use rustix::fs::Mode;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::Error;
+
+const BACKLOG: i32 = 1024;
+
+/// A listening socket whose file is removed on drop.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    socket: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Listener {
+    /// Returns the gRPC socket and the pool socket.
+    pub fn bind_pair(socket: &Path) -> Result<(Self, Self), Error> {
+        let _lock = lock_directory(socket).map_err(|error| Error::Listen(socket.into(), error))?;
+        Ok((Self::bind(socket.into())?, Self::bind(socket_path::pool(socket))?))
+    }
+
+    pub fn to_tokio(&self) -> Result<tokio::net::UnixListener, Error> {
+        (self.socket.try_clone().and_then(tokio::net::UnixListener::from_std))
+            .map_err(|error| Error::Listen(self.path.clone(), error))
+    }
+
+    fn bind(path: PathBuf) -> Result<Self, Error> {
+        match path.symlink_metadata() {
+            Ok(file) if !file.file_type().is_socket() => return Err(Error::NotASocket(path)),
+            Ok(_) if is_listening(&path) => return Err(Error::SocketInUse(path)),
+            Ok(_) => {
+                fs::remove_file(&path).map_err(|error| Error::Listen(path.clone(), error))?;
+                tracing::info!("replacing the stale socket {}", path.display());
+            }
+            Err(_) => {}
+        }
+        let listen = || -> io::Result<(UnixListener, u64)> {
+            let socket = new_socket()?;
+            // The file takes this mode as it is created, so there is no moment when others fit in.
+            rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+            rustix::net::bind(&socket, &SocketAddrUnix::new(&path)?)?;
+            rustix::net::listen(&socket, BACKLOG)?;
+            Ok((socket.into(), path.symlink_metadata()?.ino()))
+        };
+        let (socket, inode) = listen().map_err(|error| Error::Listen(path.clone(), error))?;
+        Ok(Self { socket, path, inode })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // Someone may have removed our file and started another daemon there.
+        if self.path.symlink_metadata().is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Whether a process has this socket, even a frozen one or another user's.
+pub fn is_listening(path: &Path) -> bool {
+    let connect = || rustix::net::connect(new_socket()?, &SocketAddrUnix::new(path)?);
+    matches!(connect(), Ok(()) | Err(Errno::AGAIN | Errno::ACCESS | Errno::PROTOTYPE))
+}
+
+fn new_socket() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+}
+
+/// Keeps two daemons that start together from each replacing the other's socket as stale.
+fn lock_directory(socket: &Path) -> io::Result<File> {
+    socket_path::validate(socket)?;
+    let absolute = std::path::absolute(socket)?;
+    let directory = absolute.parent().unwrap_or(&absolute);
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    socket_path::check_owner(socket)?;
+    let lock = File::open(directory)?;
+    // In a shared directory anyone could hold the lock for good, so the wait is bounded.
+    for _ in 0..100 {
+        match lock.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            _ => break,
+        }
+    }
+    Ok(lock)
+}

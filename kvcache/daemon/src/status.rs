@@ -1,0 +1,61 @@
+//! Builds the answer to a status call.
+
+use std::collections::BTreeMap;
+
+use kvcache_core::{Key, Namespace};
+use kvcache_proto::{PROTOCOL_VERSION, v1};
+
+use crate::state::State;
+
+pub(crate) fn report(state: &State) -> v1::StatusResponse {
+    let usage = state.cache.lock().usage();
+    let describe = |namespace: &Namespace| v1::Model {
+        name: namespace.model.clone(),
+        namespace: hex::encode(namespace.digest),
+        block_tokens: namespace.block_tokens,
+        shards: namespace.shard_bytes.len() as u32,
+        bytes_per_token: namespace.bytes_per_token(),
+        capacity_tokens: namespace.capacity_tokens(state.dram.0),
+        cached_tokens: 0,
+        engines: 0,
+    };
+
+    let mut models = BTreeMap::<Key, v1::Model>::new();
+    for held in &usage.namespaces {
+        let cached_tokens = held.blocks * u64::from(held.namespace.block_tokens);
+        models.insert(
+            held.namespace.digest,
+            v1::Model { cached_tokens, ..describe(&held.namespace) },
+        );
+    }
+    let mut clients = Vec::new();
+    for client in &state.clients {
+        clients.push(v1::Client { name: client.name.clone(), pid: client.pid });
+        if let Some(namespace) = &client.namespace {
+            models.entry(namespace.digest).or_insert_with(|| describe(namespace)).engines += 1;
+        }
+    }
+    clients.sort_by(|a, b| a.name.cmp(&b.name));
+
+    let dram = v1::Tier {
+        capacity_bytes: state.dram.0,
+        ready_bytes: usage.pool_bytes,
+        used_bytes: usage.used_bytes,
+        blocks: usage.blocks,
+    };
+    v1::StatusResponse {
+        version: env!("CARGO_PKG_VERSION").into(),
+        protocol_version: PROTOCOL_VERSION,
+        uptime_seconds: state.uptime().as_secs(),
+        tiers: [("dram".into(), dram)].into(),
+        leases: usage.leases,
+        loaded_bytes: usage.counters.loaded_bytes,
+        stored_bytes: usage.counters.stored_bytes,
+        lookups: usage.counters.lookups,
+        looked_up_blocks: usage.counters.looked_up_blocks,
+        hit_blocks: usage.counters.hit_blocks,
+        evicted_blocks: usage.counters.evicted_blocks,
+        models: models.into_values().collect(),
+        clients,
+    }
+}

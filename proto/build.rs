@@ -1,0 +1,18 @@
+use std::error::Error;
+use std::path::PathBuf;
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=kvcache");
+    let descriptors = protox::compile(["kvcache/v1/kvcache.proto"], ["."])?;
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+
+    let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".");
+    for message in ["StatusResponse", "Tier", "Model", "Client"] {
+        builder =
+            builder.type_attribute(format!(".kvcache.v1.{message}"), "#[derive(serde::Serialize)]");
+    }
+    Ok(builder.compile_fds(descriptors)?)
+}

@@ -1,0 +1,67 @@
+//! Between wire messages and the core's types.
+
+use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace};
+use tonic::Status;
+
+use crate::{KEYS_PER_CALL_MAX, v1};
+
+pub fn parse_keys(joined: &[u8]) -> Result<&[Key], Status> {
+    match joined.as_chunks() {
+        (keys, []) if keys.len() <= KEYS_PER_CALL_MAX => Ok(keys),
+        (keys, []) => Err(Status::invalid_argument(format!(
+            "{} keys exceed the limit of {KEYS_PER_CALL_MAX} in one call",
+            keys.len()
+        ))),
+        _ => Err(Status::invalid_argument(format!(
+            "keys has {} bytes, which is not a whole number of {KEY_BYTES}-byte keys",
+            joined.len()
+        ))),
+    }
+}
+
+fn parse_key(field: &str, bytes: &[u8]) -> Result<Key, Status> {
+    bytes.try_into().map_err(|_| {
+        Status::invalid_argument(format!("{field} has {} bytes, not {KEY_BYTES}", bytes.len()))
+    })
+}
+
+impl v1::BeginRequest {
+    pub fn parse_parent(&self) -> Result<Key, Status> {
+        parse_key("parent", &self.parent)
+    }
+
+    pub fn parse_namespace(&self) -> Result<Namespace, Status> {
+        self.namespace.as_ref().ok_or(Status::invalid_argument("namespace is missing"))?.parse()
+    }
+}
+
+impl v1::Namespace {
+    pub fn parse(&self) -> Result<Namespace, Status> {
+        let namespace = Namespace {
+            digest: parse_key("namespace.digest", &self.digest)?,
+            model: self.model.clone(),
+            block_tokens: self.block_tokens,
+            shard_bytes: self.shard_bytes.clone(),
+        };
+        namespace.validate().map_err(|error| Status::invalid_argument(error.to_string()))?;
+        Ok(namespace)
+    }
+}
+
+impl From<Namespace> for v1::Namespace {
+    fn from(Namespace { digest, model, block_tokens, shard_bytes }: Namespace) -> Self {
+        Self { digest: digest.to_vec().into(), model, block_tokens, shard_bytes }
+    }
+}
+
+impl From<Grant> for v1::BeginResponse {
+    fn from(grant: Grant) -> Self {
+        let extent = |Extent { segment, offset, len }| v1::Extent { segment, offset, length: len };
+        Self {
+            lease: grant.lease,
+            skipped_blocks: grant.skipped as u32,
+            blocks: grant.blocks as u32,
+            extents: grant.extents.into_iter().map(extent).collect(),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The pool socket: a greeting, then one byte with a descriptor for each segment, in order.
+//!
+//! A client sends nothing. Its session, with all its leases, ends when it closes the socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+const MAGIC: [u8; 4] = *b"KVCP";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    pub protocol_version: u32,
+    pub pool_epoch: u64,
+    pub session: u64,
+}
+
+impl Greeting {
+    pub const BYTES: usize = 24;
+
+    pub fn encode(self) -> Vec<u8> {
+        let (epoch, session) = (self.pool_epoch.to_le_bytes(), self.session.to_le_bytes());
+        [&MAGIC[..], &self.protocol_version.to_le_bytes(), &epoch, &session].concat()
+    }
+
+    /// `None` if something other than a kvcache daemon sent it.
+    pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
+        let (version, rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
+        let (epoch, session) = rest.split_first_chunk()?;
+        Some(Self {
+            protocol_version: u32::from_le_bytes(*version),
+            pool_epoch: u64::from_le_bytes(*epoch),
+            session: u64::from_le_bytes(*session.first_chunk()?),
+        })
+    }
+}
+
+pub fn send_segment(socket: BorrowedFd<'_>, segment: BorrowedFd<'_>) -> io::Result<()> {
+    let descriptors = [segment];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    rustix::net::sendmsg(socket, &[IoSlice::new(b"S")], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// `None` once the daemon has closed the socket.
+pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut byte = [0];
+    let buffers = &mut [IoSliceMut::new(&mut byte)];
+    if rustix::net::recvmsg(socket, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
+        return Ok(None);
+    }
+    let segment = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    segment.map(Some).ok_or_else(|| {
+        io::Error::other("a pool segment came without its descriptor: raise the open-file limit")
+    })
+}

@@ -1,0 +1,55 @@
+//! Where the daemon listens.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+pub const VARIABLE: &str = "KVCACHE_SOCKET";
+
+const POOL_SUFFIX: &str = ".pool";
+/// Linux's limit on a socket's path, less its terminator and the pool socket's suffix.
+const PATH_BYTES_MAX: usize = 107 - POOL_SUFFIX.len();
+
+/// `$KVCACHE_SOCKET`, or else a path that depends on the user alone, so that a daemon and an
+/// engine agree on it however each was started.
+pub fn default() -> PathBuf {
+    let chosen = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
+    chosen.map_or_else(|| user_directory().join("kvcache.sock"), PathBuf::from)
+}
+
+/// The socket that passes descriptors, beside the gRPC one.
+pub fn pool(socket: &Path) -> PathBuf {
+    let mut path = socket.as_os_str().to_owned();
+    path.push(POOL_SUFFIX);
+    path.into()
+}
+
+/// Refuses a path that no daemon could listen on.
+pub fn validate(socket: &Path) -> io::Result<()> {
+    let fault = match socket.to_str() {
+        None => "is not UTF-8".to_owned(),
+        Some("") => "is empty".to_owned(),
+        Some(path) if path.len() > PATH_BYTES_MAX => {
+            format!("is longer than {PATH_BYTES_MAX} bytes")
+        }
+        Some(_) => return Ok(()),
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidInput, format!("the socket path {socket:?} {fault}")))
+}
+
+/// Anyone can create the default directory first, and would then see or supply this user's KV.
+pub fn check_owner(socket: &Path) -> io::Result<()> {
+    let directory = user_directory();
+    if socket.starts_with(&directory)
+        && directory.symlink_metadata()?.uid() != rustix::process::geteuid().as_raw()
+    {
+        let fault =
+            format!("{} belongs to another user: choose another socket", directory.display());
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, fault));
+    }
+    Ok(())
+}
+
+fn user_directory() -> PathBuf {
+    format!("/tmp/kvcache-{}", rustix::process::geteuid().as_raw()).into()
+}
