@@ -1,1 +1,39 @@
+//! `kvcache_connector._native`: the client crate and the `kvcache` command, for Python.
+//!
+//! Every call that waits releases the GIL. `_native.pyi` gives the Python signatures.
 
+mod client;
+mod keys;
+mod worker;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::client::{Client, DaemonError, Lookup};
+    #[pymodule_export]
+    use crate::keys::{KeyChain, Namespace};
+    #[pymodule_export]
+    use crate::worker::{Layout, Worker};
+
+    #[pyfunction]
+    fn default_socket() -> PathBuf {
+        kvcache_proto::socket_path::default()
+    }
+
+    #[pyfunction]
+    fn main(
+        py: Python<'_>,
+        python: PathBuf,
+        python_args: Vec<OsString>,
+        args: Vec<OsString>,
+    ) -> u8 {
+        py.detach(|| kvcache::main(&kvcache::Launcher { program: python, args: python_args }, args))
+    }
+}

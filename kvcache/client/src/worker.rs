@@ -53,13 +53,12 @@ impl Worker {
     pub fn new(
         socket: &Path,
         name: String,
-        layout: Layout,
+        layout: Arc<Layout>,
         shard: u32,
         threads: NonZeroUsize,
     ) -> io::Result<Self> {
         let client =
             Arc::new(Client::start(socket, Identity { name, ..Identity::default() }, true)?);
-        let layout = Arc::new(layout);
         // Bounded by the jobs submitted, each of which ends in one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
         let start_lane = |name: &str| -> io::Result<Sender<Job>> {

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use kvcache_core::ByteSize;
 
 pub use listener::is_listening;
-pub use memory_limit::default_pool_size;
+pub use memory_limit::{default_pool_size, free_memory};
 pub use server::Daemon;
 
 #[derive(Clone, Debug)]

@@ -13,9 +13,14 @@ pub(crate) const OVERHEAD: ByteSize = ByteSize(64 << 20);
 /// A quarter of the memory that is free, which leaves room for the engine beside it.
 pub fn default_pool_size() -> ByteSize {
     const STEP: u64 = 64 << 20;
+    ByteSize((free_memory().0 / 4 / STEP).max(1) * STEP)
+}
+
+/// What the host has free, or the cgroup's limit if that is less.
+pub fn free_memory() -> ByteSize {
     let root = Path::new("/");
     let free = meminfo(root, "MemAvailable:").into_iter().chain(cgroup_limit(root)).min();
-    ByteSize((free.unwrap_or(0) / 4 / STEP).max(1) * STEP)
+    ByteSize(free.unwrap_or(0))
 }
 
 pub(crate) fn check_pool_fits(root: &Path, pool: ByteSize) -> Result<(), Error> {

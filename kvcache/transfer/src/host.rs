@@ -18,6 +18,7 @@ const DEFAULT_THREADS_MAX: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 #[derive(Debug)]
 pub struct HostEngine {
     kernel: Kernel,
+    chunk_bytes: usize,
     helpers: usize,
     queue: Sender<Arc<Work>>,
 }
@@ -26,6 +27,7 @@ pub struct HostEngine {
 struct Work {
     plan: Plan,
     kernel: Kernel,
+    chunk_bytes: usize,
     next_chunk: AtomicUsize,
     chunks_left: AtomicUsize,
     caller: Thread,
@@ -34,12 +36,12 @@ struct Work {
 impl Work {
     fn copy_chunks(&self) {
         loop {
-            let start = self.next_chunk.fetch_add(1, Ordering::Relaxed) * CHUNK_BYTES;
+            let start = self.next_chunk.fetch_add(1, Ordering::Relaxed) * self.chunk_bytes;
             if start >= self.plan.bytes() {
                 return;
             }
             // SAFETY: the plan checked its pieces' bounds, and keeps their memory alive.
-            unsafe { self.kernel.copy(self.plan.pieces(start..start + CHUNK_BYTES)) };
+            unsafe { self.kernel.copy(self.plan.pieces(start..start + self.chunk_bytes)) };
             if self.chunks_left.fetch_sub(1, Ordering::Release) == 1 {
                 self.caller.unpark();
             }
@@ -61,15 +63,21 @@ impl HostEngine {
             (thread::Builder::new().name("kvcache-copy".into()))
                 .spawn(move || inbox.iter().for_each(|work| work.copy_chunks()))?;
         }
-        Ok(Self { kernel, helpers, queue })
+        Ok(Self { kernel, chunk_bytes: CHUNK_BYTES, helpers, queue })
+    }
+
+    /// Sets how much a thread takes at a time.
+    pub fn with_chunk_bytes(self, bytes: NonZeroUsize) -> Self {
+        Self { chunk_bytes: bytes.get().min(usize::MAX >> 16), ..self }
     }
 
     /// Returns once every byte is in place and no thread touches the plan's memory.
     pub fn copy(&self, plan: Plan) {
-        let chunks = plan.bytes().div_ceil(CHUNK_BYTES);
+        let chunks = plan.bytes().div_ceil(self.chunk_bytes);
         let work = Arc::new(Work {
             plan,
             kernel: self.kernel,
+            chunk_bytes: self.chunk_bytes,
             next_chunk: AtomicUsize::new(0),
             chunks_left: AtomicUsize::new(chunks),
             caller: thread::current(),

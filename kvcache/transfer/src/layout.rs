@@ -104,8 +104,9 @@ impl Layout {
         self.page_bytes
     }
 
-    pub fn runs_per_page(&self) -> usize {
-        self.runs.len()
+    /// The length of each of a page's runs.
+    pub fn run_bytes(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.runs.iter().map(|run| run.len)
     }
 
     pub(crate) fn runs(&self) -> &[Run] {

@@ -141,7 +141,7 @@ fn layouts_reduce_to_the_fewest_runs() {
         let views = tensor.views(&memory(&pattern(tensor.bytes())));
         let layout = Layout::new(vec![views; copies].concat(), 5).unwrap();
         assert_eq!(layout.page_bytes(), tensor.bytes() / 5);
-        layout.runs_per_page()
+        layout.run_bytes().len()
     };
     assert_eq!(runs([1, 0, 3, 2], 1), 1, "pages outermost");
     assert_eq!(runs([0, 1, 3, 2], 1), 3, "layers outermost");

@@ -1,0 +1,96 @@
+//! Namespaces and key chains.
+
+use std::num::NonZeroU32;
+
+use kvcache_core::{Extra, ExtraTag, KEY_BYTES, Key};
+use pyo3::exceptions::{PyIndexError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList};
+
+/// Tokens are converted this many at a time, so that they are hashed while still in the L1 cache.
+const BATCH_TOKENS: usize = 2048;
+
+#[pyclass(frozen)]
+pub struct Namespace(pub kvcache_core::Namespace);
+
+#[pymethods]
+impl Namespace {
+    #[new]
+    fn new(digest: Key, model: String, block_tokens: u32, shard_bytes: Vec<u32>) -> PyResult<Self> {
+        let namespace = kvcache_core::Namespace { digest, model, block_tokens, shard_bytes };
+        namespace.validate().map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self(namespace))
+    }
+}
+
+#[pyclass]
+pub struct KeyChain {
+    namespace: Key,
+    pub chain: kvcache_core::KeyChain,
+}
+
+#[pymethods]
+impl KeyChain {
+    #[new]
+    #[pyo3(signature = (digest, block_tokens, extras = Vec::new()))]
+    fn new(
+        digest: Key,
+        block_tokens: NonZeroU32,
+        extras: Vec<(usize, String, Vec<u8>)>,
+    ) -> PyResult<Self> {
+        let parse = |(block, name, value): (_, String, _)| match ExtraTag::from_name(&name) {
+            Some(tag) => Ok(Extra { block, tag, value }),
+            None => Err(PyValueError::new_err(format!("unknown kind of extra: {name:?}"))),
+        };
+        let extras = extras.into_iter().map(parse).collect::<PyResult<_>>()?;
+        let chain = kvcache_core::KeyChain::new(digest, block_tokens.try_into()?, extras);
+        Ok(Self { namespace: digest, chain })
+    }
+
+    fn extend(&mut self, tokens: &Bound<'_, PyList>) -> PyResult<()> {
+        let mut batch = Vec::with_capacity(BATCH_TOKENS.min(tokens.len()));
+        for token in tokens {
+            batch.push(token.extract()?);
+            if batch.len() == BATCH_TOKENS {
+                self.chain.extend(&batch);
+                batch.clear();
+            }
+        }
+        self.chain.extend(&batch);
+        Ok(())
+    }
+
+    fn __len__(&self) -> usize {
+        self.chain.keys().len()
+    }
+
+    /// The keys of blocks `start` to `stop`, joined.
+    fn keys<'py>(
+        &self,
+        py: Python<'py>,
+        start: usize,
+        stop: usize,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, self.slice(start, stop)?.as_flattened()))
+    }
+
+    /// The key before `block`.
+    fn parent<'py>(&self, py: Python<'py>, block: usize) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, self.slice(0, block)?.last().unwrap_or(&self.namespace)))
+    }
+}
+
+impl KeyChain {
+    pub fn slice(&self, start: usize, stop: usize) -> PyResult<&[Key]> {
+        self.chain.keys().get(start..stop).ok_or_else(|| {
+            PyIndexError::new_err(format!("no blocks {start} to {stop} in {}", self.__len__()))
+        })
+    }
+}
+
+pub fn split_keys(joined: &[u8]) -> PyResult<Vec<Key>> {
+    match joined.as_chunks() {
+        (keys, []) => Ok(keys.to_vec()),
+        _ => Err(PyValueError::new_err(format!("each key has {KEY_BYTES} bytes"))),
+    }
+}

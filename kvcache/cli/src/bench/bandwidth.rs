@@ -1,0 +1,198 @@
+//! `kvcache bench bandwidth`: how near do real loads and stores come to one contiguous copy?
+
+mod arms;
+
+use std::num::NonZeroUsize;
+
+use anyhow::ensure;
+use clap::{Args, value_parser};
+use kvcache_client::Direction;
+use kvcache_core::ByteSize;
+use kvcache_transfer::{HostEngine, Kernel};
+use serde::Serialize;
+
+use self::arms::{Contiguous, Scattered};
+use super::host::Host;
+use super::progress;
+use super::rig::{DaemonMemory, Rig};
+use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
+use crate::{Launcher, output};
+
+const WARM_UP_ROUNDS: usize = 2;
+/// Below this a CPU's caches hold too much of the data for a target to apply.
+const TARGET_WORKING_SET: ByteSize = ByteSize(1 << 30);
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// Sizes of a page: the contiguous bytes of one layer of one block
+    #[arg(
+        long,
+        value_name = "SIZES",
+        value_delimiter = ',',
+        default_value = "4KiB,16KiB,32KiB,128KiB,1MiB"
+    )]
+    page_sizes: Vec<ByteSize>,
+    /// Pages in a block, each in a tensor of its own
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(1..=1024))]
+    layers: u32,
+    /// The bytes that one sample moves. The benchmark needs three times as much memory
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    working_set: ByteSize,
+    /// The most that one load or store moves. Jobs run one after another
+    #[arg(long, value_name = "SIZE", default_value = "128MiB")]
+    job_size: ByteSize,
+    /// Copy threads, in every arm [default: the cores, up to 8]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=256))]
+    threads: Option<u32>,
+    /// Samples of each arm in each row
+    #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(SAMPLES_MIN..=SAMPLES_MAX))]
+    samples: u32,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    basis: &'static str,
+    host: Host,
+    kernel: String,
+    threads: NonZeroUsize,
+    layers: u32,
+    working_set_bytes: u64,
+    job_bytes: u64,
+    samples: u32,
+    rows: Vec<Row>,
+    daemon_memory: DaemonMemory,
+}
+
+#[derive(Serialize)]
+struct Row {
+    direction: &'static str,
+    page_bytes: u64,
+    /// 10^9 bytes a second.
+    gbps: f64,
+    ceiling_gbps: f64,
+    ceiling_method: String,
+    ratio: Estimate,
+    target: Option<f64>,
+    verdict: Option<&'static str>,
+}
+
+pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
+    let Options { layers, working_set, job_size, samples, .. } = *options;
+    for page in &options.page_sizes {
+        ensure!(
+            page.0 >= 64 && page.0.is_multiple_of(64),
+            "a page of {page} is not a multiple of 64 B"
+        );
+        ensure!(
+            page.0.saturating_mul(layers.into()) <= working_set.0,
+            "a block of {layers} pages of {page} is larger than the working set of {working_set}"
+        );
+    }
+    let free = kvcache_daemon::free_memory();
+    ensure!(
+        3 * working_set.0 <= free.0,
+        "three times {working_set} exceeds the {free} of free memory"
+    );
+    let threads = (options.threads.and_then(|threads| NonZeroUsize::new(threads as usize)))
+        .unwrap_or_else(HostEngine::default_threads);
+
+    let rig = Rig::start(launcher, working_set.0.next_multiple_of(4096))?;
+    let contiguous = Contiguous::new(working_set.0 as usize, threads)?;
+    let mut rows = Vec::new();
+    for &page in &options.page_sizes {
+        let shape = (layers as usize, page.0 as usize);
+        let mut scattered =
+            Scattered::new(&rig, contiguous.engine_memory(), shape, job_size, threads)?;
+        scattered.verify()?;
+        rows.extend(compare(&mut scattered, &contiguous, page, options)?);
+    }
+    let report = Report {
+        basis: "measured",
+        host: Host::describe(),
+        kernel: Kernel::best().to_string(),
+        threads,
+        layers,
+        working_set_bytes: working_set.0,
+        job_bytes: job_size.0,
+        samples,
+        rows,
+        daemon_memory: rig.memory()?,
+    };
+    output::print(&report, options.json, describe)
+}
+
+fn compare(
+    scattered: &mut Scattered,
+    contiguous: &Contiguous,
+    page: ByteSize,
+    options: &Options,
+) -> anyhow::Result<Vec<Row>> {
+    let directions = [(Direction::Store, "store"), (Direction::Load, "load")];
+    let methods = contiguous.methods();
+    // The scattered arm comes after the contiguous ones.
+    let arms = methods.len() + 1;
+    let mut rates = directions.map(|_| vec![Vec::new(); arms]);
+    let rounds = WARM_UP_ROUNDS + options.samples as usize;
+    for round in progress(format!("pages of {page}"), rounds)?.wrap_iter(0..rounds) {
+        for ((direction, _), rates) in directions.into_iter().zip(&mut rates) {
+            for arm in (0..arms).map(|turn| (round + turn) % arms) {
+                let rate = match methods.get(arm) {
+                    Some(method) => contiguous.gbps(method, direction)?,
+                    None => scattered.gbps(direction)?,
+                };
+                rates[arm].extend((round >= WARM_UP_ROUNDS).then_some(rate));
+            }
+        }
+    }
+
+    let target = match page.0 {
+        _ if options.working_set < TARGET_WORKING_SET => None,
+        32_768.. => Some(0.9),
+        4096.. => Some(0.7),
+        _ => None,
+    };
+    let row = |((_, direction), rates): ((_, _), Vec<Vec<f64>>)| {
+        let median = |arm: usize| Estimate::of(&rates[arm]).median;
+        let best = (0..methods.len()).max_by(|&a, &b| median(a).total_cmp(&median(b))).unwrap_or(0);
+        let ratio = Estimate::paired_ratio(&rates[arms - 1], &rates[best]);
+        Row {
+            direction,
+            page_bytes: page.0,
+            gbps: median(arms - 1),
+            ceiling_gbps: median(best),
+            ceiling_method: methods[best].name.clone(),
+            ratio,
+            target,
+            verdict: target.map(|target| ratio.at_least(target)),
+        }
+    };
+    Ok(directions.into_iter().zip(rates).map(row).collect())
+}
+
+fn describe(report: &Report) -> String {
+    let rows = report.rows.iter().map(|row| {
+        let target = row.target.zip(row.verdict);
+        vec![
+            row.direction.into(),
+            ByteSize(row.page_bytes).to_string(),
+            format!("{:.1}", row.gbps),
+            format!("{:.1}", row.ceiling_gbps),
+            row.ratio.to_string(),
+            target.map(|(target, verdict)| format!(">= {target}: {verdict}")).unwrap_or_default(),
+            row.ceiling_method.clone(),
+        ]
+    });
+    let header =
+        ["DIRECTION", "PAGE", "GB/S", "CEILING", "RATIO (95%)", "TARGET", "CEILING'S METHOD"];
+    let Report { host, kernel, threads, layers, samples, daemon_memory, .. } = report;
+    format!(
+        "Measured on {host}.\n{threads} thread(s) of {kernel}, {layers} page(s) a block, {} in jobs \
+         of {}: medians of {samples} pairs.\n\n{}\n\n{daemon_memory}",
+        ByteSize(report.working_set_bytes),
+        ByteSize(report.job_bytes),
+        output::table(&header, rows),
+    )
+}

@@ -1,0 +1,140 @@
+//! The two kinds of copy that the bandwidth benchmark compares.
+
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::ensure;
+use kvcache_client::{Direction, Job};
+use kvcache_core::{ByteSize, Key};
+use kvcache_transfer::{HostEngine, Kernel, Layout, Memory, Plan, Segment, Span};
+use rand::seq::SliceRandom;
+
+use crate::bench::rig::{Rank, Rig};
+
+fn gbps(bytes: usize, started: Instant) -> f64 {
+    bytes as f64 / started.elapsed().as_secs_f64() / 1e9
+}
+
+/// One copy of the whole working set, with no daemon, to or from memory of the pool's kind.
+pub struct Contiguous {
+    engine_memory: Arc<Memory>,
+    pool: Span,
+    methods: Vec<Method>,
+}
+
+pub struct Method {
+    pub name: String,
+    engine: HostEngine,
+}
+
+impl Contiguous {
+    pub fn new(bytes: usize, threads: NonZeroUsize) -> anyhow::Result<Self> {
+        let engine_memory = Arc::new(Memory::anonymous(bytes)?);
+        let memory = Arc::new(Memory::map_segment(Segment::create(bytes)?.as_fd())?);
+        engine_memory.prefault()?;
+        memory.prefault()?;
+        // The C library changes its method for a copy larger than the CPU's caches.
+        let slice = NonZeroUsize::new(bytes.div_ceil(threads.get())).unwrap_or(NonZeroUsize::MIN);
+        let mut methods = Vec::new();
+        for kernel in Kernel::available() {
+            let engine = HostEngine::new(kernel, threads)?;
+            methods.push(Method { name: format!("{kernel}, in chunks"), engine });
+            let engine = HostEngine::new(kernel, threads)?.with_chunk_bytes(slice);
+            methods.push(Method { name: format!("{kernel}, one slice a thread"), engine });
+        }
+        Ok(Self { engine_memory, pool: Span { memory, offset: 0, len: bytes }, methods })
+    }
+
+    pub fn engine_memory(&self) -> &Arc<Memory> {
+        &self.engine_memory
+    }
+
+    pub fn methods(&self) -> &[Method] {
+        &self.methods
+    }
+
+    pub fn gbps(&self, method: &Method, direction: Direction) -> anyhow::Result<f64> {
+        let one_page = Arc::new(Layout::layered(&self.engine_memory, 1, self.pool.len)?);
+        let plan = Plan::new(direction, one_page, vec![0], vec![self.pool.clone()])?;
+        let started = Instant::now();
+        method.engine.copy(plan);
+        Ok(gbps(self.pool.len, started))
+    }
+}
+
+/// Blocks in random order, through the client and the daemon: lease, copy, finish.
+pub struct Scattered {
+    rank: Rank,
+    memory: Arc<Memory>,
+    layers: usize,
+    page_bytes: usize,
+    job_blocks: usize,
+    /// What the pool holds.
+    keys: Vec<Key>,
+    /// The engine's block for each key, in the last pass.
+    places: Vec<u32>,
+}
+
+impl Scattered {
+    pub fn new(
+        rig: &Rig,
+        memory: &Arc<Memory>,
+        (layers, page_bytes): (usize, usize),
+        job_size: ByteSize,
+        threads: NonZeroUsize,
+    ) -> anyhow::Result<Self> {
+        let layout = Layout::layered(memory, layers, page_bytes)?;
+        let job_blocks = job_size.0 as usize / layout.page_bytes();
+        let places = (0..layout.pages() as u32).collect();
+        Ok(Self {
+            rank: rig.attach(layout, 16, threads)?,
+            memory: Arc::clone(memory),
+            layers,
+            page_bytes,
+            job_blocks: job_blocks.clamp(1, kvcache_proto::KEYS_PER_CALL_MAX),
+            keys: Vec::new(),
+            places,
+        })
+    }
+
+    /// One pass over the working set. A store has new keys, so it evicts all of the last one.
+    pub fn gbps(&mut self, direction: Direction) -> anyhow::Result<f64> {
+        if direction == Direction::Store {
+            self.keys = self.places.iter().map(|_| rand::random()).collect();
+        }
+        self.places.shuffle(&mut rand::rng());
+        let jobs: Vec<Job> =
+            (self.keys.chunks(self.job_blocks).zip(self.places.chunks(self.job_blocks)))
+                .map(|(keys, places)| self.rank.job(direction, keys, places))
+                .collect();
+        let started = Instant::now();
+        jobs.into_iter().try_for_each(|job| self.rank.complete(job))?;
+        Ok(gbps(self.places.len() * self.layers * self.page_bytes, started))
+    }
+
+    /// Checks that both ends of every page arrive where they should.
+    pub fn verify(&mut self) -> anyhow::Result<()> {
+        let (layers, page_bytes, blocks) = (self.layers, self.page_bytes, self.places.len());
+        let marks = |block: u32| {
+            let pages =
+                (0..layers).map(move |layer| (layer * blocks + block as usize) * page_bytes);
+            pages.flat_map(move |start| [start, start + page_bytes - size_of::<usize>()])
+        };
+        for offset in (0..blocks as u32).flat_map(marks) {
+            self.memory.write(offset, &offset.to_le_bytes());
+        }
+        self.gbps(Direction::Store)?;
+        let origins = self.places.clone();
+        self.gbps(Direction::Load)?;
+        for (&origin, &place) in origins.iter().zip(&self.places) {
+            for (source, target) in marks(origin).zip(marks(place)) {
+                let mut found = [0; size_of::<usize>()];
+                self.memory.read(target, &mut found);
+                ensure!(found == source.to_le_bytes(), "a page came back with the wrong bytes");
+            }
+        }
+        Ok(())
+    }
+}

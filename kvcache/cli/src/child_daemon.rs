@@ -1,0 +1,74 @@
+//! A daemon in a process of its own, which lasts no longer than this one.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use kvcache_daemon::Settings;
+
+use crate::status;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How to start `kvcache` again: a binary, or a Python interpreter and a script.
+#[derive(Clone, Debug)]
+pub struct Launcher {
+    pub program: PathBuf,
+    pub args: Vec<OsString>,
+}
+
+#[derive(Debug)]
+pub struct ChildDaemon(Child);
+
+impl ChildDaemon {
+    /// Returns once a daemon answers on the socket.
+    pub fn start(launcher: &Launcher, settings: &Settings, log: Stdio) -> anyhow::Result<Self> {
+        let mut socket_flag = OsString::from("--socket=");
+        socket_flag.push(&settings.socket);
+        let child = Command::new(&launcher.program)
+            .args(&launcher.args)
+            .args(["serve", "--until-stdin-closes", "--dram", &format!("{}B", settings.dram.0)])
+            .arg(socket_flag)
+            .stdin(Stdio::piped())
+            .stderr(log)
+            // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("cannot start {}", launcher.program.display()))?;
+        let mut daemon = Self(child);
+        let deadline = Instant::now() + START_TIMEOUT;
+        loop {
+            // A child that lost a race for the socket has left a daemon that serves as well.
+            let exit = daemon.0.try_wait()?;
+            match (status::fetch(&settings.socket), exit) {
+                (Ok(_), _) => return Ok(daemon),
+                (_, Some(exit)) => bail!("the daemon did not start ({exit})"),
+                (Err(error), _) if Instant::now() > deadline => {
+                    return Err(error.context("the daemon did not start in time"));
+                }
+                _ => std::thread::sleep(POLL_INTERVAL),
+            }
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for ChildDaemon {
+    fn drop(&mut self) {
+        drop(self.0.stdin.take());
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

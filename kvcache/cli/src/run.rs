@@ -1,0 +1,96 @@
+//! `kvcache run`.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{self, Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use kvcache_daemon::{Settings, is_listening};
+use kvcache_proto::socket_path;
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+use crate::child_daemon::{ChildDaemon, Launcher};
+use crate::engine_command::EngineArgs;
+use crate::serve::DaemonFlags;
+
+#[derive(Debug, Args)]
+pub struct Options {
+    #[command(flatten)]
+    daemon: DaemonFlags,
+    /// The engine's command line, such as `vllm serve MODEL`
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Returns the engine's exit status.
+pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
+    let (program, args) = options.command.split_first().context("no command was given")?;
+    let args = EngineArgs::parse(args)?;
+    let socket = choose_socket(&options.daemon, &args)?;
+    let _daemon = if is_listening(&socket) {
+        tracing::info!("using the daemon that listens on {}", socket.display());
+        if let Some(dram) = options.daemon.dram {
+            tracing::warn!("--dram {dram} has no effect: that daemon has its pool already");
+        }
+        None
+    } else {
+        let settings = Settings { socket: socket.clone(), ..options.daemon.settings() };
+        Some(ChildDaemon::start(launcher, &settings, Stdio::inherit())?)
+    };
+
+    let signals = SignalsInfo::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let engine = spawn(launcher, program, &args.with_connector(&socket))
+        .with_context(|| format!("cannot run {program:?}"))?;
+    supervise(engine, signals)
+}
+
+/// Absolute, since the engine's workers may have another working directory.
+fn choose_socket(flags: &DaemonFlags, args: &EngineArgs) -> anyhow::Result<PathBuf> {
+    let socket = args.socket().unwrap_or_else(|| flags.socket.path());
+    socket_path::validate(&socket)?;
+    let socket = path::absolute(socket)?;
+    match &flags.socket.chosen {
+        Some(flag) if path::absolute(flag)? != socket => {
+            bail!("--socket is {flag:?}, but --kv-transfer-config has {socket:?}: give only one")
+        }
+        _ => Ok(socket),
+    }
+}
+
+/// Looks on PATH, then beside `kvcache`, whose virtual environment need not be active.
+fn spawn(launcher: &Launcher, program: &OsStr, args: &[OsString]) -> io::Result<Child> {
+    match Command::new(program).args(args).spawn() {
+        Err(error)
+            if error.kind() == io::ErrorKind::NotFound
+                && Path::new(program).file_name() == Some(program) =>
+        {
+            Command::new(launcher.program.with_file_name(program)).args(args).spawn()
+        }
+        result => result,
+    }
+}
+
+fn supervise(mut engine: Child, mut signals: SignalsInfo<WithOrigin>) -> anyhow::Result<u8> {
+    loop {
+        if let Some(exit) = engine.try_wait()? {
+            return Ok(exit.code().or(exit.signal().map(|number| 128 + number)).unwrap_or(1) as u8);
+        }
+        for origin in signals.wait() {
+            // The terminal has sent Ctrl-C to the engine too, and a second would cut its shutdown.
+            let from_keyboard = origin.cause == Cause::Kernel && origin.signal != SIGHUP;
+            if origin.signal != SIGCHLD
+                && !from_keyboard
+                && let Some(signal) = Signal::from_named_raw(origin.signal)
+            {
+                let _ = kill_process(Pid::from_child(&engine), signal);
+            }
+        }
+    }
+}

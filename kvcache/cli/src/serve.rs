@@ -1,0 +1,69 @@
+//! `kvcache serve`.
+
+use std::io;
+
+use clap::Args;
+use kvcache_core::ByteSize;
+use kvcache_daemon::{Daemon, Settings, default_pool_size};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::Socket;
+
+/// Calls only decide, under one lock, so more threads would only take cores from the engine.
+const THREADS: usize = 2;
+
+/// The flags that `serve` and `run` share.
+#[derive(Debug, Args)]
+pub struct DaemonFlags {
+    #[command(flatten)]
+    pub socket: Socket,
+    /// The DRAM pool for all engines and ranks together, such as 64GiB [default: a quarter of free
+    /// memory]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    pub dram: Option<ByteSize>,
+}
+
+impl DaemonFlags {
+    pub fn settings(&self) -> Settings {
+        Settings { socket: self.socket.path(), dram: self.dram.unwrap_or_else(default_pool_size) }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Options {
+    #[command(flatten)]
+    daemon: DaemonFlags,
+    /// Ties the daemon to a parent that holds the other end, even one that is killed.
+    #[arg(long, hide = true)]
+    until_stdin_closes: bool,
+}
+
+pub fn serve(options: &Options) -> anyhow::Result<()> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(THREADS).thread_name("kvcache-serve").enable_all().build()?.block_on(
+        async {
+            // Before the sockets exist, so that no signal leaves them behind.
+            let mut terminate = signal(SignalKind::terminate())?;
+            let mut interrupt = signal(SignalKind::interrupt())?;
+            let shutdown = async {
+                let reason = tokio::select! {
+                    _ = terminate.recv() => "SIGTERM",
+                    _ = interrupt.recv() => "SIGINT",
+                    () = stdin_closed(), if options.until_stdin_closes => "its parent has finished",
+                };
+                tracing::info!("stopping the daemon: {reason}");
+            };
+            Ok(Daemon::bind(&options.daemon.settings())?.serve(shutdown).await?)
+        },
+    )
+}
+
+async fn stdin_closed() {
+    let (closed, wait) = tokio::sync::oneshot::channel::<()>();
+    // Not tokio's stdin, whose pending read would hold up the runtime's shutdown.
+    std::thread::spawn(move || {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        drop(closed);
+    });
+    let _ = wait.await;
+}

@@ -1,0 +1,81 @@
+//! `kvcache status`.
+
+use std::path::Path;
+
+use clap::Args;
+use kvcache_core::ByteSize;
+use kvcache_proto::v1::{Client, Model, StatusResponse, Tier};
+
+use crate::Socket;
+use crate::output::{self, table};
+
+#[derive(Debug, Args)]
+pub struct Options {
+    #[command(flatten)]
+    socket: Socket,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn show(options: &Options) -> anyhow::Result<()> {
+    output::print(&fetch(&options.socket.path())?, options.json, describe)
+}
+
+pub fn fetch(socket: &Path) -> anyhow::Result<StatusResponse> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok(runtime.block_on(kvcache_client::fetch_status(socket))?)
+}
+
+fn describe(status: &StatusResponse) -> String {
+    let mut parts = vec![
+        format!("kvcache {}, up {} s", status.version, status.uptime_seconds),
+        table(&["TIER", "CAPACITY", "READY", "USED", "BLOCKS"], status.tiers.iter().map(tier_row)),
+        table(
+            &["STORED", "LOADED", "LEASES", "LOOKUPS", "BLOCKS HIT", "BLOCKS EVICTED"],
+            [vec![
+                ByteSize(status.stored_bytes).to_string(),
+                ByteSize(status.loaded_bytes).to_string(),
+                status.leases.to_string(),
+                status.lookups.to_string(),
+                format!("{} of {}", status.hit_blocks, status.looked_up_blocks),
+                status.evicted_blocks.to_string(),
+            ]],
+        ),
+    ];
+    if !status.models.is_empty() {
+        let header = ["MODEL", "NAMESPACE", "ENGINES", "BYTES/TOKEN", "TOKENS", "CAPACITY"];
+        parts.push(table(&header, status.models.iter().map(model_row)));
+    }
+    if !status.clients.is_empty() {
+        parts.push(table(&["CLIENT", "PID"], status.clients.iter().map(client_row)));
+    }
+    parts.join("\n\n")
+}
+
+fn tier_row((name, tier): (&String, &Tier)) -> Vec<String> {
+    let [capacity, ready, used] = [tier.capacity_bytes, tier.ready_bytes, tier.used_bytes]
+        .map(|bytes| ByteSize(bytes).to_string());
+    vec![name.clone(), capacity, ready, used, tier.blocks.to_string()]
+}
+
+fn model_row(model: &Model) -> Vec<String> {
+    vec![
+        printable(&model.name),
+        model.namespace.chars().take(12).collect(),
+        model.engines.to_string(),
+        model.bytes_per_token.to_string(),
+        model.cached_tokens.to_string(),
+        model.capacity_tokens.to_string(),
+    ]
+}
+
+fn client_row(client: &Client) -> Vec<String> {
+    let pid = if client.pid == 0 { "-".into() } else { client.pid.to_string() };
+    vec![printable(&client.name), pid]
+}
+
+/// Clients choose their names, which must not steer the terminal.
+fn printable(name: &str) -> String {
+    name.escape_debug().to_string()
+}
