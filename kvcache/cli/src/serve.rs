@@ -9,9 +9,6 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Socket;
 
-/// Calls only decide, under one lock, so more threads would only take cores from the engine.
-const THREADS: usize = 2;
-
 /// The flags that `serve` and `run` share.
 #[derive(Debug, Args)]
 pub struct DaemonFlags {
@@ -39,23 +36,21 @@ pub struct Options {
 }
 
 pub fn serve(options: &Options) -> anyhow::Result<()> {
-    let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(THREADS).thread_name("kvcache-serve").enable_all().build()?.block_on(
-        async {
-            // Before the sockets exist, so that no signal leaves them behind.
-            let mut terminate = signal(SignalKind::terminate())?;
-            let mut interrupt = signal(SignalKind::interrupt())?;
-            let shutdown = async {
-                let reason = tokio::select! {
-                    _ = terminate.recv() => "SIGTERM",
-                    _ = interrupt.recv() => "SIGINT",
-                    () = stdin_closed(), if options.until_stdin_closes => "its parent has finished",
-                };
-                tracing::info!("stopping the daemon: {reason}");
+    // Calls only decide, under one lock. A second thread would add a wake-up to each.
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        // Before the sockets exist, so that no signal leaves them behind.
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let shutdown = async {
+            let reason = tokio::select! {
+                _ = terminate.recv() => "SIGTERM",
+                _ = interrupt.recv() => "SIGINT",
+                () = stdin_closed(), if options.until_stdin_closes => "its parent has finished",
             };
-            Ok(Daemon::bind(&options.daemon.settings())?.serve(shutdown).await?)
-        },
-    )
+            tracing::info!("stopping the daemon: {reason}");
+        };
+        Ok(Daemon::bind(&options.daemon.settings())?.serve(shutdown).await?)
+    })
 }
 
 async fn stdin_closed() {

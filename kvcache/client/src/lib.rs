@@ -4,6 +4,8 @@
 
 mod client;
 mod error;
+mod job;
+mod lane;
 mod link;
 mod lookup;
 mod pool;
@@ -12,7 +14,8 @@ mod worker;
 
 pub use client::{Client, Identity};
 pub use error::Error;
+pub use job::{Job, Outcome};
 pub use kvcache_transfer::Direction;
 pub use lookup::Lookup;
 pub use session::{connect_grpc, fetch_status};
-pub use worker::{Job, Outcome, Worker};
+pub use worker::Worker;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, Thread};
@@ -10,16 +11,18 @@ use crossbeam_channel::Sender;
 
 use crate::{Kernel, Plan};
 
-/// Threads take this much at a time, so one that is descheduled holds little back.
-const CHUNK_BYTES: usize = 512 << 10;
+/// Threads take large chunks, since each starts with cold prefetchers, and smaller ones towards
+/// the end, so that they finish together.
+const CHUNK_BYTES: Range<usize> = 256 << 10..2 << 20;
+const CHUNK_ALIGNMENT: usize = 16 << 10;
 /// A few cores use up a socket's memory bandwidth; more would only take cores from the engine.
 const DEFAULT_THREADS_MAX: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 #[derive(Debug)]
 pub struct HostEngine {
     kernel: Kernel,
-    chunk_bytes: usize,
-    helpers: usize,
+    chunk_bytes: Range<usize>,
+    threads: usize,
     queue: Sender<Arc<Work>>,
 }
 
@@ -27,22 +30,33 @@ pub struct HostEngine {
 struct Work {
     plan: Plan,
     kernel: Kernel,
-    chunk_bytes: usize,
-    next_chunk: AtomicUsize,
-    chunks_left: AtomicUsize,
+    chunk_bytes: Range<usize>,
+    threads: usize,
+    claimed_bytes: AtomicUsize,
+    bytes_left: AtomicUsize,
     caller: Thread,
 }
 
 impl Work {
+    fn chunk_end(&self, start: usize) -> Option<usize> {
+        let left = self.plan.bytes().checked_sub(start).filter(|&left| left > 0)?;
+        let share = (left / (2 * self.threads)).next_multiple_of(CHUNK_ALIGNMENT);
+        Some(start + share.clamp(self.chunk_bytes.start, self.chunk_bytes.end).min(left))
+    }
+
+    fn claim_chunk(&self) -> Option<Range<usize>> {
+        let claim = |start| self.chunk_end(start);
+        let start =
+            self.claimed_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, claim).ok()?;
+        Some(start..self.chunk_end(start)?)
+    }
+
     fn copy_chunks(&self) {
-        loop {
-            let start = self.next_chunk.fetch_add(1, Ordering::Relaxed) * self.chunk_bytes;
-            if start >= self.plan.bytes() {
-                return;
-            }
+        while let Some(chunk) = self.claim_chunk() {
+            let bytes = chunk.len();
             // SAFETY: the plan checked its pieces' bounds, and keeps their memory alive.
-            unsafe { self.kernel.copy(self.plan.pieces(start..start + self.chunk_bytes)) };
-            if self.chunks_left.fetch_sub(1, Ordering::Release) == 1 {
+            unsafe { self.kernel.copy(self.plan.pieces(chunk)) };
+            if self.bytes_left.fetch_sub(bytes, Ordering::Release) == bytes {
                 self.caller.unpark();
             }
         }
@@ -63,31 +77,32 @@ impl HostEngine {
             (thread::Builder::new().name("kvcache-copy".into()))
                 .spawn(move || inbox.iter().for_each(|work| work.copy_chunks()))?;
         }
-        Ok(Self { kernel, chunk_bytes: CHUNK_BYTES, helpers, queue })
+        Ok(Self { kernel, chunk_bytes: CHUNK_BYTES, threads: threads.get(), queue })
     }
 
-    /// Sets how much a thread takes at a time.
+    /// Fixes how much a thread takes at a time.
     pub fn with_chunk_bytes(self, bytes: NonZeroUsize) -> Self {
-        Self { chunk_bytes: bytes.get().min(usize::MAX >> 16), ..self }
+        Self { chunk_bytes: bytes.get()..bytes.get(), ..self }
     }
 
     /// Returns once every byte is in place and no thread touches the plan's memory.
     pub fn copy(&self, plan: Plan) {
-        let chunks = plan.bytes().div_ceil(self.chunk_bytes);
+        let bytes = plan.bytes();
         let work = Arc::new(Work {
             plan,
             kernel: self.kernel,
-            chunk_bytes: self.chunk_bytes,
-            next_chunk: AtomicUsize::new(0),
-            chunks_left: AtomicUsize::new(chunks),
+            chunk_bytes: self.chunk_bytes.clone(),
+            threads: self.threads,
+            claimed_bytes: AtomicUsize::new(0),
+            bytes_left: AtomicUsize::new(bytes),
             caller: thread::current(),
         });
-        for _ in 0..self.helpers.min(chunks.saturating_sub(1)) {
+        for _ in 1..self.threads.min(bytes.div_ceil(self.chunk_bytes.start)) {
             // If the helpers are behind, this thread does their share.
             let _ = self.queue.try_send(Arc::clone(&work));
         }
         work.copy_chunks();
-        while work.chunks_left.load(Ordering::Acquire) > 0 {
+        while work.bytes_left.load(Ordering::Acquire) > 0 {
             thread::park();
         }
     }

@@ -1,7 +1,9 @@
-//! The inner loops of a host copy.
+//! Chooses the inner loop of a host copy at run time.
 
 use std::fmt;
 
+#[cfg(target_arch = "x86_64")]
+use crate::avx2;
 use crate::plan::Piece;
 
 /// A way to copy that this CPU supports. Only [`Kernel::available`] makes one.
@@ -11,8 +13,11 @@ pub struct Kernel(Kind);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Memcpy,
+    /// The usual fastest way for one large copy, and so a yardstick for the next.
     #[cfg(target_arch = "x86_64")]
-    Avx2NonTemporal,
+    Avx2InOrder,
+    #[cfg(target_arch = "x86_64")]
+    Avx2Interleaved,
 }
 
 impl Kernel {
@@ -22,7 +27,7 @@ impl Kernel {
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            return vec![Self::PORTABLE, Self(Kind::Avx2NonTemporal)];
+            return vec![Self::PORTABLE, Self(Kind::Avx2InOrder), Self(Kind::Avx2Interleaved)];
         }
         vec![Self::PORTABLE]
     }
@@ -36,12 +41,15 @@ impl Kernel {
     /// # Safety
     /// Each piece's source must be readable and its target writable.
     pub(crate) unsafe fn copy(self, pieces: impl Iterator<Item = Piece>) {
-        match self.0 {
-            // SAFETY: the caller vouches for each piece.
-            Kind::Memcpy => pieces.for_each(|piece| unsafe { copy_plain(piece) }),
-            // SAFETY: the caller vouches for each piece, and `available` found AVX2.
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2NonTemporal => unsafe { avx2::copy(pieces) },
+        // SAFETY: the caller vouches for each piece, and `available` found what the kernel needs.
+        unsafe {
+            match self.0 {
+                Kind::Memcpy => pieces.for_each(|piece| piece.copy()),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2InOrder => avx2::copy_in_order(pieces),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2Interleaved => avx2::copy_interleaved(pieces),
+            }
         }
     }
 }
@@ -51,62 +59,9 @@ impl fmt::Display for Kernel {
         f.write_str(match self.0 {
             Kind::Memcpy => "memcpy",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2NonTemporal => "avx2-non-temporal",
+            Kind::Avx2InOrder => "avx2-in-order",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2Interleaved => "avx2-interleaved",
         })
-    }
-}
-
-/// # Safety
-/// The source must be readable and the target writable.
-unsafe fn copy_plain(Piece { source, target, len }: Piece) {
-    // SAFETY: the caller vouches for both ranges, and `copy` allows them to overlap.
-    unsafe { std::ptr::copy(source as *const u8, target as *mut u8, len) }
-}
-
-/// Non-temporal stores skip the read that an ordinary store makes of its target, a third of a
-/// copy's memory traffic, and leave the engine's working set in the CPU's caches.
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::{
-        __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
-    };
-
-    use super::{Piece, copy_plain};
-
-    const LINE: usize = 64;
-    /// The hardware prefetcher cannot guess where the next piece is, so reads are requested
-    /// this many bytes ahead, across pieces.
-    const PREFETCH_AHEAD: usize = 1024;
-
-    /// # Safety
-    /// Each piece's source must be readable and its target writable.
-    #[target_feature(enable = "avx2")]
-    pub unsafe fn copy(pieces: impl Iterator<Item = Piece>) {
-        let mut pieces = pieces.peekable();
-        while let Some(Piece { source, target, len }) = pieces.next() {
-            let next_source = pieces.peek().map_or(source, |next| next.source);
-            let head = (target.wrapping_neg() % LINE).min(len);
-            let tail = head + (len - head) / LINE * LINE;
-            for at in (head..tail).step_by(LINE) {
-                let ahead = at + PREFETCH_AHEAD;
-                let wanted = if ahead < len { source + ahead } else { next_source + ahead - len };
-                _mm_prefetch::<_MM_HINT_T0>(wanted as *const i8);
-                let (from, to) = ((source + at) as *const __m256i, (target + at) as *mut __m256i);
-                // SAFETY: the line is inside the piece, and `head` aligned its target.
-                unsafe {
-                    let halves = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-                    _mm256_stream_si256(to, halves.0);
-                    _mm256_stream_si256(to.add(1), halves.1);
-                }
-            }
-            for (at, len) in [(0, head), (tail, len - tail)] {
-                if len > 0 {
-                    // SAFETY: both ends are inside the piece.
-                    unsafe { copy_plain(Piece { source: source + at, target: target + at, len }) };
-                }
-            }
-        }
-        // Non-temporal stores are not ordered with the store that reports them done.
-        _mm_sfence();
     }
 }

@@ -5,6 +5,8 @@
 //! rule the race out.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod host;
 mod kernel;
 mod layout;

@@ -31,6 +31,22 @@ pub(crate) struct Piece {
     pub len: usize,
 }
 
+impl Piece {
+    /// At most `len` bytes from `at`, which must not be past the end.
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    pub fn part(self, at: usize, len: usize) -> Self {
+        Self { source: self.source + at, target: self.target + at, len: len.min(self.len - at) }
+    }
+
+    /// # Safety
+    /// The source must be readable and the target writable.
+    pub unsafe fn copy(self) {
+        // SAFETY: the caller vouches for both ranges, and `copy` allows them to overlap.
+        unsafe { std::ptr::copy(self.source as *const u8, self.target as *mut u8, self.len) }
+    }
+}
+
 /// Both sides are one stream of bytes: the pages' runs in order, and the spans in order.
 #[derive(Debug)]
 pub struct Plan {

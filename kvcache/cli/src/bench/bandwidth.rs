@@ -11,7 +11,7 @@ use kvcache_core::ByteSize;
 use kvcache_transfer::{HostEngine, Kernel};
 use serde::Serialize;
 
-use self::arms::{Contiguous, Scattered};
+use self::arms::{Contiguous, Pace, Scattered};
 use super::host::Host;
 use super::progress;
 use super::rig::{DaemonMemory, Rig};
@@ -38,7 +38,7 @@ pub struct Options {
     /// The bytes that one sample moves. The benchmark needs three times as much memory
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     working_set: ByteSize,
-    /// The most that one load or store moves. Jobs run one after another
+    /// The most that one load or store moves
     #[arg(long, value_name = "SIZE", default_value = "128MiB")]
     job_size: ByteSize,
     /// Copy threads, in every arm [default: the cores, up to 8]
@@ -77,6 +77,8 @@ struct Row {
     ratio: Estimate,
     target: Option<f64>,
     verdict: Option<&'static str>,
+    /// The ratio when each job waits for the last one's outcome.
+    one_at_a_time: Estimate,
 }
 
 pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
@@ -132,8 +134,8 @@ fn compare(
 ) -> anyhow::Result<Vec<Row>> {
     let directions = [(Direction::Store, "store"), (Direction::Load, "load")];
     let methods = contiguous.methods();
-    // The scattered arm comes after the contiguous ones.
-    let arms = methods.len() + 1;
+    // The two scattered arms come after the contiguous ones.
+    let (queued, alone, arms) = (methods.len(), methods.len() + 1, methods.len() + 2);
     let mut rates = directions.map(|_| vec![Vec::new(); arms]);
     let rounds = WARM_UP_ROUNDS + options.samples as usize;
     for round in progress(format!("pages of {page}"), rounds)?.wrap_iter(0..rounds) {
@@ -141,7 +143,8 @@ fn compare(
             for arm in (0..arms).map(|turn| (round + turn) % arms) {
                 let rate = match methods.get(arm) {
                     Some(method) => contiguous.gbps(method, direction)?,
-                    None => scattered.gbps(direction)?,
+                    None if arm == queued => scattered.gbps(direction, Pace::Queued)?,
+                    None => scattered.gbps(direction, Pace::Alone)?,
                 };
                 rates[arm].extend((round >= WARM_UP_ROUNDS).then_some(rate));
             }
@@ -157,16 +160,17 @@ fn compare(
     let row = |((_, direction), rates): ((_, _), Vec<Vec<f64>>)| {
         let median = |arm: usize| Estimate::of(&rates[arm]).median;
         let best = (0..methods.len()).max_by(|&a, &b| median(a).total_cmp(&median(b))).unwrap_or(0);
-        let ratio = Estimate::paired_ratio(&rates[arms - 1], &rates[best]);
+        let ratio = Estimate::paired_ratio(&rates[queued], &rates[best]);
         Row {
             direction,
             page_bytes: page.0,
-            gbps: median(arms - 1),
+            gbps: median(queued),
             ceiling_gbps: median(best),
             ceiling_method: methods[best].name.clone(),
             ratio,
             target,
             verdict: target.map(|target| ratio.at_least(target)),
+            one_at_a_time: Estimate::paired_ratio(&rates[alone], &rates[best]),
         }
     };
     Ok(directions.into_iter().zip(rates).map(row).collect())
@@ -182,11 +186,20 @@ fn describe(report: &Report) -> String {
             format!("{:.1}", row.ceiling_gbps),
             row.ratio.to_string(),
             target.map(|(target, verdict)| format!(">= {target}: {verdict}")).unwrap_or_default(),
+            row.one_at_a_time.to_string(),
             row.ceiling_method.clone(),
         ]
     });
-    let header =
-        ["DIRECTION", "PAGE", "GB/S", "CEILING", "RATIO (95%)", "TARGET", "CEILING'S METHOD"];
+    let header = [
+        "DIRECTION",
+        "PAGE",
+        "GB/S",
+        "CEILING",
+        "RATIO (95%)",
+        "TARGET",
+        "ONE JOB AT A TIME",
+        "CEILING'S METHOD",
+    ];
     let Report { host, kernel, threads, layers, samples, daemon_memory, .. } = report;
     format!(
         "Measured on {host}.\n{threads} thread(s) of {kernel}, {layers} page(s) a block, {} in jobs \

@@ -92,7 +92,7 @@ impl Arm {
         let arm = Self { rank, rig, prompt_blocks, cached };
         let pages: Vec<u32> = (0..prompt_blocks as u32).collect();
         for seed in progress(format!("storing {blocks} blocks"), stored)?.wrap_iter(0..stored) {
-            arm.rank.complete(arm.rank.job(Direction::Store, &arm.keys(seed as u64), &pages))?;
+            arm.rank.complete([arm.rank.job(Direction::Store, &arm.keys(seed as u64), &pages)])?;
         }
         Ok(arm)
     }

@@ -101,12 +101,21 @@ impl Rank {
         Job { id: 0, direction, parent: namespace.digest, namespace, keys, pages }
     }
 
-    /// Fails unless every block was moved.
-    pub fn complete(&self, job: Job) -> anyhow::Result<()> {
-        let (direction, wanted) = (job.direction, job.keys.len());
-        self.worker.submit(job);
-        let moved = self.worker.take_outcomes(PATIENCE).pop().context("a copy stalled")?.blocks?;
-        ensure!(moved == wanted, "{direction:?} moved {moved} of {wanted} blocks");
+    /// Queues `jobs` together, as one step of an engine does. Fails unless every block was moved.
+    pub fn complete(&self, jobs: impl IntoIterator<Item = Job>) -> anyhow::Result<()> {
+        let (mut running, mut wanted, mut moved) = (0, 0, 0);
+        for job in jobs {
+            (running, wanted) = (running + 1, wanted + job.keys.len());
+            self.worker.submit(job);
+        }
+        while running > 0 {
+            let outcomes = self.worker.take_outcomes(PATIENCE);
+            ensure!(!outcomes.is_empty(), "a copy stalled");
+            for outcome in outcomes {
+                (running, moved) = (running - 1, moved + outcome.blocks?);
+            }
+        }
+        ensure!(moved == wanted, "only {moved} of {wanted} blocks were moved");
         Ok(())
     }
 }

@@ -64,6 +64,16 @@ impl Contiguous {
     }
 }
 
+const QUEUED_JOBS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Jobs arrive together, which shows throughput.
+    Queued,
+    /// Each job waits for the last one's outcome, which adds the latency of its calls.
+    Alone,
+}
+
 /// Blocks in random order, through the client and the daemon: lease, copy, finish.
 pub struct Scattered {
     rank: Rank,
@@ -100,7 +110,7 @@ impl Scattered {
     }
 
     /// One pass over the working set. A store has new keys, so it evicts all of the last one.
-    pub fn gbps(&mut self, direction: Direction) -> anyhow::Result<f64> {
+    pub fn gbps(&mut self, direction: Direction, pace: Pace) -> anyhow::Result<f64> {
         if direction == Direction::Store {
             self.keys = self.places.iter().map(|_| rand::random()).collect();
         }
@@ -110,7 +120,11 @@ impl Scattered {
                 .map(|(keys, places)| self.rank.job(direction, keys, places))
                 .collect();
         let started = Instant::now();
-        jobs.into_iter().try_for_each(|job| self.rank.complete(job))?;
+        let queued = if pace == Pace::Queued { QUEUED_JOBS } else { 1 };
+        let mut jobs = jobs.into_iter();
+        while jobs.len() > 0 {
+            self.rank.complete(jobs.by_ref().take(queued))?;
+        }
         Ok(gbps(self.places.len() * self.layers * self.page_bytes, started))
     }
 
@@ -125,9 +139,9 @@ impl Scattered {
         for offset in (0..blocks as u32).flat_map(marks) {
             self.memory.write(offset, &offset.to_le_bytes());
         }
-        self.gbps(Direction::Store)?;
+        self.gbps(Direction::Store, Pace::Queued)?;
         let origins = self.places.clone();
-        self.gbps(Direction::Load)?;
+        self.gbps(Direction::Load, Pace::Queued)?;
         for (&origin, &place) in origins.iter().zip(&self.places) {
             for (source, target) in marks(origin).zip(marks(place)) {
                 let mut found = [0; size_of::<usize>()];
