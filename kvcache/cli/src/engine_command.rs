@@ -53,6 +53,13 @@ impl EngineArgs {
         self.extra.get("socket")?.as_str().map(PathBuf::from)
     }
 
+    pub fn may_size_own_cache(&self) -> bool {
+        // Prefixes, since vLLM takes abbreviations. A config file may hold either flag.
+        let flags = ["--gpu-mem", "--kv-cache-mem", "--config"];
+        let mut names = self.others.iter().map(|arg| arg.to_string_lossy().replace('_', "-"));
+        names.any(|name| flags.iter().any(|flag| name.starts_with(flag)))
+    }
+
     pub fn with_connector(mut self, socket: &Path) -> Vec<OsString> {
         let defaults = [
             ("kv_connector", CONNECTOR),

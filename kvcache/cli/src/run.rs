@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use kvcache_daemon::{Settings, is_listening};
+use kvcache_daemon::{Settings, free_memory, is_listening};
 use kvcache_proto::socket_path;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -45,8 +45,10 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         Some(ChildDaemon::start(launcher, &settings, Stdio::inherit())?)
     };
 
+    let environment = cpu_cache_size(&args);
     let signals = SignalsInfo::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let engine = spawn(launcher, program, &args.with_connector(&socket))
+    let args = args.with_connector(&socket);
+    let engine = spawn(launcher, program, |command| command.args(&args).envs(environment.clone()))
         .with_context(|| format!("cannot run {program:?}"))?;
     supervise(engine, signals)
 }
@@ -64,14 +66,31 @@ fn choose_socket(flags: &DaemonFlags, args: &EngineArgs) -> anyhow::Result<PathB
     }
 }
 
+/// By default vLLM's CPU backend wants 92% of the host's memory, and so refuses to start beside a
+/// pool. No other backend reads this variable.
+fn cpu_cache_size(args: &EngineArgs) -> Option<(&'static str, String)> {
+    const VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
+    let has_gpu = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|device| Path::new(device).exists());
+    if has_gpu || args.may_size_own_cache() || std::env::var_os(VARIABLE).is_some() {
+        return None;
+    }
+    let gib = ((free_memory().0 / 8) >> 30).max(1);
+    tracing::info!("no GPU: setting {VARIABLE}={gib}, so that vLLM leaves memory for the pool");
+    Some((VARIABLE, gib.to_string()))
+}
+
 /// Looks on PATH, then beside `kvcache`, whose virtual environment need not be active.
-fn spawn(launcher: &Launcher, program: &OsStr, args: &[OsString]) -> io::Result<Child> {
-    match Command::new(program).args(args).spawn() {
+fn spawn(
+    launcher: &Launcher,
+    program: &OsStr,
+    configure: impl Fn(&mut Command) -> &mut Command,
+) -> io::Result<Child> {
+    match configure(&mut Command::new(program)).spawn() {
         Err(error)
             if error.kind() == io::ErrorKind::NotFound
                 && Path::new(program).file_name() == Some(program) =>
         {
-            Command::new(launcher.program.with_file_name(program)).args(args).spawn()
+            configure(&mut Command::new(launcher.program.with_file_name(program))).spawn()
         }
         result => result,
     }

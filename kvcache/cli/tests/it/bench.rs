@@ -1,0 +1,30 @@
+//! The benchmarks run and report. How fast is for a benchmark run to say, not a test.
+
+use crate::support::{json, kvcache, refusal};
+
+#[test]
+fn bandwidth_reports_each_direction_and_page_size() {
+    let flags = ["--working-set=4MiB", "--job-size=1MiB", "--page-sizes=4K,32K", "--samples=6"];
+    let report = json(kvcache(&["bench", "bandwidth"]).args(flags)).unwrap();
+    let rows = report["rows"].as_array().unwrap();
+    let labels: Vec<_> =
+        rows.iter().map(|row| format!("{} {}", row["direction"], row["page_bytes"])).collect();
+    assert_eq!(
+        labels,
+        [r#""store" 4096"#, r#""load" 4096"#, r#""store" 32768"#, r#""load" 32768"#]
+    );
+    for row in rows {
+        assert!(row["gbps"].as_f64() > Some(0.0) && row["ceiling_gbps"].as_f64() > Some(0.0));
+        assert!(row["verdict"].is_null(), "a working set this small meets no target");
+    }
+    let message = refusal(&mut kvcache(&["bench", "bandwidth", "--page-sizes=1GiB"]));
+    assert!(message.contains("larger than the working set"), "{message}");
+}
+
+#[test]
+fn lookup_reports_hits_in_full_pools() {
+    let flags = ["--tokens=4800", "--blocks=8192", "--baseline-blocks=1024", "--samples=6"];
+    let report = json(kvcache(&["bench", "lookup"]).args(flags)).unwrap();
+    assert_eq!([&report["rows"][0]["hit_tokens"], &report["rows"][1]["hit_tokens"]], [4800, 1600]);
+    assert_eq!(report["daemon_memory"][0]["blocks"], 8192);
+}

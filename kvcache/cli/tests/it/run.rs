@@ -1,0 +1,83 @@
+//! `kvcache run`, with a shell script for an engine.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{Place, Process, eventually, refusal};
+
+fn run_script(place: &Place, script: &str) -> Command {
+    let mut command = place.command(&["run", "--dram", "1MiB", "--", "sh", "-c", script, "engine"]);
+    command.env("KVCACHE", env!("CARGO_BIN_EXE_kvcache")).stderr(Stdio::null());
+    command
+}
+
+/// Returns once the script runs. It ends when its standard input closes, if not before.
+fn start(place: &Place, script: &str) -> Process {
+    let mut command = run_script(place, &format!("{script}; echo ready; read line"));
+    let mut run = Process(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+    BufReader::new(run.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    run
+}
+
+#[test]
+fn the_engine_gets_a_daemon_and_the_settings_and_its_status_is_returned() {
+    let place = Place::new();
+    let script = r#""$KVCACHE" status > /dev/null && [ "$1" = --kv-transfer-config ] && printf %s "$2"; exit 7"#;
+    let output = run_script(&place, script).output().unwrap();
+    assert_eq!(output.status.code(), Some(7));
+    let expected = json!({
+        "kv_connector": "KVCacheConnector",
+        "kv_connector_module_path": "kvcache_connector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"socket": place.socket()},
+    });
+    assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap(), expected);
+    assert!(!place.socket().exists());
+}
+
+#[test]
+fn a_daemon_that_was_there_before_is_used_and_left_running() {
+    let place = Place::new();
+    let _daemon = place.serve("2MiB");
+    assert!(run_script(&place, "true").status().unwrap().success());
+    assert_eq!(place.status().unwrap()["tiers"]["dram"]["capacity_bytes"], 2 << 20);
+}
+
+#[test]
+fn signals_reach_the_engine_while_the_daemon_still_serves() {
+    for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
+        let place = Place::new();
+        let trap = r#"trap '"$KVCACHE" status > /dev/null && exit 42' TERM INT HUP"#;
+        let mut run = start(&place, trap);
+        let _keep_open = run.0.stdin.take();
+        // A shell can miss a signal that comes just before it blocks in `read`.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        run.signal(signal);
+        eventually(|| run.0.try_wait().unwrap().is_some());
+        assert_eq!(run.0.wait().unwrap().code(), Some(42));
+        assert!(!place.socket().exists());
+    }
+}
+
+#[test]
+fn the_daemon_does_not_outlive_a_killed_run() {
+    let place = Place::new();
+    let run = start(&place, "true");
+    assert!(place.status().is_some());
+    drop(run);
+    eventually(|| !place.socket().exists());
+}
+
+#[test]
+fn a_command_that_cannot_start_is_named_and_leaves_no_daemon() {
+    let place = Place::new();
+    let message = refusal(&mut place.command(&["run", "--dram", "1MiB", "--", "no-such-engine"]));
+    assert!(message.contains("cannot run \"no-such-engine\""), "{message}");
+    assert!(!place.socket().exists());
+    let message = refusal(&mut place.command(&["run", "--dram", "900TiB", "--", "true"]));
+    assert!(message.contains("lower --dram"), "{message}");
+}

@@ -1,0 +1,164 @@
+use std::fs::{self, File};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvcache_client::{Direction, Error, Job, Worker};
+use kvcache_core::{Key, KeyChain, Namespace};
+use kvcache_transfer::{Layout, Memory};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn kvcache(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_kvcache"));
+    command.args(args);
+    command
+}
+
+/// What a command that must fail writes to standard error.
+pub fn refusal(command: &mut Command) -> String {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let message = String::from_utf8(stderr).unwrap();
+    assert!(matches!(status.code(), Some(1 | 2)), "{status}: {message}");
+    message
+}
+
+pub fn json(command: &mut Command) -> Option<Value> {
+    serde_json::from_slice(&command.arg("--json").output().unwrap().stdout).ok()
+}
+
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A private socket path.
+pub struct Place(TempDir);
+
+impl Place {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.file("kvcache.sock")
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = kvcache(args);
+        command.env("KVCACHE_SOCKET", self.socket());
+        command
+    }
+
+    pub fn serve(&self, dram: &str) -> Process {
+        let log = File::create(self.file("log")).unwrap();
+        let daemon = Process(self.command(&["serve", "--dram", dram]).stderr(log).spawn().unwrap());
+        eventually(|| self.status().is_some());
+        daemon
+    }
+
+    pub fn status(&self) -> Option<Value> {
+        json(&mut self.command(&["status"]))
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.file("log")).unwrap()
+    }
+}
+
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// An engine of one rank, whose pages are plain memory.
+pub struct Engine {
+    pub worker: Worker,
+    pub namespace: Namespace,
+    memory: Arc<Memory>,
+    page_bytes: usize,
+}
+
+impl Engine {
+    pub fn attach(socket: &Path, pages: usize, page_bytes: usize) -> Self {
+        let memory = Arc::new(Memory::anonymous(pages * page_bytes).unwrap());
+        let layout = Layout::layered(&memory, 1, page_bytes).unwrap().into();
+        let threads = NonZeroUsize::new(2).unwrap();
+        let worker = Worker::new(socket, "test".into(), layout, 0, threads).unwrap();
+        worker.client().attached(PATIENCE).unwrap();
+        let mut digest = [0; 32];
+        digest[..8].copy_from_slice(&page_bytes.to_le_bytes());
+        let shard_bytes = vec![page_bytes as u32];
+        let namespace = Namespace { digest, model: "m".into(), block_tokens: 16, shard_bytes };
+        Self { worker, namespace, memory, page_bytes }
+    }
+
+    pub fn keys(&self, prompt: u32, blocks: usize) -> Vec<Key> {
+        let mut chain = KeyChain::new(self.namespace.digest, NonZeroUsize::MIN, Vec::new());
+        chain.extend(&vec![prompt; blocks]);
+        chain.keys().to_vec()
+    }
+
+    /// Block `i` is in page `i`.
+    pub fn job(&self, direction: Direction, keys: &[Key], blocks: std::ops::Range<usize>) -> Job {
+        Job {
+            id: blocks.start as u64,
+            direction,
+            namespace: self.namespace.clone(),
+            parent: blocks.start.checked_sub(1).map_or(self.namespace.digest, |last| keys[last]),
+            keys: keys[blocks.clone()].to_vec(),
+            pages: blocks.map(|block| block as u32).collect(),
+        }
+    }
+
+    pub fn fill(&self, keys: &[Key]) {
+        self.memory.write(0, &self.contents(keys));
+    }
+
+    pub fn store(&self, keys: &[Key]) -> Result<usize, Error> {
+        self.fill(keys);
+        self.run(self.job(Direction::Store, keys, 0..keys.len()))
+    }
+
+    /// Also checks the bytes that arrive.
+    pub fn load(&self, keys: &[Key]) -> Result<usize, Error> {
+        self.memory.write(0, &vec![0; self.memory.size()]);
+        let blocks = self.run(self.job(Direction::Load, keys, 0..keys.len()))?;
+        let mut found = vec![0; blocks * self.page_bytes];
+        self.memory.read(0, &mut found);
+        assert!(found == self.contents(&keys[..blocks]), "a load brought the wrong bytes");
+        Ok(blocks)
+    }
+
+    pub fn run(&self, job: Job) -> Result<usize, Error> {
+        self.worker.submit(job);
+        self.worker.take_outcomes(PATIENCE).pop().unwrap().blocks
+    }
+
+    fn contents(&self, keys: &[Key]) -> Vec<u8> {
+        keys.iter().map(|key| key.repeat(self.page_bytes / key.len())).collect::<Vec<_>>().concat()
+    }
+}
