@@ -1,0 +1,63 @@
+"""Identifies LoRA adapters by content.
+
+vLLM reads an adapter's files at a moment of its own choosing, and may read them again. Their
+content stands for the adapter only as long as they cannot have changed in between.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+
+from kvcache_connector import namespace, vllm_facts
+from kvcache_connector.errors import NotCacheable
+from kvcache_connector.fingerprint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Adapter:
+    checkpoint: Checkpoint
+    digest: bytes
+    shareable: bool
+    """False if the files are newer than the engine, which may then hold an earlier version."""
+
+
+class Adapters:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config
+        self._known: dict[int, Adapter] = {}
+        self._distrusted: set[int] = set()
+
+    def identify(self, lora: LoRARequest) -> Adapter:
+        """Raises NotCacheable, now and from now on, once the adapter may have been replaced."""
+        number = lora.lora_int_id
+        try:
+            checkpoint = Checkpoint.scan(_folder(lora.lora_path))
+        except NotCacheable:
+            if number in self._known or lora.load_inplace:
+                self._distrusted.add(number)
+            raise
+        known = self._known.get(number)
+        if lora.load_inplace or (known is not None and known.checkpoint != checkpoint):
+            self._distrusted.add(number)
+        if number in self._distrusted:
+            raise NotCacheable(f"the adapter {lora.lora_name!r} was replaced in a running engine")
+        if known is None:
+            known = self._known[number] = self._fingerprint(lora, checkpoint)
+        return known
+
+    def _fingerprint(self, lora: LoRARequest, checkpoint: Checkpoint) -> Adapter:
+        shareable = not checkpoint.changed_since(vllm_facts.started_ns(self._config))
+        facts = {
+            "files": checkpoint.digest(vllm_facts.memo_folder()).hex(),
+            "settings": vllm_facts.lora_facts(self._config),
+            "fused_experts": lora.is_3d_lora_weight,
+            "number": None if shareable else lora.lora_int_id,
+        }
+        return Adapter(checkpoint, namespace.digest(facts), shareable)
+
+
+def _folder(location: str) -> Path:
+    local = Path(location).expanduser()
+    return local if local.is_absolute() or local.exists() else vllm_facts.hub_folder(location)

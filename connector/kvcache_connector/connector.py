@@ -1,0 +1,177 @@
+"""vLLM's connector interface, mapped onto the scheduler's side and the worker's side.
+
+A side is None in the other kind of process, and wherever caching is off.
+"""
+
+import sys
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    SupportsHMA,
+)
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from kvcache_connector import namespace, vllm_facts
+from kvcache_connector.affinity import on_all_process_cores
+from kvcache_connector.errors import NotCacheable
+from kvcache_connector.log import logger
+from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
+from kvcache_connector.scheduler import SchedulerSide
+from kvcache_connector.settings import Settings
+from kvcache_connector.worker import WorkerSide
+
+
+class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
+    """Stores KV blocks in a kvcache daemon, and loads those that vLLM's own cache lacks."""
+
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
+        self._scheduler: SchedulerSide | None = None
+        self._worker: WorkerSide | None = None
+        self._rank_info: RankInfo | None = None
+        self._handled_before_step: BaseException | None = None
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        # Copies in progress keep their tensors and their pool until they end.
+        self._scheduler = self._worker = None
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        config, kv_cache = self._vllm_config, self._kv_cache_config
+        try:
+            vllm_facts.check_supported(config, kv_cache)
+            with on_all_process_cores():
+                self._worker = WorkerSide(config, self._settings, kv_caches, kv_cache.num_blocks)
+            self._rank_info = self._worker.info
+        except NotCacheable as reason:
+            self._rank_info = RankInfo(refusal=str(reason))
+
+    def get_handshake_metadata(self) -> RankInfo | None:
+        return self._rank_info
+
+    def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._handled_before_step = sys.exc_info()[1]
+        if self._worker is not None:
+            self._worker.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have started already: vLLM may call this only after the forward pass."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Whole pages are loaded before their request runs."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """Whole pages are stored after the step."""
+
+    def wait_for_save(self) -> None:
+        # vLLM also calls this while a failed forward pass unwinds. The engine is then lost, but
+        # the daemon would keep its half-written pages.
+        if self._worker is not None and sys.exc_info()[1] in (None, self._handled_before_step):
+            self._worker.start_stores()
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        return None, self._worker.take_loaded_requests() if self._worker else None
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_bad_pages() if self._worker else set()
+
+    def build_connector_worker_meta(self) -> StoreReport | None:
+        return self._worker.take_store_report() if self._worker else None
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata(self, metadata: dict[int, RankInfo]) -> None:
+        self._start_scheduler_side([metadata[rank] for rank in sorted(metadata)])
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], RankInfo]
+    ) -> None:
+        self._start_scheduler_side([metadata[rank] for rank in sorted(metadata)])
+
+    def on_new_request(self, request: Request) -> None:
+        if self._scheduler is not None:
+            self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if self._scheduler is None:
+            return 0, False
+        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        if self._scheduler is not None:
+            self._scheduler.allocated(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
+        if self._scheduler is None:
+            return StepJobs()
+        return self._scheduler.plan_step(scheduler_output.num_scheduled_tokens)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        report = connector_output.kv_connector_worker_meta
+        if self._scheduler is not None and report is not None:
+            self._scheduler.stores.settle(report)
+
+    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
+        if self._scheduler is not None:
+            self._scheduler.finished(request, block_ids)
+        return False, None
+
+    def request_finished_all_groups(
+        self, request: Request, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, None]:
+        return self.request_finished(request, block_ids[0] if block_ids else [])
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler is not None and self._scheduler.stores.any_in_flight()
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler is not None and self._scheduler.stores.will_free_pages()
+
+    def reset_cache(self) -> bool:
+        if self._scheduler is not None:
+            self._scheduler.reset()
+        return True
+
+    def _start_scheduler_side(self, ranks: list[RankInfo]) -> None:
+        config, settings = self._vllm_config, self._settings
+        try:
+            space = namespace.build(config, self._kv_cache_config, ranks, settings.weights_id)
+            with on_all_process_cores():
+                self._scheduler = SchedulerSide(config, settings, space, self._kv_cache_manager)
+        except NotCacheable as reason:
+            logger.warning("kvcache: CACHING IS OFF for this model: %s", reason)
+            return
+        logger.info(
+            "kvcache: %s; namespace %s, %d bytes per token",
+            settings,
+            space.digest.hex()[:12],
+            sum(space.shard_bytes) // space.block_tokens,
+        )
+        if self._kv_transfer_config.kv_load_failure_policy == "fail":
+            logger.warning(
+                "kvcache: kv_load_failure_policy is 'fail', so a request fails if the daemon "
+                "stops or evicts during its load; 'recompute' would serve it"
+            )

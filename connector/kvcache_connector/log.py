@@ -1,0 +1,11 @@
+"""The connector's log, which goes wherever vLLM's does."""
+
+import functools
+import logging
+
+logger = logging.getLogger("vllm.kvcache")
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    logger.warning("kvcache: %s", message, stacklevel=2)

@@ -1,0 +1,61 @@
+"""The settings in `kv_connector_extra_config`."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from kvcache_connector import _native
+
+_WHERE = "kvcache: kv_connector_extra_config"
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: Path
+    lookup_timeout_ms: int
+    copy_threads: int | None
+    weights_id: str | None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Settings":
+        """Raises ValueError, which stops vLLM: a setting without effect is worse."""
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - known:
+            close = difflib.get_close_matches(str(name).lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
+            raise ValueError(f"{_WHERE} has the unknown setting {name!r}: {hint}")
+        socket = _text(given, "socket") or _native.default_socket()
+        return cls(
+            socket=Path(socket).expanduser(),
+            lookup_timeout_ms=_number(given, "lookup_timeout_ms", most=60_000) or 100,
+            copy_threads=_number(given, "copy_threads", most=256),
+            weights_id=_text(given, "weights_id"),
+        )
+
+    def __str__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return ", ".join(f"{name} {value or 'auto'}" for name, value in values.items())
+
+
+def _text(given: Mapping[str, Any], name: str) -> str | None:
+    value = given.get(name)
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise ValueError(f"{_WHERE}: {name} must be a string that is not empty, not {value!r}")
+    return str(value)
+
+
+def _number(given: Mapping[str, Any], name: str, most: int) -> int | None:
+    value = given.get(name)
+    if value is None:
+        return None
+    # Through text, to take "4" as 4 but neither 4.5 nor true.
+    with contextlib.suppress(ValueError):
+        if 1 <= (number := int(str(value))) <= most:
+            return number
+    raise ValueError(f"{_WHERE}: {name} must be a whole number from 1 to {most}, not {value!r}")

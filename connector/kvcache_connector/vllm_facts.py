@@ -1,0 +1,171 @@
+"""What the connector reads from vLLM's configuration. A new vLLM release changes this module."""
+
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import vllm
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
+
+from kvcache_connector.errors import NotCacheable
+
+_SUPPORTED_RELEASE = re.compile(r"0\.32(\D|$)")
+# These draft from the text alone, and so keep no KV of their own.
+_PLAIN_SPECULATION = ("ngram", "ngram_gpu", "suffix")
+_LOADERS_OF_MODEL_FILES = (
+    *("auto", "hf", "mistral", "npcache", "pt", "safetensors", "sharded_state", "gguf"),
+    *("bitsandbytes", "fastsafetensors", "instanttensor", "runai_streamer"),
+)
+_ENTRY_FILES = (
+    *("model.safetensors", "model.safetensors.index.json", "consolidated.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_config.json", "config.json"),
+)
+_MODEL_SETTINGS = (
+    *("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl"),
+    *("model_class_overrides", "architecture", "convert_type", "code_revision"),
+)
+_CACHE_SETTINGS = ("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window")
+_LOAD_SETTINGS = ("load_format", "model_loader_extra_config", "ignore_patterns")
+_MEDIA_SETTINGS = (
+    *("language_model_only", "media_io_kwargs", "mm_processor_kwargs", "mm_hasher_algorithm"),
+    *("video_pruning_rate", "video_pruning_method", "mm_device_do_normalize"),
+    *("mm_encoder_attn_backend", "mm_encoder_attn_dtype", "mm_encoder_fp8_scale_path"),
+)
+_LORA_SETTINGS = (
+    *("lora_dtype", "target_modules", "enable_tower_connector_lora"),
+    *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
+)
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+
+
+def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
+    """Raises NotCacheable unless a page's bytes are all the state that its tokens leave."""
+    if not _SUPPORTED_RELEASE.match(vllm.__version__):
+        raise NotCacheable(f"this connector supports vLLM 0.32, not {vllm.__version__}")
+    if (runner := config.model_config.runner_type) != "generate":
+        raise NotCacheable(f"only generative models are supported, not the {runner} runner")
+    for kind in ("pipeline", "prefill_context", "decode_context"):
+        if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
+            raise NotCacheable(f"{kind.replace('_', ' ')} parallelism is not supported")
+    speculation = config.speculative_config
+    if speculation is not None and speculation.method not in _PLAIN_SPECULATION:
+        raise NotCacheable(f"speculative decoding with {speculation.method} is not supported")
+    if len(groups := kv_cache.kv_cache_groups) != 1:
+        raise NotCacheable(f"the model has {len(groups)} KV cache groups, and only 1 is supported")
+    shared = groups[0].kv_cache_spec
+    for spec in getattr(shared, "kv_cache_specs", {"": shared}).values():
+        # Not isinstance: a subclass, such as MLA's, has rules of its own.
+        if type(spec) is not FullAttentionSpec:
+            raise NotCacheable(f"only full attention is supported, not {type(spec).__name__}")
+        if spec.non_causal or config.attention_config.use_non_causal:
+            raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
+
+
+def block_tokens(kv_cache: KVCacheConfig) -> int:
+    return int(kv_cache.kv_cache_groups[0].kv_cache_spec.block_size)
+
+
+def rank() -> int:
+    return int(get_tensor_model_parallel_rank())
+
+
+def engine_name(config: VllmConfig) -> str:
+    return f"vllm-{str(config.kv_transfer_config.engine_id)[:8]}"
+
+
+def started_ns(config: VllmConfig) -> int:
+    """A moment before the engine read any weights."""
+    stamp = str(config.instance_id)
+    if stamp.isdigit() and 0 < time.time_ns() - int(stamp) < 365 * 86_400 * 10**9:
+        return int(stamp)
+    raise NotCacheable("vLLM's start time is unknown, so its weights cannot be identified")
+
+
+def memo_folder() -> Path:
+    return Path(envs.VLLM_CACHE_ROOT) / "kvcache" / "fingerprints"
+
+
+def has_dummy_weights(config: VllmConfig) -> bool:
+    return bool(config.load_config.load_format == "dummy")
+
+
+def weights_path(config: VllmConfig) -> tuple[Path, bool]:
+    """Where the model's files are, and whether the hub's cache keeps them from changing."""
+    model, load = config.model_config, config.load_config
+    if load.load_format not in _LOADERS_OF_MODEL_FILES or model.model_weights:
+        raise NotCacheable(f"the weights do not come from local files (loader {load.load_format})")
+    if (local := Path(model.model)).exists():
+        return local, False
+    return hub_folder(model.model, model.revision, load.download_dir), True
+
+
+def hub_folder(repository: str, revision: str | None = None, cache: str | None = None) -> Path:
+    """Where the hub's cache has this repository. Never uses the network."""
+    for name in _ENTRY_FILES:
+        try:
+            found = huggingface_hub.try_to_load_from_cache(repository, name, cache, revision)
+        except (OSError, ValueError):
+            break
+        if isinstance(found, str):
+            return Path(found).parent
+    raise NotCacheable(f"{repository!r} is neither a local path nor in the hub's cache")
+
+
+def engine_facts(config: VllmConfig) -> dict[str, Any]:
+    """The settings that change KV bytes or their meaning. No path or pool size is among them."""
+    model = config.model_config
+    model_file = _without_provenance(model.hf_config.to_dict())
+    return {
+        "vllm": vllm.__version__,
+        "config": model_file,
+        "model": _pick(model, _MODEL_SETTINGS),
+        "cache": _pick(config.cache_config, _CACHE_SETTINGS),
+        "load": _pick(config.load_config, _LOAD_SETTINGS),
+        "media": _pick(model.multimodal_config, _MEDIA_SETTINGS),
+        "seed": model.seed if has_dummy_weights(config) else None,
+        # LongRoPE picks its frequencies by the engine's longest context, not the request's.
+        "max_model_len": model.max_model_len if "long_factor" in repr(model_file) else None,
+    }
+
+
+def lora_facts(config: VllmConfig) -> dict[str, Any]:
+    return _pick(config.lora_config, _LORA_SETTINGS)
+
+
+def rank_facts(config: VllmConfig, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Equal shapes can hide different byte orders, which the backend decides."""
+    layers = config.compilation_config.static_forward_context
+    return {
+        "backends": sorted(
+            backend.full_cls_name() for backend in get_current_attn_backends(config)
+        ),
+        "layers": [
+            {
+                "name": name,
+                "device": tensor.device.type,
+                "dtype": str(tensor.dtype),
+                "shape": list(tensor.shape[1:]),
+                # The order alone, since an outer stride grows with the engine's pool.
+                "order": sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)),
+                "instruction_set": getattr(layers.get(name), "isa", None),
+            }
+            for name, tensor in tensors.items()
+        ],
+    }
+
+
+def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {} if settings is None else {name: getattr(settings, name) for name in names}
+
+
+def _without_provenance(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {str(k): _without_provenance(v) for k, v in value.items() if k not in _PROVENANCE}
