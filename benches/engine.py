@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",
+    "PYTHONDONTWRITEBYTECODE": "",  # Compiling its modules anew would double each start.
     "VLLM_SERVER_DEV_MODE": "1",  # Exposes /reset_prefix_cache.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # The default drops a connection after 5 idle seconds.
 }

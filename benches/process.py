@@ -12,14 +12,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import TypeVar
 
 import psutil
+from typing_extensions import Self
 
 _POLL_S = 0.05
 _TAIL_LINES = 40
-
-_P = TypeVar("_P", bound="Process")
 
 
 class ProcessError(RuntimeError):
@@ -52,7 +50,7 @@ class Process:
         # Covers an interrupt that lands before `with` takes over, or in the middle of `stop`.
         atexit.register(self.stop)
 
-    def __enter__(self: _P) -> _P:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

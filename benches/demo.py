@@ -1,0 +1,148 @@
+"""`make demo`: one long prompt, cold, from vLLM's cache, pushed out of it, and after a restart."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benches import arms, demo_document, host, report
+from benches.daemon import Daemon
+from benches.engine import Completion, Engine, EngineError
+from benches.errors import BenchError
+from benches.process import ProcessError, installed_program
+
+_DAYS = 180
+_CONTEXT_TOKENS = 5120
+_PAGE_TOKENS = 128
+_ANSWER_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Answer:
+    situation: str
+    completion: Completion
+    reloaded_tokens: int
+    reloaded_bytes: int
+
+
+def main() -> None:
+    folder = Path(tempfile.mkdtemp(prefix="kvcache-demo-"))
+    try:
+        answers = _run(folder)
+        print(_describe(answers))
+        _check(answers)
+    except (BenchError, EngineError, ProcessError) as error:
+        sys.exit(f"demo: {error}\nThe logs are in {folder}")
+    except KeyboardInterrupt:
+        shutil.rmtree(folder)
+        sys.exit("\ndemo: interrupted")
+    shutil.rmtree(folder)
+
+
+def _run(folder: Path) -> list[Answer]:
+    with _step(f"Fetching {arms.MODEL}"):
+        arms.download_model()
+    with Daemon(folder / "kvcache.sock", "1GiB", folder / "kvcache.log") as daemon:
+        with _start_engine("Starting vLLM", daemon, folder / "vllm-1.log") as engine:
+            answers = [_ask(where, engine, daemon) for where in ("cold", "in vLLM's own cache")]
+            with _step("Pushing it out with other prompts"):
+                for seed in (2, 3):
+                    engine.complete(demo_document.prompt(_DAYS * 2 // 3, seed), 1)
+            answers.append(_ask("pushed out of vLLM", engine, daemon))
+        with _start_engine("Restarting vLLM", daemon, folder / "vllm-2.log") as engine:
+            answers.append(_ask("after a restart", engine, daemon))
+    return answers
+
+
+@contextlib.contextmanager
+def _start_engine(title: str, daemon: Daemon, log: Path) -> Iterator[Engine]:
+    run = [str(installed_program("kvcache")), "run", "--socket", str(daemon.socket), "--"]
+    # Room for one long prompt, so that two others push it out.
+    args = [
+        *("--dtype", host.fastest_dtype(), "--max-model-len", str(_CONTEXT_TOKENS)),
+        *("--num-gpu-blocks-override", str(_CONTEXT_TOKENS // _PAGE_TOKENS + 1)),
+        *("--kv-cache-memory-bytes", str(256 << 20)),
+    ]
+    with contextlib.ExitStack() as stack:
+        with _step(f"{title} (about a minute)"):
+            engine = stack.enter_context(Engine(arms.MODEL, log, args=args, prefix=run))
+            engine.complete("A new engine's first request is slow.", 4)
+        yield engine
+
+
+def _ask(situation: str, engine: Engine, daemon: Daemon) -> Answer:
+    def reloaded() -> tuple[int, int]:
+        tokens = engine.metric("vllm:prompt_tokens_by_source", source="external_kv_transfer")
+        return int(tokens), daemon.status()["loaded_bytes"]
+
+    with _step(f"Asking about the document: {situation}"):
+        before = reloaded()
+        completion = engine.complete(demo_document.prompt(_DAYS, seed=1), _ANSWER_TOKENS)
+        after = reloaded()
+    return Answer(situation, completion, after[0] - before[0], after[1] - before[1])
+
+
+def _describe(answers: list[Answer]) -> str:
+    cold, hardware = answers[0].completion, host.hardware()
+    rows = [("The prompt is", "First token", "Tokens reloaded", "Bytes reloaded", "Answer")]
+    for answer in answers:
+        same = answer.completion.token_ids == cold.token_ids
+        verdict = "matches" if same else f"differs: {answer.completion.text!r}"
+        rows.append(
+            (
+                answer.situation,
+                f"{answer.completion.ttft * 1e3:,.0f} ms",
+                f"{answer.reloaded_tokens:,}",
+                f"{answer.reloaded_bytes:,}",
+                "" if answer is answers[0] else verdict,
+            )
+        )
+    return (
+        f"\nAsked about a {cold.prompt_tokens:,}-token document: {demo_document.QUESTION}\n"
+        f"Answer: {cold.text.strip()!r}\n\n{report.columns(rows)}\n\n"
+        f"Measured once each, on {hardware['cores']} cores of {hardware['cpu']}, "
+        f"in {host.fastest_dtype()}."
+    )
+
+
+def _check(answers: list[Answer]) -> None:
+    # Against the local hit, which splits the work as a reload does and so rounds as it does.
+    _, local, *reloads = answers
+    for answer in reloads:
+        if not 0 < answer.reloaded_tokens == local.completion.cached_tokens:
+            raise BenchError(f"{answer.situation}, the prompt was not reloaded in full")
+        if answer.completion.token_ids != local.completion.token_ids:
+            raise BenchError(f"{answer.situation}, the answer differs from vLLM's own cache's")
+
+
+@contextlib.contextmanager
+def _step(title: str) -> Iterator[None]:
+    """Shows `title`, with a running clock on a terminal."""
+    started, done = time.monotonic(), threading.Event()
+
+    def show(end: str) -> None:
+        print(f"\r{title} ... {time.monotonic() - started:.0f} s", end=end, file=sys.stderr)
+
+    def tick() -> None:
+        while not done.wait(0.5):
+            show(end="")
+
+    if sys.stderr.isatty():
+        threading.Thread(target=tick, daemon=True).start()
+    else:
+        print(f"{title} ...", file=sys.stderr)
+    try:
+        yield
+    finally:
+        done.set()
+        if sys.stderr.isatty():
+            show(end="\n")
+
+
+if __name__ == "__main__":
+    main()
