@@ -1,0 +1,44 @@
+import contextlib
+import itertools
+import mmap
+import os
+import random
+import signal
+import socket
+import time
+
+from benches.small_models import VOCABULARY
+
+_seeds = itertools.count()
+
+
+def fresh_prompt(tokens):
+    """Seeded, and unlike any earlier one."""
+    return random.Random(next(_seeds)).choices(range(1, VOCABULARY), k=tokens)
+
+
+def eventually(condition, timeout=15):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def frozen(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def mapped_pool(daemon):
+    """The first segment, by way of the pool socket as docs/protocol.md describes it."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(f"{daemon.socket}.pool")
+        assert connection.recv(24, socket.MSG_WAITALL).startswith(b"KVCP")
+        _, (segment,), _, _ = socket.recv_fds(connection, 1, 1)
+    with os.fdopen(segment) as file, mmap.mmap(file.fileno(), 0) as pool:
+        yield pool

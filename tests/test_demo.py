@@ -1,0 +1,30 @@
+"""`make demo`, with the real model: two engine starts."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def test_the_demo_reloads_twice_and_leaves_no_process():
+    marker = f"demo-{os.getpid()}"
+    result = subprocess.run(
+        [sys.executable, "-m", "benches.demo"],
+        cwd=Path(__file__).parent.parent,
+        env={**os.environ, "KVCACHE_TEST_MARKER": marker},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert result.returncode == 0, result.stderr
+    for situation in ("pushed out of vLLM", "after a restart"):
+        assert re.search(rf"{situation} +[\d,]+ ms +\d,\d{{3}} +[\d,]{{10,}} ", result.stdout)
+    left = [
+        process
+        for process in psutil.process_iter(["environ"], ad_value={})
+        if (process.info["environ"] or {}).get("KVCACHE_TEST_MARKER") == marker
+    ]
+    assert left == []

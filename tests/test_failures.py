@@ -1,0 +1,106 @@
+"""An absent, dead, frozen or full daemon costs hits, and nothing else."""
+
+import time
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from benches.daemon import Daemon
+from tests.simulation import BLOCK, PAGE_BYTES
+from tests.support import eventually, fresh_prompt, frozen
+
+
+def begin_reload(engine, prompt):
+    """Returns once the scheduler has promised the hit, and before any rank has a lease."""
+    engine.serve(prompt)
+    engine.forget()
+    request = engine.add(prompt)
+    engine.step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    return request
+
+
+def test_an_engine_warns_once_and_attaches_to_each_new_daemon(simulate, socket, tmp_path, warnings):
+    engine, prompt = simulate(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt) for _ in range(3)] == [0, 0, 0]
+    assert len(warnings) == 1
+    assert f"no daemon is listening on {socket}" in warnings[0]
+    for _ in range(2):
+        with Daemon(socket, "1MiB", tmp_path / "log"):
+            eventually(lambda: engine.serve(prompt) == 4 * BLOCK)
+        assert engine.serve(prompt) == 0
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_load_from_a_dead_daemon_is_recomputed(daemon, simulate, run_ahead):
+    engine = simulate(ranks=2, delays=[2, 6], run_ahead=run_ahead).attached()
+    prompt = fresh_prompt(8 * BLOCK + 5)
+    leader = begin_reload(engine, prompt)
+    follower = engine.add(prompt)
+    daemon.stop()
+    engine.drain()
+    assert leader.status == follower.status == RequestStatus.FINISHED_LENGTH_CAPPED
+    assert engine.skipped(leader) == 0
+    engine.forget()
+
+
+def test_under_the_fail_policy_the_connector_warns_and_obeys(daemon, simulate, warnings):
+    engine = simulate(delays=[3], transfer={"kv_load_failure_policy": "fail"}).attached()
+    assert "kv_load_failure_policy is 'fail'" in warnings[0]
+    request = begin_reload(engine, fresh_prompt(8 * BLOCK + 5))
+    daemon.stop()
+    engine.drain()
+    assert request.status == RequestStatus.FINISHED_ERROR
+    assert engine.serve(fresh_prompt(BLOCK)) == 0
+
+
+def test_a_load_whose_tail_was_evicted_keeps_its_head(simulate, socket, tmp_path):
+    with Daemon(socket, f"{128 * PAGE_BYTES}B", tmp_path / "log"):
+        engine, other = simulate(delays=[3]).attached(), simulate().attached()
+        prompt = fresh_prompt(8 * BLOCK + 5)
+        engine.serve(prompt)
+        engine.forget()
+        request = engine.add(prompt)
+        engine.step_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+        time.sleep(1.1)  # The daemon keeps a hit for one second.
+        for blocks in (30, 30, 30, 30, 3):
+            other.serve(fresh_prompt(blocks * BLOCK))
+        engine.drain()
+        assert engine.skipped(request) == 5 * BLOCK
+        assert engine.serve(prompt) == 8 * BLOCK
+
+
+def test_a_prompt_larger_than_the_pool_keeps_its_head(simulate, socket, tmp_path):
+    with Daemon(socket, f"{128 * PAGE_BYTES}B", tmp_path / "log"):
+        engine, prompt = simulate(ranks=8).attached(), fresh_prompt(30 * BLOCK)
+        assert [engine.serve(prompt) for _ in range(2)] == [0, 16 * BLOCK]
+
+
+def test_a_frozen_daemon_costs_only_hits(daemon, simulate, warnings):
+    engine, prompt = simulate(delays=[2]).attached(), fresh_prompt(8 * BLOCK + 5)
+    loading = begin_reload(engine, prompt)
+    with frozen(daemon):
+        looking_up = engine.add(fresh_prompt(4 * BLOCK))
+        engine.step_until(looking_up.is_finished)
+        assert not loading.is_finished()
+        engine.drain()
+        assert engine.skipped(loading) == 0
+        engine.forget()
+    assert any("counts as a miss" in warning for warning in warnings)
+    eventually(lambda: engine.serve(prompt) == 8 * BLOCK)
+    eventually(lambda: daemon.status()["leases"] == 0)
+
+
+def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
+    engine.add(prompt)
+    (worker,) = engine.workers
+    jobs = engine.scheduler.schedule().kv_connector_metadata
+    while not jobs.stores:
+        jobs = engine.scheduler.schedule().kv_connector_metadata
+    worker.bind_connector_metadata(jobs)
+    try:
+        raise MemoryError
+    except MemoryError:
+        worker.wait_for_save()
+    time.sleep(0.2)
+    assert daemon.status()["stored_bytes"] == 0

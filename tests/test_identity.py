@@ -1,0 +1,168 @@
+"""Whatever changes KV keeps entries apart, and nothing else does."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.kv_cache_interface import MLAAttentionSpec, SlidingWindowSpec
+
+from benches import small_models
+from kvcache_connector.fingerprint import Checkpoint
+from kvcache_connector.keys import Keys
+from kvcache_connector.messages import Namespace
+from tests.conftest import SHAPE
+from tests.simulation import BLOCK, Simulation, make_config, make_request
+from tests.support import fresh_prompt
+
+HIT = 4 * BLOCK
+PROMPT = fresh_prompt(HIT + 5)
+
+
+def write_adapter(folder: Path, content: bytes) -> Path:
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").write_bytes(content)
+    return folder
+
+
+def test_settings_that_change_kv_do_not_share(daemon, simulate):
+    variants = [
+        {},
+        {"engine_args": {"dtype": "bfloat16"}},
+        {"engine_args": {"dtype": "float16"}},
+        {"engine_args": {"hf_overrides": {"rope_parameters": {"rope_theta": 5e5}}}},
+        {"engine_args": {"load_format": "dummy"}},
+        {"transfer": {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "a"}}},
+        {"ranks": 2},
+    ]
+    for variant in variants:
+        engine = simulate(**variant).attached()
+        assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT], variant
+
+
+def test_pool_size_context_limit_and_path_do_not_matter(daemon, simulate, model, tmp_path):
+    simulate().attached().serve(PROMPT)
+    copy = shutil.copytree(model, tmp_path / "copy")
+    engine = simulate(model=copy, pages=17, engine_args={"max_model_len": 512, "seed": 7})
+    assert engine.attached().serve(PROMPT) == HIT
+
+
+def test_new_weights_at_the_same_path_miss(daemon, simulate, tmp_path):
+    for seed, hit in ((1, 0), (2, 0), (1, HIT)):
+        engine = simulate(model=small_models.write(tmp_path / "model", SHAPE, seed)).attached()
+        engine.weights = seed
+        assert engine.serve(PROMPT) == hit
+
+
+def test_weights_replaced_during_start_up_turn_caching_off(daemon, tmp_path, warnings):
+    config = make_config(small_models.write(tmp_path / "model", SHAPE), daemon.socket)
+    small_models.write(tmp_path / "model", SHAPE, seed=1)
+    engine = Simulation(config)
+    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
+    assert "have changed since vLLM started; set weights_id" in warnings[0]
+    engine.close()
+
+
+def test_a_reset_ends_hits_on_all_that_came_before(daemon, simulate):
+    engine = simulate().attached()
+    engine.serve(PROMPT)
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    engine.weights += 1
+    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
+    assert simulate().attached().serve(PROMPT) == HIT
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"), [(SlidingWindowSpec, {"sliding_window": 512}), (MLAAttentionSpec, {})]
+)
+def test_other_cache_kinds_are_served_uncached(daemon, simulate, warnings, kind, fields):
+    spec = kind(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32, **fields)
+    engine = simulate(spec=spec)
+    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
+    assert "CACHING IS OFF" in warnings[0]
+    assert kind.__name__ in warnings[0]
+
+
+def test_salts_and_adapters_have_entries_of_their_own(daemon, simulate, tmp_path):
+    x, y = write_adapter(tmp_path / "x", b"x"), write_adapter(tmp_path / "y", b"y")
+    engine = simulate().attached()
+    variants = {
+        "": {},
+        "salt a": {"cache_salt": "a"},
+        "salt b": {"cache_salt": "b"},
+        "x": {"lora_request": LoRARequest("a", 1, str(x))},
+        "y": {"lora_request": LoRARequest("a", 2, str(y))},
+    }
+    for hit in (0, HIT):
+        for name, fields in variants.items():
+            assert engine.serve(PROMPT, variant=name, **fields) == hit
+    assert engine.serve(PROMPT, cache_salt="") == HIT
+    renamed = LoRARequest("other", 9, str(shutil.copytree(x, tmp_path / "z")))
+    assert simulate().attached().serve(PROMPT, variant="x", lora_request=renamed) == HIT
+
+
+def test_an_adapter_replaced_in_a_running_engine_is_not_cached(
+    daemon, simulate, tmp_path, warnings
+):
+    lora = LoRARequest("a", 1, str(write_adapter(tmp_path / "x", b"old")))
+    engine = simulate().attached()
+    engine.serve(PROMPT, lora_request=lora)
+    write_adapter(tmp_path / "x", b"new")
+    assert [engine.serve(PROMPT, lora_request=lora) for _ in range(2)] == [0, 0]
+    assert "'a' was replaced" in warnings[0]
+
+
+def test_an_adapter_newer_than_the_engine_stays_with_that_engine(daemon, simulate, tmp_path):
+    engine = simulate().attached()
+    lora = LoRARequest("a", 1, str(write_adapter(tmp_path / "x", b"late")))
+    assert [engine.serve(PROMPT, lora_request=lora) for _ in range(2)] == [0, HIT]
+    assert simulate().attached().serve(PROMPT, lora_request=lora) == 0
+
+
+def test_a_link_or_folder_moved_into_place_counts_as_a_change(tmp_path):
+    old, new = write_adapter(tmp_path / "old", b"1"), write_adapter(tmp_path / "new", b"2")
+    (old / "notes.txt").touch()
+    moment = (old / "notes.txt").stat().st_ctime_ns + 1
+    while (tmp_path / "clock").touch() or (tmp_path / "clock").stat().st_ctime_ns < moment:
+        pass
+    (old / "later.log").touch()
+    assert not Checkpoint.scan(old).changed_since(moment)
+    (tmp_path / "link").symlink_to(old)
+    assert Checkpoint.scan(tmp_path / "link").changed_since(moment)
+    assert Checkpoint.scan(new.rename(tmp_path / "moved")).changed_since(moment)
+
+
+class TestMediaAndEmbeddings:
+    @pytest.fixture
+    def engines(self, model, socket):
+        namespace = Namespace(bytes(32), "m", BLOCK, (1,))
+        return [Keys(make_config(model, socket), namespace) for _ in range(2)]
+
+    @staticmethod
+    def shared_blocks(first, second):
+        return sum(first.keys(i, i + 1) == second.keys(i, i + 1) for i in range(len(first)))
+
+    def test_images_part_at_their_first_block(self, engines):
+        def chain(keys, name, offset=2 * BLOCK + 3):
+            image = MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, BLOCK))
+            return keys.chain(make_request(PROMPT, mm_features=[image]))
+
+        one, other = engines
+        cat, dog = "a" * 64, "b" + "a" * 63
+        assert self.shared_blocks(chain(one, cat), chain(other, cat)) == 4
+        assert self.shared_blocks(chain(one, cat), chain(one, dog)) == 2
+        assert self.shared_blocks(chain(one, cat), chain(one, cat, 2 * BLOCK + 4)) == 2
+        assert self.shared_blocks(chain(one, "photo-1"), chain(one, "photo-1")) == 4
+        assert self.shared_blocks(chain(one, "photo-1"), chain(other, "photo-1")) == 2
+
+    def test_embeddings_part_at_the_first_block_that_differs(self, engines):
+        original = torch.ones(HIT, 8, dtype=torch.bfloat16)
+        changed = original.clone()
+        changed[3 * BLOCK + 1, 5] = 2
+        first, same, different = (
+            engines[0].chain(make_request(None, prompt_embeds=embeddings))
+            for embeddings in (original, original.clone(), changed)
+        )
+        assert (self.shared_blocks(first, same), self.shared_blocks(first, different)) == (4, 3)

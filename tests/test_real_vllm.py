@@ -1,0 +1,192 @@
+"""Real vLLM engines and a real daemon. The tests share three engines, since each start is slow."""
+
+import http.client
+import json
+import math
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from benches.daemon import Daemon, connector_config
+from benches.engine import Engine
+from benches.process import installed_program
+from tests.conftest import SHAPE
+from tests.support import eventually, fresh_prompt, mapped_pool
+
+BLOCK = 128
+BLOCK_BYTES = BLOCK * SHAPE.kv_bytes_per_token
+LENGTH = 8 * BLOCK + 5
+
+
+def pool_args(pages, ranks=1):
+    size = pages * BLOCK_BYTES // ranks
+    return ["--dtype=float32", "--max-model-len=2048", f"--kv-cache-memory-bytes={size}"]
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    """An engine that started and served before there was a daemon."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        socket = folder / "kvcache.sock"
+        config = connector_config(socket)
+        with Engine(str(model), folder / "vllm.log", args=pool_args(24), connector=config) as vllm:
+            prompt = fresh_prompt(LENGTH)
+            without_daemon = [ask_afresh(vllm, prompt) for _ in range(3)]
+            log_without_daemon = vllm.log_text()
+            with Daemon(socket, "128MiB", folder / "daemon.log") as daemon:
+                eventually(lambda: len(daemon.status()["clients"]) == 2)
+                eventually(lambda: ask_afresh(vllm, prompt).cached_tokens > 0)
+                yield SimpleNamespace(
+                    engine=vllm,
+                    daemon=daemon,
+                    without_daemon=without_daemon,
+                    log_without_daemon=log_without_daemon,
+                )
+
+
+def ask(engine, prompt, max_tokens=8):
+    return engine.complete(prompt, max_tokens, logprobs=0, ignore_eos=True)
+
+
+def ask_afresh(engine, prompt):
+    engine.reset_prefix_cache()
+    return ask(engine, prompt)
+
+
+def same(first, second):
+    assert len(first.logprobs) == len(first.token_ids) > 0
+    return first.token_ids == second.token_ids and all(
+        math.isclose(a, b, abs_tol=1e-4)
+        for a, b in zip(first.logprobs, second.logprobs, strict=True)
+    )
+
+
+def idle_status(daemon):
+    eventually(lambda: daemon.status()["leases"] == 0)
+    return daemon.status()
+
+
+def compute_and_hit_locally(engine, daemon, prompt):
+    assert ask_afresh(engine, prompt).cached_tokens == 0
+    loaded = idle_status(daemon)["loaded_bytes"]
+    local = ask(engine, prompt)
+    assert idle_status(daemon)["loaded_bytes"] == loaded
+    return local
+
+
+def assert_reloads(engine, daemon, prompt, local):
+    blocks = (len(prompt) - 1) // BLOCK
+    loaded = idle_status(daemon)["loaded_bytes"]
+    reloaded = ask_afresh(engine, prompt)
+    assert reloaded.cached_tokens == local.cached_tokens == blocks * BLOCK
+    assert idle_status(daemon)["loaded_bytes"] - loaded == blocks * BLOCK_BYTES
+    assert same(reloaded, local)
+
+
+def test_without_a_daemon_it_warned_once_and_served_uncached(served):
+    assert [reply.cached_tokens for reply in served.without_daemon] == [0, 0, 0]
+    lines = served.log_without_daemon.splitlines()
+    (warning,) = [line for line in lines if "WARNING" in line and "kvcache:" in line]
+    assert "no daemon is listening" in warning
+
+
+def test_the_daemon_logs_the_engines_capacity(served):
+    log = served.daemon.log_text()
+    assert f"{SHAPE.kv_bytes_per_token} bytes per token" in log
+    assert f"holds {(128 << 20) // SHAPE.kv_bytes_per_token} tokens" in log
+
+
+@pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, BLOCK + 1, 4 * BLOCK, LENGTH])
+def test_a_reload_is_the_same_as_a_local_hit(served, length):
+    prompt = fresh_prompt(length)
+    local = compute_and_hit_locally(served.engine, served.daemon, prompt)
+    assert_reloads(served.engine, served.daemon, prompt, local)
+
+
+def test_the_comparison_fails_when_one_page_is_corrupted(served):
+    engine, daemon, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
+    with mapped_pool(daemon) as pool:
+        before = pool[:]
+        local = compute_and_hit_locally(engine, daemon, prompt)
+        slots = [slice(at, at + BLOCK_BYTES) for at in range(0, len(pool), BLOCK_BYTES)]
+        written = [slot for slot in slots if pool[slot] != before[slot]]
+        assert len(written) == 8
+        pool[written[3]] = pool[written[4]]
+    reloaded = ask_afresh(engine, prompt)
+    assert reloaded.cached_tokens == 8 * BLOCK
+    assert not same(reloaded, local)
+
+
+def test_concurrent_requests_load_their_shared_prefix_once(served):
+    engine, daemon, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
+    local = compute_and_hit_locally(engine, daemon, prompt)
+    engine.reset_prefix_cache()
+    loaded = idle_status(daemon)["loaded_bytes"]
+    with ThreadPoolExecutor(8) as clients:
+        replies = list(clients.map(lambda _: ask(engine, prompt), range(8)))
+    assert all(reply.cached_tokens == 8 * BLOCK and same(reply, local) for reply in replies)
+    assert idle_status(daemon)["loaded_bytes"] - loaded == 8 * BLOCK_BYTES
+
+
+def hang_up(engine, prompt, after):
+    connection = http.client.HTTPConnection(engine.url.removeprefix("http://"))
+    body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    connection.request(
+        "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
+    )
+    time.sleep(after)
+    connection.close()
+
+
+def test_preemption_and_aborts_in_a_small_pool_leave_nothing_held(served):
+    engine, daemon, rng = served.engine, served.daemon, random.Random(0)
+    prompts = [fresh_prompt(3 * BLOCK + 100) for _ in range(12)]
+    expected = {}
+    with ThreadPoolExecutor(24) as clients:
+        replies = [clients.submit(ask, engine, prompt, 300) for prompt in prompts]
+        aborts = [
+            clients.submit(hang_up, engine, rng.choice(prompts), rng.random() * 0.5)
+            for _ in range(60)
+        ]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert len(reply.result().token_ids) == 300
+        longer = prompt + reply.result().token_ids[:200]
+        # Another salt gives the answer that owes nothing to the daemon.
+        for _ in ("computed", "local hit"):
+            expected[tuple(longer)] = engine.complete(
+                longer, 8, logprobs=0, ignore_eos=True, cache_salt="reference"
+            )
+    assert all(abort.result() is None for abort in aborts)
+    assert engine.metric("vllm:num_preemptions") > 0
+    engine.reset_prefix_cache()  # Fails while any page is held.
+    for longer, local in expected.items():
+        assert_reloads(engine, daemon, list(longer), local)
+
+
+def test_a_second_engine_under_kvcache_run_hits_what_the_first_stored(served, model, tmp_path):
+    prompt = fresh_prompt(LENGTH)
+    local = compute_and_hit_locally(served.engine, served.daemon, prompt)
+    run = [str(installed_program("kvcache")), "run", "--socket", str(served.daemon.socket), "--"]
+    options = {"args": pool_args(40), "prefix": run, "env": {"PYTHONHASHSEED": "1"}}
+    with Engine(str(model), tmp_path / "vllm.log", **options) as second:
+        assert_reloads(second, served.daemon, prompt, local)
+        assert [entry["engines"] for entry in served.daemon.status()["models"]] == [2]
+
+
+def test_two_ranks_reload_their_own_shards(served, model, tmp_path):
+    prompt = fresh_prompt(LENGTH)
+    compute_and_hit_locally(served.engine, served.daemon, prompt)
+    options = {
+        "args": [*pool_args(24, ranks=2), "--tensor-parallel-size=2"],
+        "connector": connector_config(served.daemon.socket),
+        "env": {"OMP_NUM_THREADS": "1"},
+    }
+    with Engine(str(model), tmp_path / "vllm.log", **options) as engine:
+        local = compute_and_hit_locally(engine, served.daemon, prompt)
+        assert_reloads(engine, served.daemon, prompt, local)

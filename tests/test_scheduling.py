@@ -1,0 +1,144 @@
+"""Loads and stores under vLLM's real schedulers, with a real daemon."""
+
+import random
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from tests.simulation import BLOCK, PAGE_BYTES
+from tests.support import eventually, fresh_prompt
+
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
+both_schedulers = pytest.mark.parametrize("run_ahead", [False, True], ids=["sync", "async"])
+
+
+def assert_moved(daemon, *, stored, loaded):
+    eventually(lambda: daemon.status()["leases"] == 0)
+    status = daemon.status()
+    moved = status["stored_bytes"] / PAGE_BYTES, status["loaded_bytes"] / PAGE_BYTES
+    assert moved == (stored, loaded)
+
+
+@both_schedulers
+def test_every_length_hits_all_but_the_last_token(daemon, simulate, run_ahead):
+    engine = simulate(ranks=2, run_ahead=run_ahead).attached()
+    for length in (1, BLOCK - 1, BLOCK, BLOCK + 1, 4 * BLOCK, 20 * BLOCK + 5):
+        prompt = fresh_prompt(length)
+        assert engine.serve(prompt) == 0
+        assert engine.serve(prompt) == (length - 1) // BLOCK * BLOCK
+
+
+def test_the_simulated_model_notices_a_wrong_page(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(2 * BLOCK + 1)
+    engine.serve(prompt)
+    engine.weights += 1
+    with pytest.raises(AssertionError, match="wrong KV"):
+        engine.serve(prompt)
+
+
+@both_schedulers
+def test_generated_tokens_serve_the_next_turn(daemon, simulate, run_ahead):
+    engine = simulate(run_ahead=run_ahead).attached()
+    first = engine.add(fresh_prompt(5), max_tokens=3 * BLOCK)
+    engine.drain()
+    assert engine.serve([*first.all_token_ids, 1, 2]) == 3 * BLOCK
+
+
+def test_a_local_hit_moves_nothing_but_refreshes_the_daemon(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
+    engine.serve(prompt)
+    engine.add(prompt)
+    engine.drain()
+    assert_moved(daemon, stored=8, loaded=0)
+    assert daemon.status()["hit_blocks"] == 8
+
+
+def test_only_the_blocks_past_a_local_hit_are_loaded(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
+    engine.serve(prompt)
+    assert engine.serve(prompt[: 3 * BLOCK + 1]) == 3 * BLOCK
+    request = engine.add(prompt)
+    engine.drain()
+    assert engine.skipped(request) == 8 * BLOCK
+    assert_moved(daemon, stored=8, loaded=8)
+
+
+@both_schedulers
+def test_a_shared_prefix_is_stored_once_and_loaded_once(daemon, simulate, run_ahead):
+    engine = simulate(delays=[3], run_ahead=run_ahead).attached()
+    prefix = fresh_prompt(8 * BLOCK)
+    for _ in ("cold", "reloaded"):
+        engine.forget()
+        requests = [engine.add(prefix + fresh_prompt(5)) for _ in range(12)]
+        engine.drain()
+    assert [engine.skipped(request) for request in requests] == [8 * BLOCK] * 12
+    assert_moved(daemon, stored=8, loaded=8)
+
+
+def test_followers_load_for_themselves_once_their_leader_is_aborted(daemon, simulate):
+    engine, prompt = simulate(delays=[5]).attached(), fresh_prompt(8 * BLOCK + 5)
+    engine.serve(prompt)
+    engine.forget()
+    leader, follower = engine.add(prompt), engine.add(prompt)
+    engine.step_until(lambda: leader.status == LOADING)
+    assert follower.status == RequestStatus.WAITING
+    engine.abort(leader)
+    engine.step_until(lambda: follower.status == LOADING, timeout=2)
+    engine.drain()
+    assert engine.skipped(follower) == 8 * BLOCK
+    engine.forget()
+
+
+def test_a_request_that_needs_every_logprob_is_not_served_from_the_cache(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
+    assert engine.serve(prompt, sampling={"skip_reading_prefix_cache": True}) == 0
+    assert engine.serve(prompt, sampling={"skip_reading_prefix_cache": True}) == 0
+    assert engine.serve(prompt) == 4 * BLOCK
+
+
+def test_roles_limit_an_engine_to_one_direction(daemon, simulate):
+    producer = simulate(transfer={"kv_role": "kv_producer"}).attached()
+    consumer = simulate(transfer={"kv_role": "kv_consumer"}).attached()
+    prompt = fresh_prompt(4 * BLOCK + 1)
+    hits = [engine.serve(prompt) for engine in (consumer, consumer, producer, producer, consumer)]
+    assert hits == [0, 0, 0, 0, 4 * BLOCK]
+
+
+def test_a_slow_store_leaves_heads_in_the_engine_longer_than_tails(daemon, simulate):
+    engine, prompt = simulate(pages=33, delays=[3]).attached(), fresh_prompt(12 * BLOCK + 1)
+    engine.serve(prompt)
+    engine.add(fresh_prompt(24 * BLOCK))  # Takes the 20 pages without a block, and 4 more.
+    engine.drain()
+    loaded = daemon.status()["loaded_bytes"]
+    engine.add(prompt[: 8 * BLOCK + 1])
+    engine.drain()
+    assert daemon.status()["loaded_bytes"] == loaded
+
+
+@both_schedulers
+@pytest.mark.parametrize("seed", range(3))
+def test_slow_copies_through_preemption_and_aborts(daemon, simulate, run_ahead, seed):
+    rng = random.Random(seed)
+    engine = simulate(pages=24, ranks=2, delays=[2, 7], run_ahead=run_ahead).attached()
+    stems = [fresh_prompt(rng.randrange(1, 7 * BLOCK)) for _ in range(8)]
+    requests, aborted_while = [], set()
+    for _ in range(60):
+        prompt = rng.choice(stems) + fresh_prompt(rng.choice([0, 3, BLOCK]))
+        requests.append(engine.add(prompt, max_tokens=rng.choice([1, 40, 130])))
+        for _ in range(rng.randrange(30)):
+            engine.step()
+            live = [request for request in requests if not request.is_finished()]
+            for victim in live:
+                if rng.random() < (0.05 if victim.status == LOADING else 0.001):
+                    aborted_while.add(victim.status)
+                    engine.abort(victim)
+    engine.drain()
+    assert sum(request.num_preemptions for request in requests) > 0
+    assert {LOADING, RequestStatus.WAITING} <= aborted_while
+    engine.forget()
+    eventually(lambda: daemon.status()["leases"] == 0)
+
+    # Whatever was stored in that turmoil must be right, which the model checks as it reads.
+    replay = simulate(ranks=2).attached()
+    hits = sum(replay.serve(list(request.all_token_ids)) for request in requests)
+    assert hits > 0.5 * sum(request.num_tokens for request in requests)

@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import pytest
+
+from kvcache_connector.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"sockett": "/s"}, "unknown setting 'sockett': did you mean 'socket'"),
+        ({"SOCKET": "/s"}, "did you mean 'socket'"),
+        ({"dram": "1GiB"}, "unknown setting 'dram': there are socket, "),
+        ({"socket": 5}, "socket must be a string"),
+        ({"socket": ""}, "socket must be a string that is not empty"),
+        ({"copy_threads": 0}, "copy_threads must be a whole number from 1 to 256"),
+        ({"copy_threads": True}, "copy_threads must be a whole number"),
+        ({"lookup_timeout_ms": "1s"}, "lookup_timeout_ms must be a whole number"),
+    ],
+)
+def test_a_bad_setting_is_named(given, cause):
+    with pytest.raises(ValueError, match=cause):
+        Settings.parse(given)
+
+
+def test_defaults_and_numbers_given_as_text(monkeypatch):
+    monkeypatch.setenv("KVCACHE_SOCKET", "/run/from-environment")
+    assert Settings.parse({"copy_threads": "4"}) == Settings(
+        Path("/run/from-environment"), lookup_timeout_ms=100, copy_threads=4, weights_id=None
+    )
