@@ -151,8 +151,12 @@ def _run(
     print(f"{experiment}: starting {', '.join(names)}; about a minute each", file=sys.stderr)
     if experiment == "lookup":
         return lookup.run(names, rounds or lookup.SAMPLES, folder)
+    # vLLM's scheduler spins while it waits. With no core left for it, a third of short requests
+    # stall for 100 ms or more in every arm. Throughput leaves none, so that stores must compete.
+    cores = host.hardware()["cores"]
+    threads = max(1, cores - 1) if experiment == "reload" else cores
     with contextlib.ExitStack() as stack:
-        running = {name: stack.enter_context(arms.start(name, dtype, folder)) for name in names}
+        running = {name: stack.enter_context(arms.start(name, dtype, threads, folder)) for name in names}
         if experiment == "reload":
             return reload.run(running, rounds or reload.SAMPLES)
         return throughput.run(running, rounds or throughput.SAMPLES)

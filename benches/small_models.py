@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 1024
 _HEAD_SIZE = 64
+_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Shape:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.layers * self.heads * _HEAD_SIZE * 2 * np.dtype(np.float32).itemsize
+        return self.layers * self.heads * _HEAD_SIZE * 2 * _FLOAT_BYTES
 
 
 def word(token: int) -> str:

@@ -31,7 +31,8 @@ PY
 
 # Makes another environment's vLLM importable here, and leaves that environment as it is.
 borrow_vllm() {
-    echo "$1" > "$PACKAGES/installed-vllm.pth"
+    .venv/bin/python -c 'import sys; print(f"import site; site.addsitedir({sys.argv[1]!r})")' "$1" \
+        > "$PACKAGES/installed-vllm.pth"
     cat > .venv/bin/vllm <<'SH'
 #!/bin/sh
 exec "$(dirname "$0")/python" -m vllm.entrypoints.cli.main "$@"
@@ -66,13 +67,15 @@ if [ ! -x .venv/bin/uv ]; then
     .venv/bin/python -m pip install --quiet uv
 fi
 export VIRTUAL_ENV="$PWD/.venv"
+unset CONDA_PREFIX # maturin refuses to choose between the two.
 PACKAGES=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 # Trust what the system trusts, as pip and cargo do.
 for bundle in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt; do
     if [ -z "${SSL_CERT_FILE:-}" ] && [ -f "$bundle" ]; then export SSL_CERT_FILE="$bundle"; fi
 done
 
-if [ ! -x .venv/bin/vllm ]; then
+# A stamp, since an interrupted install can leave the vllm command without its libraries.
+if [ ! -e .venv/vllm-installed ]; then
     installed=$(usable_vllm "$PYTHON")
     if [ -n "$installed" ]; then
         say "using the vLLM in $installed"
@@ -82,8 +85,9 @@ if [ ! -x .venv/bin/vllm ]; then
         echo "$CPU_TORCH" > .venv/overrides.txt
         .venv/bin/uv pip install --override .venv/overrides.txt "$CPU_VLLM"
     fi
+    name_cpu_build_vllm
+    touch .venv/vllm-installed
 fi
-name_cpu_build_vllm
 .venv/bin/uv pip install --quiet --group dev
 
 say "building kvcache"

@@ -77,7 +77,7 @@ class LateWorker:
 
 
 class Simulation:
-    def __init__(self, config, *, pages=64, ranks=1, delays=None, spec=None, run_ahead=False):
+    def __init__(self, config, *, pages=64, ranks=1, delays=None, spec=None, run_ahead=False, pages_outermost=False):
         spec = spec or FullAttentionSpec(
             block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32
         )
@@ -94,6 +94,8 @@ class Simulation:
         self._sequences = {}
         self._natives, self._late = [], []
         self.tensors = torch.zeros(ranks, len(LAYERS), pages, BLOCK, dtype=torch.int64)
+        if pages_outermost:
+            self.tensors = self.tensors.transpose(1, 2).contiguous().transpose(1, 2)
         self.workers = [
             self._start_worker(config, kv_cache, rank, delays[rank] if delays else None)
             for rank in range(ranks)
@@ -176,7 +178,8 @@ class Simulation:
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(plan.kv_connector_metadata)))
         ids = list(plan.num_scheduled_tokens)
-        sampled = [self._forward(id_, plan.num_scheduled_tokens[id_]) for id_ in ids]
+        counts, drafts = plan.num_scheduled_tokens, plan.scheduled_spec_decode_tokens
+        sampled = [self._forward(id_, counts[id_], drafts.get(id_, [])) for id_ in ids]
         for late in self._late:
             late.tick()
         outputs = []
@@ -191,24 +194,43 @@ class Simulation:
             outputs.append(ModelRunnerOutput(ids, index, sampled, kv_connector_output=report))
         return self._aggregator.aggregate(outputs)
 
-    def _forward(self, request_id, count):
-        stop = self.scheduler.requests[request_id].num_computed_tokens
-        start, hashes = stop - count, self._sequences[request_id]
-        ranks, layers = self.tensors.shape[:2]
-        expected = torch.tensor(hashes[1 : stop + 1]) + torch.arange(ranks * layers)[:, None]
-        pages = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request_id)[0])
-        positions = torch.arange(stop)
-        slots = pages[positions // BLOCK] * BLOCK + positions % BLOCK
-        kv = self.tensors.view(ranks * layers, -1)
-        assert torch.equal(kv[:, slots[:start]], expected[:, :start]), "the model read wrong KV"
-        kv[:, slots[start:]] = expected[:, start:]
-        self.computed[request_id] += count
+    def _forward(self, request_id, count, drafts):
         request = self.scheduler.requests[request_id]
+        stop, hashes = request.num_computed_tokens, self._sequences[request_id]
+        start, known = stop - count, stop - len(drafts)
+        # A draft leaves its KV in the page whether or not it is accepted.
+        states = hashes[1:known] + list(itertools.accumulate(drafts, _mix, initial=hashes[known]))
+        ranks, layers = self.tensors.shape[:2]
+        expected = torch.tensor(states) + torch.arange(ranks * layers).view(ranks, layers, 1)
+        positions = torch.arange(stop)
+        table = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request_id)[0])
+        pages, slots = table[positions // BLOCK], positions % BLOCK
+        found = self.tensors[:, :, pages[:start], slots[:start]]
+        assert torch.equal(found, expected[..., :start]), "the model read wrong KV"
+        self.tensors[:, :, pages[start:], slots[start:]] = expected[..., start:]
+        self.computed[request_id] += count
         if request.is_prefill_chunk:
             return []
-        token = hashes[stop] % 1000
-        hashes[stop + 1 :] = [_mix(hashes[stop], token)]
-        return [token]
+        del hashes[known + 1 :]
+        sampled = []
+        for draft in [*drafts, None]:
+            sampled.append(_next_token(hashes[-1]))
+            hashes.append(_mix(hashes[-1], sampled[-1]))
+            if sampled[-1] != draft:
+                break
+        return sampled
+
+    def draft(self, request, good, bad):
+        """Proposes `good` tokens that the model will accept, then `bad` that it will not."""
+        state, tokens = self._sequences[request.request_id][-1], []
+        for _ in range(good):
+            tokens.append(_next_token(state))
+            state = _mix(state, tokens[-1])
+        request.spec_token_ids = tokens + [_next_token(state) + 1] * bad
+
+
+def _next_token(state):
+    return state % 1000
 
 
 def _mix(state, token):

@@ -91,16 +91,29 @@ def test_a_frozen_daemon_costs_only_hits(daemon, simulate, warnings):
 
 
 def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate):
-    engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
-    engine.add(prompt)
+    engine = simulate().attached()
     (worker,) = engine.workers
-    jobs = engine.scheduler.schedule().kv_connector_metadata
-    while not jobs.stores:
-        jobs = engine.scheduler.schedule().kv_connector_metadata
-    worker.bind_connector_metadata(jobs)
+    request = engine.add(fresh_prompt(4 * BLOCK + 1))
+    eventually(lambda: daemon.status()["lookups"] == 1)
+    worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
+    assert request.status == RequestStatus.RUNNING
     try:
         raise MemoryError
     except MemoryError:
         worker.wait_for_save()
     time.sleep(0.2)
     assert daemon.status()["stored_bytes"] == 0
+    worker.wait_for_save()  # The same call stores them when nothing has failed.
+    eventually(lambda: daemon.status()["stored_bytes"] == 4 * PAGE_BYTES)
+
+
+def test_a_slow_daemon_does_not_cost_a_long_prompt_its_place_in_the_queue(daemon, simulate):
+    engine = simulate(pages=16).attached()
+    running = engine.add(fresh_prompt(8 * BLOCK), max_tokens=50)
+    long, short = engine.add(fresh_prompt(12 * BLOCK)), engine.add(fresh_prompt(5))
+    eventually(lambda: daemon.status()["lookups"] == 2)
+    engine.step_until(lambda: running.num_output_tokens > 5)
+    with frozen(daemon):
+        time.sleep(0.6)  # Its answer is now old enough to be asked for again.
+        engine.step()
+    assert long.status == short.status == RequestStatus.WAITING

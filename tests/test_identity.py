@@ -36,6 +36,8 @@ def test_settings_that_change_kv_do_not_share(daemon, simulate):
         {"engine_args": {"load_format": "dummy"}},
         {"transfer": {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "a"}}},
         {"ranks": 2},
+        {"pages_outermost": True},
+        {"engine_args": {"weight_transfer_config": {"backend": "nccl"}}},
     ]
     for variant in variants:
         engine = simulate(**variant).attached()
@@ -119,6 +121,13 @@ def test_an_adapter_newer_than_the_engine_stays_with_that_engine(daemon, simulat
     lora = LoRARequest("a", 1, str(write_adapter(tmp_path / "x", b"late")))
     assert [engine.serve(PROMPT, lora_request=lora) for _ in range(2)] == [0, HIT]
     assert simulate().attached().serve(PROMPT, lora_request=lora) == 0
+
+
+def test_adapters_that_can_be_swapped_stay_with_their_engine(daemon, simulate, tmp_path, monkeypatch):
+    lora = LoRARequest("a", 1, str(write_adapter(tmp_path / "x", b"x")))
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    for engine in (simulate().attached(), simulate().attached()):
+        assert [engine.serve(PROMPT, lora_request=lora) for _ in range(2)] == [0, HIT]
 
 
 def test_a_link_or_folder_moved_into_place_counts_as_a_change(tmp_path):

@@ -5,6 +5,7 @@ import json
 import struct
 from pathlib import Path
 
+import numpy
 import pytest
 
 from kvcache_connector import _native
@@ -47,3 +48,15 @@ def test_a_long_list_gives_the_keys_of_its_parts():
     for token in tokens:
         parts.extend([token])
     assert whole.keys(0, 208) == parts.keys(0, 208)
+
+
+def test_any_kind_of_integer_is_a_token_and_nothing_else_is():
+    def key(token):
+        chain = _native.KeyChain(bytes(32), 2)
+        chain.extend([1, token])
+        return chain.keys(0, 1)
+
+    assert key(numpy.int64(7)) == key(7) != key(2**32 - 1)
+    for bad, error in ((-1, OverflowError), (2**32, OverflowError), (1.0, TypeError)):
+        with pytest.raises(error):
+            key(bad)

@@ -16,7 +16,7 @@ from benches.daemon import Daemon, connector_config
 from benches.engine import Engine
 from benches.process import installed_program
 from tests.conftest import SHAPE
-from tests.support import eventually, fresh_prompt, mapped_pool
+from tests.support import eventually, fresh_prompt, frozen, mapped_pool
 
 BLOCK = 128
 BLOCK_BYTES = BLOCK * SHAPE.kv_bytes_per_token
@@ -190,3 +190,23 @@ def test_two_ranks_reload_their_own_shards(served, model, tmp_path):
     with Engine(str(model), tmp_path / "vllm.log", **options) as engine:
         local = compute_and_hit_locally(engine, served.daemon, prompt)
         assert_reloads(engine, served.daemon, prompt, local)
+
+
+def test_a_load_from_a_daemon_that_dies_is_recomputed_and_hits_then_resume(served):
+    """Last, since it replaces the shared daemon."""
+    engine, old, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
+    cold = ask_afresh(engine, prompt)
+    engine.reset_prefix_cache()
+    with ThreadPoolExecutor(1) as client:
+        # A frozen worker keeps the load from starting after the scheduler has promised it.
+        workers = [entry["pid"] for entry in old.status()["clients"] if "rank" in entry["name"]]
+        lookups = old.status()["lookups"]
+        with frozen(SimpleNamespace(pid=workers[0])):
+            reply = client.submit(ask, engine, prompt)
+            eventually(lambda: old.status()["lookups"] > lookups)
+            old.stop()
+        assert same(reply.result(), cold)
+    assert "Recovered from KV load failure" in engine.log_text()
+    with Daemon(old.socket, "128MiB", old.log) as daemon:
+        eventually(lambda: ask_afresh(engine, prompt).cached_tokens == 8 * BLOCK)
+        assert_reloads(engine, daemon, prompt, ask(engine, prompt))

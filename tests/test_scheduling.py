@@ -44,6 +44,29 @@ def test_generated_tokens_serve_the_next_turn(daemon, simulate, run_ahead):
     assert engine.serve([*first.all_token_ids, 1, 2]) == 3 * BLOCK
 
 
+def test_rejected_drafts_are_never_stored(daemon, simulate):
+    ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
+    engine = simulate(engine_args={"speculative_config": ngram}).attached()
+    request = engine.add(fresh_prompt(5), max_tokens=4 * BLOCK)
+    engine.step_until(lambda: request.num_output_tokens > 0)
+    while not request.is_finished():
+        engine.draft(request, good=1, bad=3)
+        engine.step()
+    engine.drain()
+    assert engine.computed[request.request_id] > 2 * request.num_tokens
+    assert simulate().attached().serve(list(request.all_token_ids)) == 4 * BLOCK
+
+
+def test_an_in_process_engine_holds_no_page_after_its_last_step(daemon, simulate, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    engine = simulate().attached()
+    request = engine.add(fresh_prompt(4 * BLOCK + 1), max_tokens=100)
+    engine.step_until(lambda: request.num_output_tokens > 0)
+    engine.abort(request)
+    engine.forget()
+    assert daemon.status()["stored_bytes"] == 4 * PAGE_BYTES
+
+
 def test_a_local_hit_moves_nothing_but_refreshes_the_daemon(daemon, simulate):
     engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
     engine.serve(prompt)

@@ -20,7 +20,7 @@ class Adapter:
     checkpoint: Checkpoint
     digest: bytes
     shareable: bool
-    """False if the files are newer than the engine, which may then hold an earlier version."""
+    """False if the engine may hold other weights than these files have."""
 
 
 class Adapters:
@@ -48,7 +48,8 @@ class Adapters:
         return known
 
     def _fingerprint(self, lora: LoRARequest, checkpoint: Checkpoint) -> Adapter:
-        shareable = not checkpoint.changed_since(vllm_facts.started_ns(self._config))
+        started = vllm_facts.started_ns(self._config)
+        shareable = not (vllm_facts.may_swap_adapters() or checkpoint.changed_since(started))
         facts = {
             "files": checkpoint.digest(vllm_facts.memo_folder()).hex(),
             "settings": vllm_facts.lora_facts(self._config),
@@ -59,5 +60,8 @@ class Adapters:
 
 
 def _folder(location: str) -> Path:
-    local = Path(location).expanduser()
-    return local if local.is_absolute() or local.exists() else vllm_facts.hub_folder(location)
+    try:
+        local = Path(location).expanduser()
+        return local if local.is_absolute() or local.exists() else vllm_facts.hub_folder(location)
+    except (OSError, RuntimeError) as error:
+        raise NotCacheable(f"cannot find the adapter at {location!r}: {error}") from error

@@ -6,6 +6,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvcache_connector.errors import NotCacheable
@@ -52,12 +53,12 @@ class Checkpoint:
                 # A GGUF may be the first of several parts.
                 parts = path.parent.glob(f"*{path.suffix}") if "-of-" in path.name else []
                 folder, paths = path.parent, {path, *parts}
-            elif paths := _matches(path, _WEIGHTS):
-                folder, paths = path, paths | _matches(path, _COMPANIONS)
+            elif paths := _matches(entries := list(path.iterdir()), _WEIGHTS):
+                folder, paths = path, paths | _matches(entries, _COMPANIONS)
             else:
                 raise NotCacheable(f"there are no weight files in {str(path)!r}")
             return cls(folder, tuple(_describe(file) for file in sorted(paths)))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise NotCacheable(f"cannot read the weights: {error}") from error
 
     def changed_since(self, moment_ns: int) -> bool:
@@ -102,8 +103,9 @@ class Checkpoint:
         return hashlib.sha256(json.dumps(listing).encode()).digest()
 
 
-def _matches(folder: Path, patterns: tuple[str, ...]) -> set[Path]:
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+def _matches(entries: list[Path], patterns: tuple[str, ...]) -> set[Path]:
+    named = (path for path in entries if any(fnmatchcase(path.name, p) for p in patterns))
+    return {path for path in named if path.is_file()}
 
 
 def _describe(path: Path) -> _File:

@@ -9,7 +9,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvcache_connector import _native
+from kvcache_connector import _native, vllm_facts
 from kvcache_connector.adapters import Adapters
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.messages import Namespace
@@ -27,7 +27,8 @@ class Keys:
         self._adapters = Adapters(config)
         # Confines a chain to this engine, where its keys would mean something else to another.
         self._scope = os.urandom(_SCOPE_BYTES)
-        self._always_scoped = False
+        self._always_scoped = vllm_facts.may_update_weights(config)
+        self._media_is_numbered = vllm_facts.numbers_media(config)
 
     def start_afresh(self) -> None:
         """No later key equals an earlier one. The weights may no longer be those on disk."""
@@ -73,7 +74,7 @@ class Keys:
             block = place.offset // self._namespace.block_tokens
             yield block, "media", _encode(f"{item.modality} {place.offset} {place.length} {name}")
             # A caller may name an image "1", and another engine's caller another image.
-            if not _CONTENT_HASH.fullmatch(name):
+            if self._media_is_numbered or not _CONTENT_HASH.fullmatch(name):
                 yield block, "scope", self._scope
 
     def _embeddings(self, request: Request) -> Iterator[Extra]:

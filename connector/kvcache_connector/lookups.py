@@ -38,13 +38,15 @@ class Lookups:
         stale = time.monotonic() - tracked.asked_at > _FRESH_S
         if not tracked.deferred and (stale or tracked.asked_blocks < len(tracked.chain)):
             self.ask(tracked)
-        if self.collect(tracked):
-            tracked.deferred = False
+        # Deferring a request that waits for room would let those behind it take the room.
+        if self.collect(tracked) or tracked.waiting_for_room:
+            tracked.deferred, tracked.waiting_for_room = False, True
             return tracked.hit_blocks
         tracked.deferred = (time.monotonic() - tracked.asked_at) * 1e3 < self._timeout_ms
         if tracked.deferred:
             return None
         warn_once(f"a lookup took over {self._timeout_ms} ms, and counts as a miss")
+        tracked.hit_blocks, tracked.waiting_for_room = 0, True
         return 0
 
     def collect(self, tracked: Tracked) -> bool:

@@ -48,8 +48,8 @@ class StepJobs(KVConnectorMetadata):
     """Present when there are jobs."""
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
-    may_wait: bool = False
-    """The engine has nothing to compute next, so a short wait for copies delays nobody."""
+    patience_s: float = 0
+    """How long a worker may wait for its copies at the end of the step."""
 
 
 @dataclass

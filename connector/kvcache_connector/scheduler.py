@@ -11,13 +11,17 @@ from kvcache_connector import _native, vllm_facts
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.keys import Keys
 from kvcache_connector.loads import Loads
-from kvcache_connector.log import warn_once
+from kvcache_connector.log import logger, warn_once
 from kvcache_connector.lookups import Lookups
 from kvcache_connector.messages import Namespace, StepJobs, Store
 from kvcache_connector.pins import Pins
 from kvcache_connector.settings import Settings
 from kvcache_connector.stores import Stores
 from kvcache_connector.tracked import Tracked
+
+# The longest that a request arriving at an idle engine waits behind other requests' copies.
+_IDLE_WAIT_S = 0.02
+_IN_PROCESS_WAIT_S = 0.25
 
 
 class SchedulerSide:
@@ -29,6 +33,7 @@ class SchedulerSide:
         self._pages = pages
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_store = config.kv_transfer_config.is_kv_producer
+        self._in_callers_process = vllm_facts.runs_in_callers_process()
         self._tracked: dict[str, Tracked] = {}
         self._uncached: set[str] = set()
 
@@ -94,7 +99,7 @@ class SchedulerSide:
             if request.num_computed_tokens < tracked.loading.stop * self._block_tokens:
                 tracked.stored_blocks = 0  # The daemon had less than it said.
         tracked.loading = tracked.follow_until = None
-        tracked.deferred = False
+        tracked.deferred = tracked.waiting_for_room = False
 
     def plan_step(self, scheduled_tokens: Mapping[str, int]) -> StepJobs:
         jobs = StepJobs(loads=self._loads.take_planned())
@@ -104,9 +109,7 @@ class SchedulerSide:
                 jobs.stores.append(store)
         if jobs.loads or jobs.stores:
             jobs.namespace = self._namespace
-        jobs.may_wait = not scheduled_tokens or (
-            self.stores.any_in_flight() and self._is_last_step(scheduled_tokens)
-        )
+        jobs.patience_s = self._patience(scheduled_tokens)
         return jobs
 
     def finished(self, request: Request, page_ids: list[int]) -> None:
@@ -116,6 +119,7 @@ class SchedulerSide:
             self.stores.free_together(tracked, page_ids)
 
     def reset(self) -> None:
+        logger.info("kvcache: cache reset; this engine shares no blocks with others from now on")
         self._keys.start_afresh()
         for tracked in self._tracked.values():
             tracked.retired = True
@@ -141,9 +145,17 @@ class SchedulerSide:
             tracked.retired = True
         return not tracked.retired
 
-    def _is_last_step(self, scheduled_tokens: Mapping[str, int]) -> bool:
-        """An in-process engine then takes no further step, and leftover pins fail a cache reset."""
+    def _patience(self, scheduled_tokens: Mapping[str, int]) -> float:
+        if not scheduled_tokens:
+            return _IDLE_WAIT_S
+        if not self.stores.any_in_flight():
+            return 0
+        # A pin that outlasts the last request would fail the caller's next cache reset.
+        if self._in_callers_process:
+            return _IN_PROCESS_WAIT_S
+        return _IDLE_WAIT_S if self._is_last_step(scheduled_tokens) else 0
 
+    def _is_last_step(self, scheduled_tokens: Mapping[str, int]) -> bool:
         def ends(request: Request) -> bool:
             computed = request.num_computed_tokens + scheduled_tokens.get(request.request_id, 0)
             return bool(computed + 1 >= request.num_prompt_tokens + request.max_tokens)

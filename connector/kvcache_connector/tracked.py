@@ -21,6 +21,8 @@ class Tracked:
     hit_blocks: int = 0
     deferred: bool = False
     """vLLM was told to ask again, so the next answer is taken however old it is."""
+    waiting_for_room: bool = False
+    """vLLM has had an answer, and has not found pages for the request yet."""
 
     offered: range = range(0)
     """The blocks last promised to vLLM."""

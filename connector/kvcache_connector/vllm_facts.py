@@ -54,6 +54,12 @@ def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
     for kind in ("pipeline", "prefill_context", "decode_context"):
         if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
             raise NotCacheable(f"{kind.replace('_', ' ')} parallelism is not supported")
+    parallel, scheduling = config.parallel_config, config.scheduler_config
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise NotCacheable("each rank has a scheduler of its own, and they could disagree on a hit")
+    # vLLM can then take back a chunk that it has scheduled, and keep its pages as if computed.
+    if scheduling.policy == "priority" and scheduling.long_prefill_token_threshold > 0:
+        raise NotCacheable("priority scheduling with long_prefill_token_threshold is not supported")
     speculation = config.speculative_config
     if speculation is not None and speculation.method not in _PLAIN_SPECULATION:
         raise NotCacheable(f"speculative decoding with {speculation.method} is not supported")
@@ -82,10 +88,31 @@ def engine_name(config: VllmConfig) -> str:
 
 def started_ns(config: VllmConfig) -> int:
     """A moment before the engine read any weights."""
-    stamp = str(config.instance_id)
+    stamp = str(config.instance_id).partition("_")[0]  # Ray appends the data-parallel rank.
     if stamp.isdigit() and 0 < time.time_ns() - int(stamp) < 365 * 86_400 * 10**9:
         return int(stamp)
     raise NotCacheable("vLLM's start time is unknown, so its weights cannot be identified")
+
+
+def runs_in_callers_process() -> bool:
+    """Such an engine takes no step once its last request has ended."""
+    return not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+
+
+def may_update_weights(config: VllmConfig) -> bool:
+    return config.weight_transfer_config is not None
+
+
+def may_swap_adapters() -> bool:
+    """A swap takes effect in the workers at once, and the scheduler learns of it only later."""
+    return bool(envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
+
+
+def numbers_media(config: VllmConfig) -> bool:
+    """With both of its caches off, vLLM names media by a counter instead of their content."""
+    media = config.model_config.multimodal_config
+    caches_media = media is None or media.mm_processor_cache_gb != 0
+    return not (caches_media or config.cache_config.enable_prefix_caching)
 
 
 def memo_folder() -> Path:
@@ -103,11 +130,15 @@ def weights_path(config: VllmConfig) -> tuple[Path, bool]:
         raise NotCacheable(f"the weights do not come from local files (loader {load.load_format})")
     if (local := Path(model.model)).exists():
         return local, False
-    return hub_folder(model.model, model.revision, load.download_dir), True
+    # The commit that vLLM loaded, since another process may have moved the branch since.
+    commit = getattr(model.revision, "resolved", model.revision)
+    return hub_folder(model.model, commit, load.download_dir), True
 
 
 def hub_folder(repository: str, revision: str | None = None, cache: str | None = None) -> Path:
     """Where the hub's cache has this repository. Never uses the network."""
+    if envs.VLLM_USE_MODELSCOPE:
+        raise NotCacheable(f"{repository!r} comes from ModelScope, whose cache is not supported")
     for name in _ENTRY_FILES:
         try:
             found = huggingface_hub.try_to_load_from_cache(repository, name, cache, revision)

@@ -14,9 +14,6 @@ from kvcache_connector.log import warn_once
 from kvcache_connector.messages import Load, RankInfo, StepJobs, Store, StoreReport
 from kvcache_connector.settings import Settings
 
-# The longest that a request arriving at an idle engine waits behind other requests' copies.
-_IDLE_WAIT_S = 0.02
-
 
 class WorkerSide:
     def __init__(
@@ -59,7 +56,7 @@ class WorkerSide:
 
     def take_loaded_requests(self) -> set[str]:
         """Also collects what the other `take_` methods return."""
-        deadline = time.monotonic() + (_IDLE_WAIT_S if self._step.may_wait else 0)
+        deadline = time.monotonic() + self._step.patience_s
         while self._running:
             patience = max(0.0, deadline - time.monotonic())
             for job, blocks, error in self._worker.take_outcomes(patience):

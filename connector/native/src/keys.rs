@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 
 use kvcache_core::{Extra, ExtraTag, KEY_BYTES, Key};
+use kvcache_transfer::read_tokens;
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
@@ -49,14 +50,11 @@ impl KeyChain {
 
     fn extend(&mut self, tokens: &Bound<'_, PyList>) -> PyResult<()> {
         let mut batch = Vec::with_capacity(BATCH_TOKENS.min(tokens.len()));
-        for token in tokens {
-            batch.push(token.extract()?);
-            if batch.len() == BATCH_TOKENS {
-                self.chain.extend(&batch);
-                batch.clear();
-            }
+        for start in (0..tokens.len()).step_by(BATCH_TOKENS) {
+            batch.clear();
+            read_tokens(tokens, start..tokens.len().min(start + BATCH_TOKENS), &mut batch)?;
+            self.chain.extend(&batch);
         }
-        self.chain.extend(&batch);
         Ok(())
     }
 

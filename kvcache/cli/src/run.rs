@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use kvcache_daemon::{Settings, free_memory, is_listening};
+use kvcache_daemon::{Settings, default_pool_size, is_listening};
 use kvcache_proto::socket_path;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -34,6 +34,7 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     let (program, args) = options.command.split_first().context("no command was given")?;
     let args = EngineArgs::parse(args)?;
     let socket = choose_socket(&options.daemon, &args)?;
+    let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
         if let Some(dram) = options.daemon.dram {
@@ -45,7 +46,6 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         Some(ChildDaemon::start(launcher, &settings, Stdio::inherit())?)
     };
 
-    let environment = cpu_cache_size(&args);
     let signals = SignalsInfo::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let args = args.with_connector(&socket);
     let engine = spawn(launcher, program, |command| command.args(&args).envs(environment.clone()))
@@ -70,12 +70,13 @@ fn choose_socket(flags: &DaemonFlags, args: &EngineArgs) -> anyhow::Result<PathB
 /// pool. No other backend reads this variable.
 fn cpu_cache_size(args: &EngineArgs) -> Option<(&'static str, String)> {
     const VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
-    let has_gpu = ["/dev/nvidiactl", "/dev/kfd"].iter().any(|device| Path::new(device).exists());
-    if has_gpu || args.may_size_own_cache() || std::env::var_os(VARIABLE).is_some() {
+    if args.may_size_own_cache() || std::env::var_os(VARIABLE).is_some() {
         return None;
     }
-    let gib = ((free_memory().0 / 8) >> 30).max(1);
-    tracing::info!("no GPU: setting {VARIABLE}={gib}, so that vLLM leaves memory for the pool");
+    let gib = (default_pool_size().0 >> 30).max(1);
+    tracing::info!(
+        "setting {VARIABLE}={gib}: if vLLM runs on the CPU, it leaves room for the pool"
+    );
     Some((VARIABLE, gib.to_string()))
 }
 

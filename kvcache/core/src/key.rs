@@ -72,7 +72,11 @@ impl KeyChain {
         while !tokens.is_empty() {
             let missing = (self.block_bytes - self.partial.len()).div_ceil(size_of::<u32>());
             let (now, later) = tokens.split_at(missing.min(tokens.len()));
-            self.partial.extend(now.iter().flat_map(|token| token.to_le_bytes()));
+            let filled = self.partial.len();
+            self.partial.resize(filled + size_of_val(now), 0);
+            for (bytes, token) in self.partial[filled..].as_chunks_mut().0.iter_mut().zip(now) {
+                *bytes = token.to_le_bytes();
+            }
             if self.partial.len() == self.block_bytes {
                 self.finish_block();
             }

@@ -12,13 +12,15 @@ mod kernel;
 mod layout;
 mod memory;
 mod plan;
-mod segment;
 #[cfg(feature = "python")]
-mod torch;
+mod python;
+mod segment;
 
 pub use host::HostEngine;
 pub use kernel::Kernel;
 pub use layout::{Dim, Layout, LayoutError, TensorView};
 pub use memory::{Memory, Span};
 pub use plan::{Direction, Plan, PlanError};
+#[cfg(feature = "python")]
+pub use python::read_tokens;
 pub use segment::{PageKind, Segment};

@@ -1,7 +1,11 @@
-//! Borrows the memory of torch tensors without linking to torch.
+//! Reads Python's objects directly: torch tensors without linking to torch, and lists of tokens.
+
+use std::ops::Range;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::Memory;
 
@@ -24,4 +28,29 @@ impl Memory {
         // or resized, which vLLM never does to its KV cache.
         Ok(unsafe { Self::owned_by(storage.clone().unbind(), address, len) })
     }
+}
+
+/// Appends that part of `list`. Skipping PyO3's reference counts makes it about three times faster.
+pub fn read_tokens(
+    list: &Bound<'_, PyList>,
+    part: Range<usize>,
+    into: &mut Vec<u32>,
+) -> PyResult<()> {
+    for index in part {
+        // SAFETY: `list` proves that we hold the GIL, which an abi3 module always has. Both calls
+        // check their arguments, and neither runs Python code that could free the borrowed item.
+        let value = unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), index as ffi::Py_ssize_t);
+            ffi::PyLong_AsUnsignedLong(item)
+        };
+        into.push(match u32::try_from(value) {
+            Ok(token) if token < u32::MAX => token,
+            // An error, or an integer of another type such as NumPy's.
+            _ => {
+                drop(PyErr::take(list.py()));
+                list.get_item(index)?.extract()?
+            }
+        });
+    }
+    Ok(())
 }
