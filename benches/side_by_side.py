@@ -156,7 +156,9 @@ def _run(
     cores = host.hardware()["cores"]
     threads = max(1, cores - 1) if experiment == "reload" else cores
     with contextlib.ExitStack() as stack:
-        running = {name: stack.enter_context(arms.start(name, dtype, threads, folder)) for name in names}
+        running = {
+            name: stack.enter_context(arms.start(name, dtype, threads, folder)) for name in names
+        }
         if experiment == "reload":
             return reload.run(running, rounds or reload.SAMPLES)
         return throughput.run(running, rounds or throughput.SAMPLES)

@@ -1,4 +1,3 @@
-import logging
 import os
 import tempfile
 from pathlib import Path
@@ -7,6 +6,7 @@ import pytest
 
 from benches import small_models
 from benches.daemon import Daemon
+from kvcache_connector import log
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=4096, hidden=128)
 
@@ -53,16 +53,11 @@ def simulate(model, socket):
 
 
 @pytest.fixture
-def warnings():
-    """The connector's warnings. vLLM's logger does not propagate, so caplog would miss them."""
-    import vllm  # noqa: F401  Its import would remove the handler.
-
-    from kvcache_connector import log
-
+def warnings(monkeypatch):
+    """The connector's warnings. Not by a handler, which vLLM would remove as it starts."""
     messages = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
     log.warn_once.cache_clear()
-    log.logger.addHandler(handler)
-    yield messages
-    log.logger.removeHandler(handler)
+    monkeypatch.setattr(
+        log.logger, "warning", lambda text, *args, **_: messages.append(text % args)
+    )
+    return messages

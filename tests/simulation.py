@@ -77,7 +77,17 @@ class LateWorker:
 
 
 class Simulation:
-    def __init__(self, config, *, pages=64, ranks=1, delays=None, spec=None, run_ahead=False, pages_outermost=False):
+    def __init__(
+        self,
+        config,
+        *,
+        pages=64,
+        ranks=1,
+        delays=None,
+        spec=None,
+        run_ahead=False,
+        pages_outermost=False,
+    ):
         spec = spec or FullAttentionSpec(
             block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32
         )

@@ -17,6 +17,7 @@ from tests.conftest import SHAPE
 from tests.simulation import BLOCK, Simulation, make_config, make_request
 from tests.support import fresh_prompt
 
+ROPE = {"rope_type": "default", "rope_theta": 5e5}
 HIT = 4 * BLOCK
 PROMPT = fresh_prompt(HIT + 5)
 
@@ -32,7 +33,7 @@ def test_settings_that_change_kv_do_not_share(daemon, simulate):
         {},
         {"engine_args": {"dtype": "bfloat16"}},
         {"engine_args": {"dtype": "float16"}},
-        {"engine_args": {"hf_overrides": {"rope_parameters": {"rope_theta": 5e5}}}},
+        {"engine_args": {"hf_overrides": {"rope_parameters": ROPE}}},
         {"engine_args": {"load_format": "dummy"}},
         {"transfer": {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "a"}}},
         {"ranks": 2},
@@ -123,7 +124,9 @@ def test_an_adapter_newer_than_the_engine_stays_with_that_engine(daemon, simulat
     assert simulate().attached().serve(PROMPT, lora_request=lora) == 0
 
 
-def test_adapters_that_can_be_swapped_stay_with_their_engine(daemon, simulate, tmp_path, monkeypatch):
+def test_adapters_that_can_be_swapped_stay_with_their_engine(
+    daemon, simulate, tmp_path, monkeypatch
+):
     lora = LoRARequest("a", 1, str(write_adapter(tmp_path / "x", b"x")))
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
     for engine in (simulate().attached(), simulate().attached()):

@@ -152,12 +152,13 @@ def test_slow_copies_through_preemption_and_aborts(daemon, simulate, run_ahead, 
             engine.step()
             live = [request for request in requests if not request.is_finished()]
             for victim in live:
-                if rng.random() < (0.05 if victim.status == LOADING else 0.001):
+                chance = 0.05 if victim.status == LOADING else 0.001
+                if victim.status not in aborted_while or rng.random() < chance:
                     aborted_while.add(victim.status)
                     engine.abort(victim)
     engine.drain()
     assert sum(request.num_preemptions for request in requests) > 0
-    assert {LOADING, RequestStatus.WAITING} <= aborted_while
+    assert {LOADING, RequestStatus.WAITING, RequestStatus.RUNNING} <= aborted_while
     engine.forget()
     eventually(lambda: daemon.status()["leases"] == 0)
 
