@@ -11,7 +11,9 @@ __all__ = ["KVCacheConnector"]
 def __getattr__(name: str) -> Any:
     # The `kvcache` command lives in this package too, and must start without vLLM.
     if name == "KVCacheConnector":
-        from kvcache_connector.connector import KVCacheConnector
-
+        try:
+            from kvcache_connector.connector import KVCacheConnector
+        except ImportError as error:
+            raise ImportError(f"the kvcache connector needs vLLM 0.32: {error}") from error
         return KVCacheConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

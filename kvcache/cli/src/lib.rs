@@ -4,6 +4,7 @@ mod bench;
 mod child_daemon;
 mod engine_command;
 mod output;
+mod procfs;
 mod run;
 mod serve;
 mod status;

@@ -18,6 +18,7 @@ use signal_hook::low_level::siginfo::Cause;
 
 use crate::child_daemon::{ChildDaemon, Launcher};
 use crate::engine_command::EngineArgs;
+use crate::procfs;
 use crate::serve::DaemonFlags;
 
 #[derive(Debug, Args)]
@@ -46,7 +47,11 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         Some(ChildDaemon::start(launcher, &settings, Stdio::inherit())?)
     };
 
-    let signals = SignalsInfo::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let signals = SignalsInfo::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    // A handler would undo `nohup`, for this process and for the engine.
+    if !is_ignored(SIGHUP) {
+        signals.add_signal(SIGHUP)?;
+    }
     let args = args.with_connector(&socket);
     let engine = spawn(launcher, program, |command| command.args(&args).envs(environment.clone()))
         .with_context(|| format!("cannot run {program:?}"))?;
@@ -95,6 +100,12 @@ fn spawn(
         }
         result => result,
     }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let mask = procfs::field("/proc/self/status", "SigIgn");
+    let mask = mask.and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
 fn supervise(mut engine: Child, mut signals: SignalsInfo<WithOrigin>) -> anyhow::Result<u8> {

@@ -15,10 +15,9 @@ use kvcache_transfer::Layout;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use super::host::proc_field;
 use super::stats::verdict;
 use crate::child_daemon::{ChildDaemon, Launcher};
-use crate::status;
+use crate::{procfs, status};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -61,7 +60,7 @@ impl Rig {
     pub fn memory(&self) -> anyhow::Result<DaemonMemory> {
         let path = format!("/proc/{}/status", self.daemon.pid());
         let bytes =
-            |name| Some(proc_field(&path, name)?.split(' ').next()?.parse::<u64>().ok()? << 10);
+            |name| Some(procfs::field(&path, name)?.split(' ').next()?.parse::<u64>().ok()? << 10);
         let peak_bytes = bytes("VmHWM").with_context(|| format!("cannot read {path}"))?
             + bytes("HugetlbPages").unwrap_or(0);
         let Tier { capacity_bytes: pool_bytes, used_bytes, blocks, .. } = self.dram()?;

@@ -64,6 +64,26 @@ fn signals_reach_the_engine_while_the_daemon_still_serves() {
 }
 
 #[test]
+fn under_nohup_a_hang_up_ends_nothing() {
+    let place = Place::new();
+    let run = run_script(&place, "kill -HUP $PPID $$; sleep 0.2; exit 7");
+    let mut nohup = Command::new("nohup");
+    nohup.arg(run.get_program()).args(run.get_args()).env("KVCACHE_SOCKET", place.socket());
+    assert_eq!(nohup.output().unwrap().status.code(), Some(7));
+}
+
+#[test]
+fn the_engine_gets_a_cpu_cache_size_unless_it_has_its_own() {
+    const VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
+    let place = Place::new();
+    let script = || run_script(&place, &format!("printf %s ${VARIABLE}"));
+    let size = |command: &mut Command| String::from_utf8(command.output().unwrap().stdout).unwrap();
+    assert!(size(script().env_remove(VARIABLE)).parse::<u32>().unwrap() >= 1);
+    assert_eq!(size(script().env(VARIABLE, "777")), "777");
+    assert_eq!(size(script().env_remove(VARIABLE).arg("--gpu_memory_utilization=0.5")), "");
+}
+
+#[test]
 fn the_daemon_does_not_outlive_a_killed_run() {
     let place = Place::new();
     let run = start(&place, "true");
