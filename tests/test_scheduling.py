@@ -112,6 +112,48 @@ def test_followers_load_for_themselves_once_their_leader_is_aborted(daemon, simu
     engine.forget()
 
 
+def holding(socket, hold=True):
+    return {"kv_connector_extra_config": {"socket": str(socket), "hold_followers": hold}}
+
+
+@both_schedulers
+@pytest.mark.parametrize("hold", [False, True])
+def test_held_followers_start_one_step_after_their_leaders_last_chunk(
+    daemon, simulate, socket, run_ahead, hold
+):
+    engine = simulate(transfer=holding(socket, hold), run_ahead=run_ahead).attached()
+    prompt = fresh_prompt(15 * BLOCK + 5)
+    leader, *followers = [engine.add(prompt) for _ in range(4)]
+    stranger = engine.add(fresh_prompt(5))
+    engine.step_until(lambda: engine.computed[leader.request_id] == len(prompt))
+    assert [engine.computed[each.request_id] for each in followers] == [0 if hold else 5] * 3
+    assert engine.computed[stranger.request_id] == 5
+    engine.step()
+    assert [engine.computed[each.request_id] for each in followers] == [5] * 3
+    engine.drain()
+
+
+def test_warm_requests_never_hold_each_other(daemon, simulate, socket):
+    engine, prompt = simulate(transfer=holding(socket)).attached(), fresh_prompt(4 * BLOCK)
+    engine.serve(prompt)
+    requests = [engine.add(prompt) for _ in range(4)]
+    engine.step()
+    assert [engine.computed[each.request_id] for each in requests] == [BLOCK] * 4
+    engine.drain()
+
+
+def test_a_held_follower_takes_over_from_an_aborted_leader(daemon, simulate, socket):
+    chunks = {"long_prefill_token_threshold": 2 * BLOCK}
+    engine = simulate(transfer=holding(socket), engine_args=chunks).attached()
+    prompt = fresh_prompt(15 * BLOCK + 5)
+    leader, follower = engine.add(prompt), engine.add(prompt)
+    engine.step_until(lambda: engine.computed[leader.request_id] == 6 * BLOCK)
+    assert follower.status == RequestStatus.WAITING
+    engine.abort(leader)
+    engine.drain()
+    assert engine.skipped(follower) == 6 * BLOCK
+
+
 def test_a_request_that_needs_every_logprob_is_not_served_from_the_cache(daemon, simulate):
     engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
     assert engine.serve(prompt, sampling={"skip_reading_prefix_cache": True}) == 0

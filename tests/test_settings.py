@@ -16,6 +16,7 @@ from kvcache_connector.settings import Settings
         ({"copy_threads": 0}, "copy_threads must be a whole number from 1 to 256"),
         ({"copy_threads": True}, "copy_threads must be a whole number"),
         ({"lookup_timeout_ms": "1s"}, "lookup_timeout_ms must be a whole number"),
+        ({"hold_followers": "yes"}, "hold_followers must be true or false, not 'yes'"),
     ],
 )
 def test_a_bad_setting_is_named(given, cause):

@@ -18,7 +18,7 @@ class Loads:
 
     def should_follow(self, tracked: Tracked, block: int) -> bool:
         """Whether to wait, since `block` is on its way into vLLM's own cache."""
-        if not self._leaders or _key(tracked, block) not in self._leaders:
+        if not self._leaders or tracked.key(block) not in self._leaders:
             return False
         if tracked.follow_until is None:
             tracked.follow_until = time.monotonic() + _FOLLOW_S
@@ -30,18 +30,14 @@ class Loads:
         page_ids = [page.block_id for page in pages[blocks.start : blocks.stop]]
         self._planned.append(Load(tracked.request.request_id, keys, page_ids))
         if self._merge:
-            self._leaders.setdefault(_key(tracked, blocks.start), tracked)
+            self._leaders.setdefault(tracked.key(blocks.start), tracked)
 
     def release_followers(self, tracked: Tracked) -> None:
         if tracked.loading is not None:
-            key = _key(tracked, tracked.loading.start)
+            key = tracked.key(tracked.loading.start)
             if self._leaders.get(key) is tracked:
                 del self._leaders[key]
 
     def take_planned(self) -> list[Load]:
         planned, self._planned = self._planned, []
         return planned
-
-
-def _key(tracked: Tracked, block: int) -> bytes:
-    return tracked.chain.keys(block, block + 1)

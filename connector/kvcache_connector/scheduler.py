@@ -15,6 +15,7 @@ from kvcache_connector.log import logger, warn_once
 from kvcache_connector.lookups import Lookups
 from kvcache_connector.messages import Namespace, StepJobs, Store
 from kvcache_connector.pins import Pins
+from kvcache_connector.prefills import Prefills
 from kvcache_connector.settings import Settings
 from kvcache_connector.stores import Stores
 from kvcache_connector.tracked import Tracked
@@ -49,6 +50,8 @@ class SchedulerSide:
         self._keys = Keys(config, namespace)
         self._lookups = Lookups(client, settings.lookup_timeout_ms)
         self._loads = Loads(config.cache_config.enable_prefix_caching)
+        hold = settings.hold_followers and config.cache_config.enable_prefix_caching
+        self._prefills = Prefills(self._block_tokens) if hold else None
         self.stores = Stores(pins, ranks=len(namespace.shard_bytes))
 
     def add(self, request: Request) -> None:
@@ -70,12 +73,14 @@ class SchedulerSide:
             # vLLM asks again before admission only when the load has failed.
             self._loads.release_followers(tracked)
             return 0
+        if request.skip_reading_prefix_cache:
+            return 0
+        if self._prefills is not None and self._prefills.should_follow(tracked):
+            return None
         start = local_tokens // self._block_tokens
         # The engine must compute one token, to have logits to sample from.
         limit = (request.num_tokens - 1) // self._block_tokens
-        if start >= limit or request.skip_reading_prefix_cache or not self._may_load:
-            return 0
-        if tracked.retired:
+        if start >= limit or not self._may_load or tracked.retired:
             return 0
         tracked.hash_new_tokens()
         if self._loads.should_follow(tracked, start):
@@ -100,6 +105,8 @@ class SchedulerSide:
                 tracked.stored_blocks = 0  # The daemon had less than it said.
         tracked.loading = tracked.follow_until = None
         tracked.deferred = tracked.waiting_for_room = False
+        if self._prefills is not None:
+            self._prefills.admitted(tracked)
 
     def plan_step(self, scheduled_tokens: Mapping[str, int]) -> StepJobs:
         jobs = StepJobs(loads=self._loads.take_planned())
@@ -117,6 +124,8 @@ class SchedulerSide:
         if (tracked := self._tracked.pop(request.request_id, None)) is not None:
             self._loads.release_followers(tracked)
             self.stores.free_together(tracked, page_ids)
+            if self._prefills is not None:
+                self._prefills.forget(tracked)
 
     def reset(self) -> None:
         logger.info("kvcache: cache reset; this engine shares no blocks with others from now on")

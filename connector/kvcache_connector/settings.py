@@ -19,6 +19,7 @@ class Settings:
     lookup_timeout_ms: int
     copy_threads: int | None
     weights_id: str | None
+    hold_followers: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -34,11 +35,14 @@ class Settings:
             lookup_timeout_ms=_number(given, "lookup_timeout_ms", most=60_000) or 100,
             copy_threads=_number(given, "copy_threads", most=256),
             weights_id=_text(given, "weights_id"),
+            hold_followers=_switch(given, "hold_followers", default=cls.hold_followers),
         )
 
     def __str__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return ", ".join(f"{name} {value or 'auto'}" for name, value in values.items())
+        return ", ".join(
+            f"{name} {'auto' if value is None else value}" for name, value in values.items()
+        )
 
 
 def _text(given: Mapping[str, Any], name: str) -> str | None:
@@ -48,6 +52,15 @@ def _text(given: Mapping[str, Any], name: str) -> str | None:
     if not isinstance(value, str | os.PathLike) or not value:
         raise ValueError(f"{_WHERE}: {name} must be a string that is not empty, not {value!r}")
     return str(value)
+
+
+def _switch(given: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = given.get(name)
+    if value is None:
+        return default
+    if (text := str(value).lower()) not in ("true", "false"):
+        raise ValueError(f"{_WHERE}: {name} must be true or false, not {value!r}")
+    return text == "true"
 
 
 def _number(given: Mapping[str, Any], name: str, most: int) -> int | None:

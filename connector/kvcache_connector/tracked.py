@@ -35,6 +35,9 @@ class Tracked:
     store_attempt: int = 0
     last_store: int | None = None
 
+    def key(self, block: int) -> bytes:
+        return self.chain.keys(block, block + 1)
+
     def hash_new_tokens(self) -> None:
         if self.hashed_tokens < self.request.num_tokens:
             self.chain.extend(self.request.all_token_ids[self.hashed_tokens :])
