@@ -1,8 +1,9 @@
 # `make demo` and `make test` set up all that they need. README.md lists the prerequisites.
 
 BIN := .venv/bin
+BLOWUP := $(BIN)/python -m benches.blowup
 
-.PHONY: setup demo test lint test-rust test-python bench format
+.PHONY: setup demo test lint test-rust test-python bench blowup blowup-full format
 
 setup:
 	@sh scripts/setup.sh
@@ -31,6 +32,21 @@ bench: setup
 	$(BIN)/kvcache bench lookup
 	sh benches/install_peers.sh
 	$(BIN)/python -m benches.side_by_side --json results/side-by-side.json
+
+# docs/blowup.md. Within an hour on two cores, or five minutes with ARGS=--quick.
+blowup: setup
+	@sh benches/install_peers.sh lmcache
+	$(BLOWUP) $(ARGS)
+
+# Every experiment on both models. It takes most of a day on two cores, and resumes if run again.
+FULL := $(BLOWUP) --out results/blowup-full
+OVERFLOW := --only overflow --overflow 0.5,1,2,4,8 --past-dram
+blowup-full: setup
+	@sh benches/install_peers.sh lmcache
+	$(FULL) --model thin --only components,published,controlled,interference,load $(ARGS)
+	$(FULL) --model thin $(OVERFLOW) --pool-prompts 4 $(ARGS)
+	$(FULL) --model wide --only published,controlled,interference,load $(ARGS)
+	$(FULL) --model wide $(OVERFLOW) $(ARGS)
 
 format: setup
 	cargo fmt --all

@@ -12,14 +12,14 @@ _START_TIMEOUT_S = 300
 _STATUS_TIMEOUT_S = 30
 
 
-def connector_config(socket: Path) -> dict[str, Any]:
+def connector_config(socket: Path, **settings: object) -> dict[str, Any]:
     """The value of vLLM's `--kv-transfer-config` for the daemon at `socket`."""
     return {
         "kv_connector": "KVCacheConnector",
         "kv_connector_module_path": "kvcache_connector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"socket": str(socket)},
+        "kv_connector_extra_config": {"socket": str(socket), **settings},
     }
 
 

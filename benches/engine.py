@@ -62,18 +62,27 @@ class Engine(Process):
         connector: dict[str, Any] | None = None,
         env: Mapping[str, str] | None = None,
         prefix: Sequence[str] = (),
+        eager: bool = True,
+        wait: bool = True,
     ) -> None:
+        """Without `wait` it returns at once, so that several engines can start together."""
         self._port = free_port()
         self._idle: queue.SimpleQueue[HTTPConnection] = queue.SimpleQueue()
         self.url = f"http://127.0.0.1:{self._port}"
         vllm = installed_program("vllm")
         command = [*prefix, str(vllm), "serve", model, "--host", "127.0.0.1"]
-        command += ["--port", str(self._port), "--enforce-eager", "--enable-prompt-tokens-details"]
+        command += ["--port", str(self._port), "--enable-prompt-tokens-details"]
+        if eager:
+            command.append("--enforce-eager")
         if connector is not None:
             command += ["--kv-transfer-config", json.dumps(connector)]
         path = os.pathsep.join([str(vllm.parent), *os.get_exec_path()])
         super().__init__([*command, *args], log, env={**_ENVIRONMENT, "PATH": path, **(env or {})})
-        self._wait_until_ready(self._is_healthy, "vLLM to start", _START_TIMEOUT_S)
+        if wait:
+            self.wait_until_serving()
+
+    def wait_until_serving(self, timeout: float = _START_TIMEOUT_S) -> None:
+        self._wait_until_ready(self._is_healthy, "vLLM to start", timeout)
 
     def complete(self, prompt: str | list[int], max_tokens: int, **body: Any) -> Completion:
         """Stream one greedy completion. `body` adds to or overrides the request's fields."""

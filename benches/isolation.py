@@ -56,7 +56,7 @@ def _unshare_command() -> list[str]:
             problem = probe.stderr.strip()
     raise BenchError(
         f"LMCache and Mooncake run only in a network namespace, and none can be made: {problem}. "
-        "Run as root or with user namespaces allowed, or leave them out: --arms kvcache,none"
+        "Run as root or with user namespaces allowed, or leave them out of --arms"
     )
 
 

@@ -32,14 +32,14 @@ def require_installed(name: str) -> None:
 
 
 @contextlib.contextmanager
-def lmcache(folder: Path) -> Iterator[Backend]:
+def lmcache(folder: Path, pool_gib: float = POOL_GIB, bursts: bool = False) -> Iterator[Backend]:
     env = _environment("lmcache")
     port, http_port = free_port(), free_port()
     shm_name = f"bench_{uuid.uuid4().hex[:12]}"
     command = [sys.executable, str(FOLDER / "bin" / "lmcache"), "server"]
     command += ["--host", "127.0.0.1", "--port", str(port)]
     command += ["--http-host", "127.0.0.1", "--http-port", str(http_port)]
-    command += ["--l1-size-gb", str(POOL_GIB), "--eviction-policy", "LRU"]
+    command += ["--l1-size-gb", str(pool_gib), "--eviction-policy", "LRU"]
     # A pool allocated up front in shared memory keeps KV bytes off the socket.
     command += ["--no-l1-use-lazy", "--supported-transfer-mode", "auto", "--shm-name", shm_name]
     command += ["--disable-observability"]  # Its event bus would add work to every call.
@@ -50,7 +50,7 @@ def lmcache(folder: Path) -> Iterator[Backend]:
             "lmcache.mp.host": "tcp://127.0.0.1",
             "lmcache.mp.port": port,
             # With one request at a time, waiting for the reply beats polling a step later.
-            "lmcache.mp.nonblocking_lookup_status": False,
+            "lmcache.mp.nonblocking_lookup_status": bursts,
         },
     }
     try:
@@ -59,7 +59,7 @@ def lmcache(folder: Path) -> Iterator[Backend]:
                 lambda: is_listening(port) and is_listening(http_port), "LMCache", _START_TIMEOUT_S
             )
             if "Insufficient /dev/shm" in server.log_text():
-                raise BenchError(f"LMCache's fast path needs {POOL_GIB} GiB free in /dev/shm")
+                raise BenchError(f"LMCache's fast path needs {pool_gib} GiB free in /dev/shm")
             yield Backend(server, connector, env)
     finally:
         for segment in Path("/dev/shm").glob(f"*{shm_name}*"):

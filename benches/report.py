@@ -6,7 +6,7 @@ from typing import Any
 
 from benches import stats
 
-_HEADER = ("experiment", "figure", "median", "95% interval", "n", "basis", "target", "verdict")
+HEADER = ("figure", "median", "95% interval", "n", "basis", "target", "verdict")
 _DECIMALS = {"x": 3, "ms": 2, "tokens/s": 0}
 _BASIS = "measured"
 
@@ -30,8 +30,8 @@ class Figure:
 
 
 def table(figures: Mapping[str, Sequence[Figure]]) -> str:
-    rows = [(name, *_cells(figure)) for name, group in figures.items() for figure in group]
-    return columns([_HEADER, *rows])
+    rows = [(name, *cells(figure)) for name, group in figures.items() for figure in group]
+    return columns([("experiment", *HEADER), *rows])
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -39,7 +39,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _cells(figure: Figure) -> tuple[str, ...]:
+def cells(figure: Figure) -> tuple[str, ...]:
     estimate, decimals = figure.estimate, _DECIMALS[figure.unit]
     bounds = ((">=", figure.at_least), ("<=", figure.at_most))
     return (

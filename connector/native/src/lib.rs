@@ -13,6 +13,8 @@ mod _native {
     use std::ffi::OsString;
     use std::path::PathBuf;
 
+    use kvcache_core::ByteSize;
+    use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -25,6 +27,12 @@ mod _native {
     #[pyfunction]
     fn default_socket() -> PathBuf {
         kvcache_proto::socket_path::default()
+    }
+
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<u64> {
+        let size = text.parse::<ByteSize>();
+        size.map(|size| size.0).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
     #[pyfunction]

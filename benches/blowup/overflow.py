@@ -1,0 +1,85 @@
+"""Distinct prompts, asked in a cycle, with a working set that outgrows HBM and then DRAM."""
+
+import functools
+import math
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from benches.blowup import reference
+from benches.blowup.findings import Findings, Plot, case_table
+from benches.blowup.options import Options
+from benches.blowup.records import Batch, Section
+from benches.blowup.rounds import Round, Turn
+from benches.blowup.target import ENGINE, HOLD, KVCACHE, LMCACHE, Target
+
+SETTINGS = ()
+
+_TARGET_FACTOR = 4
+_PAST_DRAM = "past DRAM"
+_PAST_DRAM_FACTOR = 1.2
+_PRIMING = "priming"
+
+
+def plan(options: Options) -> Iterator[Round]:
+    seen: WeakKeyDictionary[Target, int] = WeakKeyDictionary()
+
+    def play(turn: Turn, factor: float | None) -> Iterator[Batch]:
+        target, facts = turn.target, turn.facts
+        # One arm's pool sizes the working set of all, so that they get the same prompts.
+        pool = facts.setdefault("pool_tokens", target.server.pool_tokens())
+        if factor is None:
+            count = math.ceil(_PAST_DRAM_FACTOR * facts["dram_tokens"] / options.tokens)
+        else:
+            count = max(1, round(factor * pool / options.tokens))
+
+        def ask(case: str, start: int, output: int) -> Batch:
+            ids = [turn.prompts.ids(f"overflow {i}", options.tokens) for i in range(start, count)]
+            return target.burst(case, ids, output)
+
+        # After the smaller set's last pass, this leaves every cache as a whole pass would.
+        if seen.get(target, 0) < count:
+            yield ask(_PRIMING, seen.get(target, 0), 1)
+            seen[target] = count
+            turn.settle()
+        batch = ask(_case(factor), 0, reference.OUTPUT_TOKENS)
+        batch.extra["working_set"] = count * options.tokens / pool
+        yield batch
+
+    tiers = [arm for arm in options.arms if arm != HOLD]
+    # Only the row with a target needs an interval around the engine's minutes of recomputing.
+    for factor in options.overflow:
+        slow_rounds = options.rounds if factor == _TARGET_FACTOR else 1
+        for index in range(max(options.rounds, options.warm_rounds // 2)):
+            arms = [arm for arm in tiers if arm != ENGINE or factor < 1 or index < slow_rounds]
+            name = f"{_case(factor)} {index + 1}"
+            yield Round(name, arms, functools.partial(play, factor=factor))
+    if options.past_dram:
+        yield Round(_PAST_DRAM, tiers, functools.partial(play, factor=None))
+
+
+def findings(section: Section) -> Findings:
+    sizes = {b.case: b.extra["working_set"] for b in section.batches if b.case != _PRIMING}
+    cases, ttfts = sorted(sizes, key=sizes.__getitem__), section.ttfts_ms
+    found = Findings([case_table(section, cases)])
+    for case in cases:
+        ours = ttfts(KVCACHE, case)
+        binds = case == _case(_TARGET_FACTOR)
+        speedup = f"{case}: engine / kvcache"
+        found.ratio(speedup, ttfts(ENGINE, case), ours, at_least=20 if binds else None)
+        reloads = any(b.tokens and b.tokens.all_loaded for b in section.select(LMCACHE, case))
+        against = f"{case}: kvcache / lmcache"
+        found.ratio(against, ours, ttfts(LMCACHE, case), at_most=1 if reloads else None)
+    marks = {"HBM full": 1.0}
+    if _PAST_DRAM in sizes:
+        marks["DRAM full"] = section.facts["dram_tokens"] / section.facts["pool_tokens"]
+    series = {
+        arm: {sizes[case]: list(ttfts(arm, case).values()) for case in cases}
+        for arm in section.arms
+    }
+    x_label, y_label = "working set / the engine's pool", "mean time to first token, ms"
+    found.plots.append(Plot("Distinct prompts", y_label, series, x_label, marks))
+    return found
+
+
+def _case(factor: float | None) -> str:
+    return _PAST_DRAM if factor is None else f"{factor:g}x"

@@ -1,0 +1,70 @@
+"""Plays an experiment's rounds: arms take turns, and finished rounds are not played again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from benches.blowup.fleet import Fleet
+from benches.blowup.prompts import Prompts
+from benches.blowup.records import Batch, Section
+from benches.blowup.results import Results
+from benches.blowup.target import Target
+from benches.sampling import wait_for_quiet
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One arm's part in a round."""
+
+    target: Target
+    prompts: Prompts
+    facts: dict[str, float]
+    """The section's."""
+    settle: Callable[[], None]
+    """Waits until stores and spinning workers have left the CPU."""
+
+
+@dataclass(frozen=True)
+class Round:
+    name: str
+    """Batches are paired by it."""
+    arms: Sequence[str]
+    play: Callable[[Turn], Iterator[Batch]]
+
+
+def remaining(section: Section, rounds: Sequence[Round], arms: Sequence[str]) -> list[Round]:
+    """A round that lacks one of `arms` is played whole, so that its pairs are close in time."""
+    cut = (Round(r.name, [arm for arm in r.arms if arm in arms], r.play) for r in rounds)
+    return [r for r in cut if any((r.name, arm) not in section.finished for arm in r.arms)]
+
+
+def play(
+    rounds: Sequence[Round], section: Section, results: Results, fleet: Fleet, prompts: Prompts
+) -> None:
+    def settle() -> None:
+        if fleet.cpu_users:
+            wait_for_quiet(fleet.cpu_users)
+
+    title, turns = f"{section.model}: {section.experiment}", sum(len(r.arms) for r in rounds)
+    with tqdm(total=turns, desc=title, unit="turn") as progress:
+        for index, round_ in enumerate(rounds):
+            first = index % len(round_.arms)
+            for arm in [*round_.arms[first:], *round_.arms[:first]]:
+                _discard(section, round_.name, arm)
+                progress.set_postfix_str(f"{round_.name}, {arm}")
+                settle()
+                for batch in round_.play(Turn(fleet.targets[arm], prompts, section.facts, settle)):
+                    batch.round = round_.name
+                    section.batches.append(batch)
+                    results.save()
+                    progress.set_postfix_str(f"{round_.name}, {arm}: {batch.case} done")
+                section.finished.append((round_.name, arm))
+                results.save()
+                progress.update()
+
+
+def _discard(section: Section, name: str, arm: str) -> None:
+    """Drops an earlier attempt, but for its failures, which must stay counted."""
+    section.finished = [turn for turn in section.finished if turn != (name, arm)]
+    section.batches = [b for b in section.batches if (b.round, b.arm) != (name, arm) or b.failed]
