@@ -40,7 +40,7 @@ _DEFAULTS: dict[str, Any] = {
     "warm_rounds": 20,
     "overflow": [0.5, 2, 4],
 }
-_QUICK = {"arms": [ENGINE, KVCACHE], "tokens": 16_000, "rounds": 6, "warm_rounds": 6}
+_QUICK = {"arms": [ENGINE, KVCACHE], "tokens": 16_000, "rounds": 3, "warm_rounds": 6}
 
 
 @dataclass

@@ -61,9 +61,11 @@ def findings(section: Section) -> Findings:
     sizes = {b.case: b.extra["working_set"] for b in section.batches if b.case != _PRIMING}
     cases, ttfts = sorted(sizes, key=sizes.__getitem__), section.ttfts_ms
     found = Findings([case_table(section, cases)])
+    # Recomputing grows with the square of the length, and the target is for 100,000 tokens.
+    long_enough = section.settings["tokens"] >= reference.NOMINAL_TOKENS
     for case in cases:
         ours = ttfts(KVCACHE, case)
-        binds = case == _case(_TARGET_FACTOR)
+        binds = case == _case(_TARGET_FACTOR) and long_enough
         speedup = f"{case}: engine / kvcache"
         found.ratio(speedup, ttfts(ENGINE, case), ours, at_least=20 if binds else None)
         reloads = any(b.tokens and b.tokens.all_loaded for b in section.select(LMCACHE, case))
