@@ -38,9 +38,9 @@ blowup: setup
 	@sh benches/install_peers.sh lmcache
 	$(BLOWUP) $(ARGS)
 
-# Every experiment on both models. It takes most of a day on two cores, and resumes if run again.
+# All but a trace replay, on both models. It takes a day or more on two cores, and can resume.
 FULL := $(BLOWUP) --out results/blowup-full
-OVERFLOW := --only overflow --overflow 0.5,1,2,4,8 --past-dram
+OVERFLOW := --only overflow --overflow 0.5,1,2,4,8 --overflow-passes 6 --past-dram
 blowup-full: setup
 	@sh benches/install_peers.sh lmcache
 	$(FULL) --model thin --only components,published,controlled,interference,load $(ARGS)

@@ -1,5 +1,6 @@
 """The hardware and software that a result was measured on."""
 
+import hashlib
 import os
 import platform
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 
 import psutil
 
+import kvcache_connector
 from benches import peers
 
 _PACKAGE_PREFIXES = ("kvcache", "vllm", "lmcache", "mooncake")
@@ -33,6 +35,13 @@ def fastest_dtype() -> str:
     """Without native bfloat16, a CPU can take minutes over one 4k-token prompt in it."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
     return "bfloat16" if flags & {"avx512_bf16", "amx_bf16", "bf16"} else "float32"
+
+
+def kvcache_build() -> str:
+    """Changes with the code of the connector or the daemon, where the version does not."""
+    folder = Path(kvcache_connector.__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("*.so")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 def versions() -> dict[str, str]:

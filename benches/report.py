@@ -42,10 +42,11 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 def cells(figure: Figure) -> tuple[str, ...]:
     estimate, decimals = figure.estimate, _DECIMALS[figure.unit]
     bounds = ((">=", figure.at_least), ("<=", figure.at_most))
+    interval = f"{estimate.low:.{decimals}f} to {estimate.high:.{decimals}f}"
     return (
         figure.name,
         f"{estimate.value:.{decimals}f} {figure.unit}",
-        f"{estimate.low:.{decimals}f} to {estimate.high:.{decimals}f}",
+        interval if estimate.samples >= stats.SAMPLES_MIN else "-",
         str(estimate.samples),
         _BASIS,
         ", ".join(f"{sign} {bound:g} {figure.unit}" for sign, bound in bounds if bound is not None),

@@ -11,7 +11,7 @@ Verdict = Literal["met", "missed", "unresolved"]
 _RESAMPLES = 4000
 _SEED = 0
 # Even the full range of five samples holds their population's median less than 95% of the time.
-_SAMPLES_MIN = 6
+SAMPLES_MIN = 6
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def verdict(
         raise ValueError("a verdict needs at_most or at_least")
     floor = float("-inf") if at_least is None else at_least
     ceiling = float("inf") if at_most is None else at_most
-    if estimate.samples < _SAMPLES_MIN:
+    if estimate.samples < SAMPLES_MIN:
         return "unresolved"
     if floor <= estimate.low and estimate.high <= ceiling:
         return "met"

@@ -69,7 +69,7 @@ def test_failed_requests_are_counted_and_their_messages_stay_text(server, blowup
 
 
 def test_an_interrupted_run_keeps_its_rounds_and_resumes(server, blowup, tmp_path):
-    arguments = ["--only=overflow", "--overflow=0.5", "--tokens=2000", "--warm-rounds=1"]
+    arguments = ["--only=overflow", "--overflow=0.5", "--tokens=2000", "--warm-rounds=6"]
     # The first request, priming, and three rounds of one prompt come before it.
     server.fault = lambda number: number == 6 and _thread.interrupt_main()
     problem, (section,) = blowup(*arguments)
@@ -158,10 +158,21 @@ def test_events_are_timed_by_their_last_byte():
     assert [(at, len(event.choices)) for at, event in split_events(chunks)] == [(2, 1), (2, 0)]
 
 
-def test_gaps_count_every_wait_that_overlaps_the_admissions():
+def test_gaps_start_with_the_wait_in_which_the_admissions_do():
     progress = [(0, 1), (1, 2), (3, 3), (7, 5), (17, 6)]
     running = [SimpleNamespace(progress=progress, max_tokens=100)]
-    assert interference.gaps_ms(running, start=2, stop=4) == (2000, 4000)
+    assert interference.token_gaps_ms(running, start=2, stop=4) == ([2000, 2000, 2000, 10_000], 3)
+
+
+def test_a_slow_load_does_not_dilute_its_own_cost():
+    def batch(case, gaps, window):
+        extra = {"tokens_during_admissions": window}
+        return Batch("kvcache", case, [Request("id", 0)], 1, 0, "1", extra=extra, gaps_ms=gaps)
+
+    warm = batch("warm admissions", [50, 10, 10, 10, 10], 1)
+    reloaded = batch("reloaded admissions", [20, 20, 10, 50, 10], 4)
+    found = interference.findings(Section("interference", "thin", {}, batches=[warm, reloaded]))
+    assert found.figures[0].estimate.value == pytest.approx(100 / 80)
 
 
 @pytest.mark.parametrize(

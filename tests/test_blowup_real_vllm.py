@@ -83,7 +83,7 @@ def test_interference_admits_warm_prompts_and_then_reloaded_ones(sections):
     (warm,) = sections["interference"].select("kvcache", "warm admissions")
     (reloaded,) = sections["interference"].select("kvcache", "reloaded admissions")
     assert (warm.tokens.all_loaded, reloaded.tokens.all_loaded) == (0, 4 * PREFIX)
-    assert 0 < reloaded.extra["mean_gap_ms"] <= reloaded.extra["longest_gap_ms"]
+    assert 0 < reloaded.extra["tokens_during_admissions"] <= len(reloaded.gaps_ms)
 
 
 def test_a_replayed_request_past_the_context_is_counted_as_failed(sections):

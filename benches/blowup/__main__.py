@@ -12,6 +12,7 @@ from benches.process import ProcessError
 def main(arguments: Sequence[str]) -> str | None:
     """Returns what went wrong, if anything did."""
     chosen, results, problem = options.parse(arguments), None, None
+    failed_before = 0
     try:
         if chosen.report:
             results = Results(chosen.out)
@@ -19,6 +20,7 @@ def main(arguments: Sequence[str]) -> str | None:
         else:
             run.prepare(chosen, arguments)
             results = Results.for_writing(chosen.out)
+            failed_before = _failures(results)
             run.run(chosen, arguments, results)
     except (BenchError, ProcessError, OSError) as error:
         problem = str(error)
@@ -27,9 +29,13 @@ def main(arguments: Sequence[str]) -> str | None:
     if results is not None and (summaries := summary.summarize(results.sections)):
         print(f"\n{summary.as_text(summaries)}\n")
         print(f"Report: {page.write(summaries, results.folder)}, from results.json beside it")
-        if failed := sum(batch.failed for s in results.sections for batch in s.batches):
+        if failed := _failures(results) - failed_before:
             problem = problem or f"failed requests: {failed}"
     return problem and f"blowup: {problem}"
+
+
+def _failures(results: Results) -> int:
+    return sum(batch.failed for section in results.sections for batch in section.batches)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ class Client:
         self._start = time.perf_counter()
         self.records: list[Request] = []
         self.extra: dict[str, float] = {}
+        self.gaps_ms: list[float] = []
 
     @classmethod
     @contextlib.asynccontextmanager

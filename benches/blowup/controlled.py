@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from benches.blowup.findings import Findings, Plot, case_table
 from benches.blowup.options import Options
+from benches.blowup.prompts import REUSED
 from benches.blowup.records import Batch, Section
 from benches.blowup.rounds import Round, Turn
 from benches.blowup.target import ENGINE, HOLD, KVCACHE, LMCACHE
@@ -25,24 +26,24 @@ _PRIMING = "priming"
 
 def plan(options: Options) -> Iterator[Round]:
     def burst(turn: Turn, case: str, prompt: str, count: int = _BURST) -> Batch:
-        ids = turn.prompts.ids(f"controlled {prompt}", options.tokens)
+        ids = turn.prompts.ids(prompt, options.tokens)
         return turn.target.burst(case, [ids] * count, _OUTPUT_TOKENS)
 
     def cold(turn: Turn, index: int) -> Iterator[Batch]:
-        steps = [(_COLD, f"{index}", _BURST)]
+        prompt = f"controlled {index}" if index else REUSED
+        steps = [(_COLD, prompt, _BURST)]
         if turn.target.arm == KVCACHE:
-            steps.insert(index % 2, (_SINGLE, f"{index} single", 1))
+            steps.insert(index % 2, (_SINGLE, f"{prompt} single", 1))
         for step in steps:
             yield burst(turn, *step)
             turn.settle()
-        yield burst(turn, _WARM, f"{index}")
+        yield burst(turn, _WARM, prompt)
         if turn.target.arm == ENGINE:
             turn.target.server.empty_hbm()
-            yield burst(turn, _DRAM, f"{index}")
+            yield burst(turn, _DRAM, prompt)
 
     def warm(turn: Turn, index: int) -> Iterator[Batch]:
-        prompt = f"{options.rounds - 1}"  # Already computed, unless this run is a resumed one.
-        yield (priming := burst(turn, _PRIMING, prompt, 1))
+        yield (priming := burst(turn, _PRIMING, REUSED, 1))
         if not priming.failed and not priming.served[0].cached_tokens:
             turn.settle()
         # By pairs of rounds, since the order of the arms changes with each.
@@ -51,10 +52,13 @@ def plan(options: Options) -> Iterator[Round]:
                 if turn.target.arm == ENGINE:
                     continue
                 turn.target.server.empty_hbm()
-            yield burst(turn, case, prompt)
+            yield burst(turn, case, REUSED)
 
-    for index in range(options.rounds):
-        yield Round(f"cold {index + 1}", options.arms, functools.partial(cold, index=index))
+    # Only kvcache's cold bursts have a target. The round with every arm comes last, so that its
+    # prompt is still cached for the warm rounds.
+    for index in reversed(range(options.rounds)):
+        arms = [arm for arm in options.arms if index == 0 or arm in (KVCACHE, HOLD)]
+        yield Round(f"cold {index + 1}", arms, functools.partial(cold, index=index))
     arms = [arm for arm in options.arms if arm != HOLD]
     for index in range(options.warm_rounds):
         yield Round(f"warm {index + 1}", arms, functools.partial(warm, index=index))
@@ -79,6 +83,7 @@ def findings(section: Section) -> Findings:
     floor = {name: single[name] + warm[name] for name in single if name in warm}
     cold = ttfts(KVCACHE, _COLD)
     found.ratio("kvcache: cold / (one cold request + warm)", cold, floor, at_most=1.1)
+    found.ratio(f"{HOLD}: cold / the same", ttfts(HOLD, _COLD), floor, at_most=1.1)
     found.ratio("cold: followers held / not held", ttfts(HOLD, _COLD), cold)
     found.ratio("cold: kvcache / engine", cold, ttfts(ENGINE, _COLD))
     found.ratio(f"engine: cold / {_WARM}", ttfts(ENGINE, _COLD), ttfts(ENGINE, _WARM))

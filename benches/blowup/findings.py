@@ -65,7 +65,7 @@ class Findings:
             self.figures.append(Figure(name, estimate, "x", at_most, at_least))
 
     def check(self, name: str, batches: Sequence[Batch], holds: Callable[[Batch], bool]) -> None:
-        if batches:
+        if batches := [batch for batch in batches if not batch.failed]:
             self.checks.append(Check(name, sum(map(holds, batches)), len(batches)))
 
 
@@ -93,12 +93,14 @@ def token_cells(batches: Sequence[Batch]) -> list[str]:
 
 
 def case_table(section: Section, cases: Sequence[str]) -> Table:
-    header = ["case", "arm", "batches", "mean TTFT, ms", "computed", "HBM", "loaded", "failed"]
+    header = ["case", "arm", "batches", "requests", "mean TTFT, ms"]
+    header += ["computed", "HBM", "loaded", "failed"]
     rows = [
         [
             case,
             arm,
             str(len(batches)),
+            str(len(batches[0].requests)),
             spread([batch.mean_ttft_ms for batch in batches if batch.served]),
             *token_cells(batches),
             str(sum(batch.failed for batch in batches)),
@@ -107,7 +109,7 @@ def case_table(section: Section, cases: Sequence[str]) -> Table:
         for arm in section.arms
         if (batches := section.select(arm, case))
     ]
-    return Table("Median batch (and range); tokens are a batch's", header, rows)
+    return Table("Median batch (and range); requests and tokens are a batch's", header, rows)
 
 
 def batch_table(section: Section) -> Table:

@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
 
 from benches.blowup.client import Call, Client
 from benches.blowup.findings import Findings, Table, spread, token_cells
 from benches.blowup.options import SPARE_TOKENS, Options
+from benches.blowup.prompts import REUSED
 from benches.blowup.records import Batch, Section
 from benches.blowup.rounds import Round, Turn
 from benches.blowup.target import ENGINE, HOLD, KVCACHE
@@ -19,17 +22,20 @@ _RUNNING = 4
 _ADMITTED = 3
 _WARM = "warm admissions"
 _RELOADED = "reloaded admissions"
-_GAPS = ("mean_gap_ms", "longest_gap_ms")
+_WINDOW = "tokens_during_admissions"
+_GAPS: dict[str, Callable[[list[float]], float]] = {"mean": statistics.fmean, "longest": max}
 
 
 def plan(options: Options) -> Iterator[Round]:
+    names = [REUSED, *(f"interference {i}" for i in range(_ADMITTED))]
+
     def play(turn: Turn, index: int) -> Iterator[Batch]:
         target = turn.target
-        if target.server.pool_tokens() < (1 + _ADMITTED) * options.tokens:
-            raise BenchError(f"interference needs room in HBM for {1 + _ADMITTED} prompts")
-        prompts = [
-            turn.prompts.ids(f"interference {i}", options.tokens) for i in range(1 + _ADMITTED)
-        ]
+        if target.server.pool_tokens() < len(names) * options.tokens:
+            if index == 0:
+                print(f"blowup: skipped, for lack of HBM for {len(names)} prompts", file=sys.stderr)
+            return
+        prompts = [turn.prompts.ids(name, options.tokens) for name in names]
         yield (priming := target.burst("priming", prompts, 1))
         if not all(request.cached_tokens for request in priming.requests):
             turn.settle()
@@ -53,32 +59,45 @@ async def _admit_beside_running(shared: list[int], others: list[list[int]], clie
     start = client.now()
     await asyncio.gather(*map(client.send, admitted))
     stop = client.now()
+    await asyncio.sleep(stop - start)  # The other case of this round may need a longer window.
     for call in running:
         call.hang_up = True
     await streams
     if not any(record.error for record in client.records):
-        client.extra.update(zip(_GAPS, gaps_ms(running, start, stop), strict=True))
+        client.gaps_ms, client.extra[_WINDOW] = token_gaps_ms(running, start, stop)
 
 
-def gaps_ms(running: Sequence[Call], start: float, stop: float) -> tuple[float, float]:
-    """The mean time per token, and the longest wait, among waits that overlap the period."""
+def token_gaps_ms(running: Sequence[Call], start: float, stop: float) -> tuple[list[float], int]:
+    """The mean time for each token after `start`, and how many were under way before `stop`."""
     if any(
         call.progress[-1][0] < stop and call.progress[-1][1] >= call.max_tokens for call in running
     ):
         raise BenchError("the running requests ended before the others were admitted")
     waits = [
-        (at - before, tokens - had)
+        [
+            ((at - before) / (tokens - had) * 1e3, before < stop)
+            for (before, had), (at, tokens) in itertools.pairwise(call.progress)
+            if at > start
+            for _ in range(tokens - had)
+        ]
         for call in running
-        for (before, had), (at, tokens) in itertools.pairwise(call.progress)
-        if at > start and before < stop
     ]
-    seconds, tokens = zip(*waits, strict=True)
-    return sum(seconds) / sum(tokens) * 1e3, max(seconds) * 1e3
+    steps = list(zip(*waits, strict=False))
+    gaps = [statistics.fmean(gap for gap, _ in step) for step in steps]
+    return gaps, sum(any(during for _, during in step) for step in steps)
 
 
 def findings(section: Section) -> Findings:
     def gaps(arm: str, case: str, gap: str) -> dict[str, float]:
-        return {name: batch.extra[gap] for name, batch in section.by_round(arm, case).items()}
+        """Over equally many tokens in both cases, or a slow load would dilute its own cost."""
+        warm, reloaded = section.by_round(arm, _WARM), section.by_round(arm, _RELOADED)
+        found = {}
+        for name in (name for name in warm if name in reloaded):
+            pair = {_WARM: warm[name], _RELOADED: reloaded[name]}
+            wanted = max(int(batch.extra[_WINDOW]) for batch in pair.values())
+            tokens = min(wanted, *(len(batch.gaps_ms) for batch in pair.values()))
+            found[name] = _GAPS[gap](pair[case].gaps_ms[:tokens])
+        return found
 
     rows = [
         [
@@ -94,8 +113,8 @@ def findings(section: Section) -> Findings:
     title = f"{_RUNNING} running requests, while {_ADMITTED} are admitted: median batch (and range)"
     found = Findings([Table(title, header, rows)])
     for arm, gap in itertools.product(section.arms, _GAPS):
-        name = f"{arm}: {gap.removesuffix('_ms').replace('_', ' ')}, reloaded / warm"
-        target = 1.1 if (arm, gap) == (KVCACHE, _GAPS[0]) else None
+        name = f"{arm}: {gap} gap, reloaded / warm"
+        target = 1.1 if (arm, gap) == (KVCACHE, "mean") else None
         found.ratio(name, gaps(arm, _RELOADED, gap), gaps(arm, _WARM, gap), at_most=target)
     found.check("kvcache: every prompt was reloaded", section.select(KVCACHE, _RELOADED), _reloaded)
     return found

@@ -51,7 +51,8 @@ def findings(section: Section) -> Findings:
             ttfts = [request.ttft_ms / 1e3 for request in batch.served]
             rows.append(
                 [
-                    *(case, batch.arm, str(len(batch.requests)), str(batch.failed)),
+                    *(case, batch.arm, number(max(r.prompt_tokens for r in batch.requests))),
+                    *(str(len(batch.requests)), str(batch.failed)),
                     *(number(statistics.fmean(s) if s else None) for s in (totals, ttfts)),
                     number(len(batch.served) / batch.seconds),
                     spread(ttfts),
@@ -59,6 +60,19 @@ def findings(section: Section) -> Findings:
                     published.get(case, "-"),
                 ]
             )
-    header = ["setting", "arm", "requests", "failed", "mean s", "mean TTFT s", "requests/s"]
+    header = [
+        "setting",
+        "arm",
+        "tokens",
+        "requests",
+        "failed",
+        "mean s",
+        "mean TTFT s",
+        "requests/s",
+    ]
     header += ["median TTFT s (range)", "computed", "published requests / s / TTFT / rate"]
-    return Findings([Table("Closed loop", header, rows)])
+    title = (
+        "Closed loop (the published test sent waves of shorter prompts, and took its rate over "
+        "the nominal time)"
+    )
+    return Findings([Table(title, header, rows)])

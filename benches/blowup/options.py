@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Any] = {
     "only": _DEFAULT_EXPERIMENTS,
     "tokens": reference.NOMINAL_TOKENS,
     "rounds": 6,
-    "warm_rounds": 20,
+    "warm_rounds": 12,
     "overflow": [0.5, 2, 4],
 }
 _QUICK = {"arms": [ENGINE, KVCACHE], "tokens": 16_000, "rounds": 3, "warm_rounds": 6}
@@ -53,6 +53,7 @@ class Options:
     rounds: int
     warm_rounds: int
     overflow: list[float]
+    overflow_passes: int
     past_dram: bool
     load_seconds: float | None
     tokenizer: str
@@ -77,7 +78,7 @@ def parse(arguments: Sequence[str]) -> Options:
         given["only"] = ["replay"]
     named = given["urls"]
     urls = given["urls"] = dict(named)
-    if len(urls) < len(named):
+    if len(urls) < len(named) or (len(urls) > 1 and UNNAMED in urls):
         parser.error("give each --url an arm of its own, as in --url engine=http://HOST:PORT")
     if urls:
         for name in _ENGINE_OPTIONS:
@@ -114,9 +115,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"from {','.join(STARTABLE_ARMS)} (default: all that this device can run)",
     )
     add("--tokens", type=_number(int, 2_000, 4_000_000), help="the long prompt (default: 100000)")
-    add("--rounds", type=_count, help="of cases that need a cold prefill (default: 6)")
-    add("--warm-rounds", type=_count, help="of the other cases (default: 20; half in overflow)")
+    add("--rounds", type=_count, help="of kvcache's cold bursts (default: 6)")
+    add("--warm-rounds", type=_count, help="of the other cases (default: 12)")
     add("--overflow", type=_factors, help="working sets, in engine pools (default: 0.5,2,4)")
+    add("--overflow-passes", type=_count, default=1, help="by an engine alone at 4x (default: 1)")
     add("--past-dram", action="store_true", help="add a working set larger than the DRAM pool")
     add("--load-seconds", type=_number(float, 0.1, 86_400), help="(default: as published)")
     add("--tokenizer", default=arms.MODEL, help="for components (default: %(default)s)")

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from benches.blowup import reference
 from benches.blowup.findings import Findings, Plot, case_table
 from benches.blowup.options import Options
-from benches.blowup.records import Batch, Section
+from benches.blowup.records import ABANDONED, Batch, Section
 from benches.blowup.rounds import Round, Turn
 from benches.blowup.target import ENGINE, HOLD, KVCACHE, LMCACHE, Target
 
@@ -18,6 +18,8 @@ _TARGET_FACTOR = 4
 _PAST_DRAM = "past DRAM"
 _PAST_DRAM_FACTOR = 1.2
 _PRIMING = "priming"
+# With room for few prompts, more would have each request queue behind the others' decoding.
+_OUTPUT_TOKENS = 2
 
 
 def plan(options: Options) -> Iterator[Round]:
@@ -41,15 +43,15 @@ def plan(options: Options) -> Iterator[Round]:
             yield ask(_PRIMING, seen.get(target, 0), 1)
             seen[target] = count
             turn.settle()
-        batch = ask(_case(factor), 0, reference.OUTPUT_TOKENS)
+        batch = ask(_case(factor), 0, _OUTPUT_TOKENS)
         batch.extra["working_set"] = count * options.tokens / pool
         yield batch
 
     tiers = [arm for arm in options.arms if arm != HOLD]
     # Only the row with a target needs an interval around the engine's minutes of recomputing.
     for factor in options.overflow:
-        slow_rounds = options.rounds if factor == _TARGET_FACTOR else 1
-        for index in range(max(options.rounds, options.warm_rounds // 2)):
+        slow_rounds = options.overflow_passes if factor == _TARGET_FACTOR else 1
+        for index in range(max(slow_rounds, options.warm_rounds)):
             arms = [arm for arm in tiers if arm != ENGINE or factor < 1 or index < slow_rounds]
             name = f"{_case(factor)} {index + 1}"
             yield Round(name, arms, functools.partial(play, factor=factor))
@@ -58,7 +60,8 @@ def plan(options: Options) -> Iterator[Round]:
 
 
 def findings(section: Section) -> Findings:
-    sizes = {b.case: b.extra["working_set"] for b in section.batches if b.case != _PRIMING}
+    passes = [batch for batch in section.batches if batch.case not in (_PRIMING, ABANDONED)]
+    sizes = {batch.case: batch.extra["working_set"] for batch in passes}
     cases, ttfts = sorted(sizes, key=sizes.__getitem__), section.ttfts_ms
     found = Findings([case_table(section, cases)])
     # Recomputing grows with the square of the length, and the target is for 100,000 tokens.
@@ -74,11 +77,13 @@ def findings(section: Section) -> Findings:
     marks = {"HBM full": 1.0}
     if _PAST_DRAM in sizes:
         marks["DRAM full"] = section.facts["dram_tokens"] / section.facts["pool_tokens"]
-    series = {
-        arm: {sizes[case]: list(ttfts(arm, case).values()) for case in cases}
-        for arm in section.arms
-    }
-    x_label, y_label = "working set / the engine's pool", "mean time to first token, ms"
+
+    # The time to first token would grow with the queue, wherever the KV is.
+    def per_request_ms(arm: str, case: str) -> list[float]:
+        return [b.seconds * 1e3 / len(b.requests) for b in section.by_round(arm, case).values()]
+
+    series = {arm: {sizes[c]: per_request_ms(arm, c) for c in cases} for arm in section.arms}
+    x_label, y_label = "working set / the engine's pool", "a pass's time for each request, ms"
     found.plots.append(Plot("Distinct prompts", y_label, series, x_label, marks))
     return found
 

@@ -25,7 +25,7 @@ def scheduler(**arguments: Any) -> Any:
     def update_and_log(*step: Any) -> Any:
         by_client = update(*step)
         for output in (output for outputs in by_client.values() for output in outputs.outputs):
-            if (prefill := output.prefill_stats) is None:
+            if (prefill := getattr(output, "prefill_stats", None)) is None:
                 continue
             loaded = tiers.pop(output.request_id, {})
             if sum(loaded.values()) != prefill.num_external_cached_tokens:

@@ -12,6 +12,9 @@ _CANDIDATES = range(300, 1000)
 _WORDS = 128
 _WORDS_MIN = 16
 
+REUSED = "reused"
+"""The prompt that one experiment leaves for the next, which saves each arm a cold prefill."""
+
 
 class Prompts:
     """Random words that are one token each.

@@ -95,7 +95,7 @@ def _decomposition(section: Section, arm: str) -> Table:
             ]
         )
     header = ["scenario", "tokens", "serialize", "HTTP", "prefill", "decode", "total", "CPU"]
-    header += ["median prefill (range)", "cold tokens by batch"]
+    header += ["median prefill (range)", "computed (cold) tokens by batch"]
     header += ["published HTTP / prefill / decode / total"]
     kind = "HBM" if _is_hbm_arm(arm) else "DRAM"
     return Table(f"{kind} arm, {arm}: means in ms", header, rows)

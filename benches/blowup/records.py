@@ -5,6 +5,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
+ABANDONED = "abandoned"
+"""The case of a batch that had failures, in a turn that was later played again."""
+
 
 class Tokens(Struct):
     """Where the KV of prompt tokens came from."""
@@ -58,6 +61,8 @@ class Batch(Struct, omit_defaults=True):
     loaded_bytes: int | None = None
     """By the kvcache daemon's counter."""
     extra: dict[str, float] = field(default_factory=dict)
+    gaps_ms: list[float] = field(default_factory=list)
+    """In interference: the running requests' time for each token, from the admissions on."""
 
     @property
     def served(self) -> list[Request]:
@@ -82,6 +87,7 @@ class Section(Struct):
     commands: list[str] = field(default_factory=list)
     finished: list[tuple[str, str]] = field(default_factory=list)
     """Rounds and arms."""
+    cut_short: bool = False
     batches: list[Batch] = field(default_factory=list)
     facts: dict[str, float] = field(default_factory=dict)
     timings_ms: dict[str, list[float]] = field(default_factory=dict)

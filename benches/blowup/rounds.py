@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from benches.blowup.fleet import Fleet
 from benches.blowup.prompts import Prompts
-from benches.blowup.records import Batch, Section
+from benches.blowup.records import ABANDONED, Batch, Section
 from benches.blowup.results import Results
 from benches.blowup.target import Target
 from benches.sampling import wait_for_quiet
@@ -47,6 +47,7 @@ def play(
             wait_for_quiet(fleet.cpu_users)
 
     title, turns = f"{section.model}: {section.experiment}", sum(len(r.arms) for r in rounds)
+    section.cut_short = True
     with tqdm(total=turns, desc=title, unit="turn") as progress:
         for index, round_ in enumerate(rounds):
             first = index % len(round_.arms)
@@ -62,9 +63,14 @@ def play(
                 section.finished.append((round_.name, arm))
                 results.save()
                 progress.update()
+    section.cut_short = False
+    results.save()
 
 
 def _discard(section: Section, name: str, arm: str) -> None:
     """Drops an earlier attempt, but for its failures, which must stay counted."""
     section.finished = [turn for turn in section.finished if turn != (name, arm)]
     section.batches = [b for b in section.batches if (b.round, b.arm) != (name, arm) or b.failed]
+    for batch in section.batches:
+        if (batch.round, batch.arm) == (name, arm):
+            batch.case = ABANDONED

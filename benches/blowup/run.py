@@ -96,6 +96,7 @@ def _work_by_setup(options: Options, results: Results, scratch: Path) -> dict[Se
         setup = setup_for(options, model, name) if model else None
         settings = {"tokens": options.tokens, **_host_settings()}
         settings |= setup.describe() if setup else {"urls": options.urls}
+        settings |= {"kvcache_build": host.kvcache_build()} if setup else {}
         settings |= {key: str(getattr(options, key)) for key in SERVED[name].SETTINGS}
         section = results.section(name, options.model, settings)
         if setup:

@@ -59,7 +59,7 @@ def _notes(section: Section) -> Iterator[str]:
         yield _STAND_IN
     if "arms_not_alternated" in section.facts:
         yield "The arms did not fit in memory together, so they ran one after another."
-    if any((batch.round, batch.arm) not in section.finished for batch in section.batches):
+    if section.cut_short:
         yield "Unfinished: run the command again with this folder as --out."
 
 

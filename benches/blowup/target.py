@@ -13,6 +13,7 @@ from benches.blowup.records import Batch, Tokens
 from benches.blowup.server import Server
 from benches.daemon import Daemon
 from benches.errors import BenchError
+from benches.process import ProcessError
 
 Drive = Callable[[Client], Awaitable[None]]
 """Sends the requests of one batch."""
@@ -45,12 +46,12 @@ class Target:
         self._attribute(batch)
         try:
             batch.tokens = _since(tokens, self.server.token_counts())
-        except BenchError:
-            # An engine that has died stops the run at the next batch. Its failures count first.
+            if loaded is not None:
+                batch.loaded_bytes = (self._loaded_bytes() or 0) - loaded
+        except (BenchError, ProcessError):
+            # A server that has died stops the run at the next batch. Its failures count first.
             if not batch.failed:
                 raise
-        if loaded is not None:
-            batch.loaded_bytes = (self._loaded_bytes() or 0) - loaded
         return batch
 
     def burst(self, case: str, prompts: Sequence[Prompt], max_tokens: int) -> Batch:
@@ -61,7 +62,9 @@ class Target:
             cpu = time.process_time()
             await drive(client)
             seconds, cpu = client.now(), time.process_time() - cpu
-        return Batch(self.arm, case, client.records, seconds, cpu, extra=client.extra)
+        batch = Batch(self.arm, case, client.records, seconds, cpu)
+        batch.extra, batch.gaps_ms = client.extra, client.gaps_ms
+        return batch
 
     def _attribute(self, batch: Batch) -> None:
         if self.probe is None:

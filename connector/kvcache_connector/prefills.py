@@ -17,7 +17,9 @@ class Prefills:
         self._leaders: set[Tracked] = set()
 
     def admitted(self, tracked: Tracked) -> None:
-        self._leaders.add(tracked)
+        # Such requests are never held, so a queue of them could hold a follower without end.
+        if not tracked.request.skip_reading_prefix_cache:
+            self._leaders.add(tracked)
 
     def forget(self, tracked: Tracked) -> None:
         self._leaders.discard(tracked)
