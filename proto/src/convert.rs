@@ -42,6 +42,7 @@ impl v1::Namespace {
             model: self.model.clone(),
             block_tokens: self.block_tokens,
             shard_bytes: self.shard_bytes.clone(),
+            shard_nodes: self.shard_nodes.iter().map(|&node| node.try_into().ok()).collect(),
         };
         namespace.validate().map_err(|error| Status::invalid_argument(error.to_string()))?;
         Ok(namespace)
@@ -49,8 +50,12 @@ impl v1::Namespace {
 }
 
 impl From<Namespace> for v1::Namespace {
-    fn from(Namespace { digest, model, block_tokens, shard_bytes }: Namespace) -> Self {
-        Self { digest: digest.to_vec().into(), model, block_tokens, shard_bytes }
+    fn from(
+        Namespace { digest, model, block_tokens, shard_bytes, shard_nodes }: Namespace,
+    ) -> Self {
+        let shard_nodes =
+            shard_nodes.iter().map(|node| node.map_or(-1, u32::cast_signed)).collect();
+        Self { digest: digest.to_vec().into(), model, block_tokens, shard_bytes, shard_nodes }
     }
 }
 
@@ -62,6 +67,8 @@ impl From<Grant> for v1::BeginResponse {
             skipped_blocks: grant.skipped as u32,
             blocks: grant.blocks as u32,
             extents: grant.extents.into_iter().map(extent).collect(),
+            promoted_blocks: grant.promoted,
+            promoted_extents: grant.promoted_extents.into_iter().map(extent).collect(),
         }
     }
 }

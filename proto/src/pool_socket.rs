@@ -40,17 +40,31 @@ impl Greeting {
     }
 }
 
-pub fn send_segment(socket: BorrowedFd<'_>, segment: BorrowedFd<'_>) -> io::Result<()> {
+/// The byte that comes with a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Tier {
+    Dram = b'S',
+    /// Sent only to a client that names its GPU.
+    Hbm = b'H',
+}
+
+pub fn send_segment(socket: BorrowedFd<'_>, tier: Tier, segment: BorrowedFd<'_>) -> io::Result<()> {
     let descriptors = [segment];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(socket, &[IoSlice::new(b"S")], &mut control, SendFlags::NOSIGNAL)?;
+    rustix::net::sendmsg(
+        socket,
+        &[IoSlice::new(&[tier as u8])],
+        &mut control,
+        SendFlags::NOSIGNAL,
+    )?;
     Ok(())
 }
 
 /// `None` once the daemon has closed the socket.
-pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<OwnedFd>> {
+pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, OwnedFd)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
@@ -62,7 +76,8 @@ pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<OwnedFd>> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    segment.map(Some).ok_or_else(|| {
+    let tier = if byte == [Tier::Hbm as u8] { Tier::Hbm } else { Tier::Dram };
+    segment.map(|segment| Some((tier, segment))).ok_or_else(|| {
         io::Error::other("a pool segment came without its descriptor: raise the open-file limit")
     })
 }

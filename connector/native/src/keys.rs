@@ -17,8 +17,16 @@ pub struct Namespace(pub kvcache_core::Namespace);
 #[pymethods]
 impl Namespace {
     #[new]
-    fn new(digest: Key, model: String, block_tokens: u32, shard_bytes: Vec<u32>) -> PyResult<Self> {
-        let namespace = kvcache_core::Namespace { digest, model, block_tokens, shard_bytes };
+    #[pyo3(signature = (digest, model, block_tokens, shard_bytes, shard_nodes = Vec::new()))]
+    fn new(
+        digest: Key,
+        model: String,
+        block_tokens: u32,
+        shard_bytes: Vec<u32>,
+        shard_nodes: Vec<Option<u32>>,
+    ) -> PyResult<Self> {
+        let namespace =
+            kvcache_core::Namespace { digest, model, block_tokens, shard_bytes, shard_nodes };
         namespace.validate().map_err(|error| PyValueError::new_err(error.to_string()))?;
         Ok(Self(namespace))
     }

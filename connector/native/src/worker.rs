@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use kvcache_client::{Direction, Job, Outcome};
 use kvcache_core::Key;
+use kvcache_transfer::gpu::{self, Method, Paths};
 use kvcache_transfer::{Dim, HostEngine, Memory, TensorView};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -36,6 +37,16 @@ impl Layout {
     fn run_bytes(&self) -> Vec<usize> {
         self.0.run_bytes().collect()
     }
+
+    #[getter]
+    fn gpu_name(&self) -> Option<&str> {
+        Some(&self.0.device()?.info().name)
+    }
+
+    #[getter]
+    fn numa_node(&self) -> Option<u32> {
+        self.0.device()?.info().numa_node
+    }
 }
 
 fn view(tensor: &Bound<'_, PyAny>) -> PyResult<TensorView> {
@@ -54,21 +65,71 @@ fn view(tensor: &Bound<'_, PyAny>) -> PyResult<TensorView> {
 }
 
 #[pyclass(frozen)]
-pub struct Worker(kvcache_client::Worker);
+pub struct Fence(Arc<gpu::Fence>);
+
+fn shared(fence: Option<&Fence>) -> Option<Arc<gpu::Fence>> {
+    fence.map(|fence| Arc::clone(&fence.0))
+}
+
+fn method(name: &str) -> PyResult<Method> {
+    match name {
+        "auto" => Ok(Method::Auto),
+        "dma" => Ok(Method::Dma),
+        "kernel" => Ok(Method::Kernel),
+        "plain" => Ok(Method::Plain),
+        _ => Err(PyValueError::new_err(format!("unknown method of GPU copies: {name:?}"))),
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Worker(kvcache_client::Worker, Option<Paths>);
 
 #[pymethods]
 impl Worker {
     #[new]
-    #[pyo3(signature = (socket, name, layout, shard, threads = None))]
+    #[pyo3(signature = (socket, name, layout, shard, threads = None, gpu_copies = "auto"))]
     fn new(
         socket: PathBuf,
         name: String,
         layout: &Layout,
         shard: u32,
         threads: Option<NonZeroUsize>,
+        gpu_copies: &str,
     ) -> PyResult<Self> {
-        let threads = threads.unwrap_or_else(HostEngine::default_threads);
-        Ok(Self(kvcache_client::Worker::new(&socket, name, Arc::clone(&layout.0), shard, threads)?))
+        let (layout, method) = (Arc::clone(&layout.0), method(gpu_copies)?);
+        let Some(device) = layout.device() else {
+            let threads = threads.unwrap_or_else(HostEngine::default_threads);
+            return Ok(Self(
+                kvcache_client::Worker::new(&socket, name, layout, shard, threads)?,
+                None,
+            ));
+        };
+        let paths = Paths::check(device, method)?;
+        let worker = kvcache_client::Worker::on_gpu(&socket, name, layout, shard, paths.clone());
+        Ok(Self(worker.map_err(gpu::GpuError::from)?, Some(paths)))
+    }
+
+    /// The GPU and how it copies, in words. None for pages in host memory.
+    #[getter]
+    fn gpu_paths(&self) -> Option<String> {
+        let paths = self.1.as_ref()?;
+        Some(format!("{}, under {}: {paths}", paths.device().info(), paths.device().driver()))
+    }
+
+    fn prepare_gpu(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
+        let patience = duration(timeout)?;
+        py.detach(|| self.0.prepare_gpu(patience));
+        Ok(())
+    }
+
+    /// After all that torch has queued so far. None for pages in host memory.
+    fn fence(&self, py: Python<'_>) -> PyResult<Option<Fence>> {
+        let record = |paths: &Paths| Ok(Fence(gpu::Fence::after_torch(py, paths.device())?.into()));
+        self.1.as_ref().map(record).transpose()
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.0.take_warnings()
     }
 
     fn check_attached(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
@@ -76,13 +137,22 @@ impl Worker {
         py.detach(|| self.0.client().attached(patience)).map_err(daemon_error)
     }
 
-    fn load(&self, id: u64, namespace: &Namespace, keys: &[u8], pages: Vec<u32>) -> PyResult<()> {
+    #[pyo3(signature = (id, namespace, keys, pages, after = None))]
+    fn load(
+        &self,
+        id: u64,
+        namespace: &Namespace,
+        keys: &[u8],
+        pages: Vec<u32>,
+        after: Option<&Fence>,
+    ) -> PyResult<()> {
         let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
         let (direction, parent) = (Direction::Load, namespace.digest);
-        self.0.submit(Job { id, direction, namespace, parent, keys, pages });
+        self.0.submit(Job { id, direction, namespace, parent, keys, pages, after: shared(after) });
         Ok(())
     }
 
+    #[pyo3(signature = (id, namespace, parent, keys, pages, after = None))]
     fn store(
         &self,
         id: u64,
@@ -90,9 +160,11 @@ impl Worker {
         parent: Key,
         keys: &[u8],
         pages: Vec<u32>,
+        after: Option<&Fence>,
     ) -> PyResult<()> {
         let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
-        self.0.submit(Job { id, direction: Direction::Store, namespace, parent, keys, pages });
+        let (direction, after) = (Direction::Store, shared(after));
+        self.0.submit(Job { id, direction, namespace, parent, keys, pages, after });
         Ok(())
     }
 

@@ -34,6 +34,9 @@ impl ChildDaemon {
             .args(&launcher.args)
             .args(["serve", "--until-stdin-closes", "--dram", &format!("{}B", settings.dram.0)])
             .arg(socket_flag)
+            .args(settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}")))
+            .args(settings.hbm.map(|size| format!("--hbm={}B", size.0)))
+            .args(settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}")))
             .stdin(Stdio::piped())
             .stderr(log)
             // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.
@@ -58,6 +61,11 @@ impl ChildDaemon {
 
     pub fn pid(&self) -> u32 {
         self.0.id()
+    }
+
+    /// With SIGKILL, as a crash would.
+    pub fn kill(&mut self) -> std::io::Result<()> {
+        self.0.kill().and_then(|()| self.0.wait()).map(drop)
     }
 }
 

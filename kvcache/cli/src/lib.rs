@@ -2,6 +2,7 @@
 
 mod bench;
 mod child_daemon;
+mod doctor;
 mod engine_command;
 mod output;
 mod procfs;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Options),
     /// Show what a daemon holds, and who uses it
     Status(status::Options),
+    /// Check that this host can run kvcache at full speed, and say how to mend it
+    Doctor(doctor::Options),
     /// Measure this host, with a daemon of the benchmark's own
     #[command(subcommand)]
     Bench(Benchmark),
@@ -69,6 +72,7 @@ pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8
         Command::Serve(options) => serve::serve(&options).map(succeeded),
         Command::Run(options) => run::run(launcher, &options),
         Command::Status(options) => status::show(&options).map(succeeded),
+        Command::Doctor(options) => doctor::run(launcher, &options),
         Command::Bench(Benchmark::Bandwidth(options)) => {
             bench::bandwidth::run(launcher, &options).map(succeeded)
         }

@@ -38,8 +38,10 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
-        if let Some(dram) = options.daemon.dram {
-            tracing::warn!("--dram {dram} has no effect: that daemon has its pool already");
+        for (flag, size) in [("--dram", options.daemon.dram), ("--hbm", options.daemon.hbm)] {
+            if let Some(size) = size {
+                tracing::warn!("{flag} {size} has no effect: that daemon has its pool already");
+            }
         }
         None
     } else {

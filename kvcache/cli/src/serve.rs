@@ -18,11 +18,26 @@ pub struct DaemonFlags {
     /// memory]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     pub dram: Option<ByteSize>,
+    /// The NUMA nodes that share the DRAM pool [default: those of the host's GPUs]
+    #[arg(long, value_name = "NODES", value_delimiter = ',')]
+    numa_nodes: Vec<u32>,
+    /// An HBM pool of this size on each GPU, such as 20GiB [default: none]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    pub hbm: Option<ByteSize>,
+    /// The GPUs that get one, as `kvcache doctor` lists them [default: all]
+    #[arg(long, value_name = "UUIDS", value_delimiter = ',', requires = "hbm")]
+    hbm_gpus: Vec<String>,
 }
 
 impl DaemonFlags {
     pub fn settings(&self) -> Settings {
-        Settings { socket: self.socket.path(), dram: self.dram.unwrap_or_else(default_pool_size) }
+        Settings {
+            socket: self.socket.path(),
+            dram: self.dram.unwrap_or_else(default_pool_size),
+            numa_nodes: self.numa_nodes.clone(),
+            hbm: self.hbm,
+            hbm_gpus: self.hbm_gpus.clone(),
+        }
     }
 }
 

@@ -30,7 +30,10 @@ pub fn fetch(socket: &Path) -> anyhow::Result<StatusResponse> {
 fn describe(status: &StatusResponse) -> String {
     let mut parts = vec![
         format!("kvcache {}, up {} s", status.version, status.uptime_seconds),
-        table(&["TIER", "CAPACITY", "READY", "USED", "BLOCKS"], status.tiers.iter().map(tier_row)),
+        table(
+            &["TIER", "CAPACITY", "READY", "USED", "BLOCKS", "LOADED"],
+            status.tiers.iter().chain(&status.gpus).map(tier_row),
+        ),
         table(
             &["STORED", "LOADED", "LEASES", "LOOKUPS", "BLOCKS HIT", "BLOCKS EVICTED"],
             [vec![
@@ -54,9 +57,10 @@ fn describe(status: &StatusResponse) -> String {
 }
 
 fn tier_row((name, tier): (&String, &Tier)) -> Vec<String> {
-    let [capacity, ready, used] = [tier.capacity_bytes, tier.ready_bytes, tier.used_bytes]
-        .map(|bytes| ByteSize(bytes).to_string());
-    vec![name.clone(), capacity, ready, used, tier.blocks.to_string()]
+    let [capacity, ready, used, loaded] =
+        [tier.capacity_bytes, tier.ready_bytes, tier.used_bytes, tier.loaded_bytes]
+            .map(|bytes| ByteSize(bytes).to_string());
+    vec![name.clone(), capacity, ready, used, tier.blocks.to_string(), loaded]
 }
 
 fn model_row(model: &Model) -> Vec<String> {

@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::link::Link;
+use crate::pool::PoolUse;
 use crate::session::Session;
 use crate::{Error, Lookup};
 
@@ -33,10 +34,10 @@ pub struct Client {
 impl Client {
     /// Starts connecting, and keeps trying for as long as the client lives.
     pub fn new(socket: &Path, identity: Identity) -> io::Result<Self> {
-        Self::start(socket, identity, false)
+        Self::start(socket, identity, PoolUse::Lookups)
     }
 
-    pub(crate) fn start(socket: &Path, identity: Identity, map_pool: bool) -> io::Result<Self> {
+    pub(crate) fn start(socket: &Path, identity: Identity, usage: PoolUse) -> io::Result<Self> {
         socket_path::validate(socket)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -45,7 +46,7 @@ impl Client {
             .build()?;
         let (stop, stopped) = oneshot::channel();
         let link = Arc::<Link>::default();
-        runtime.spawn(Arc::clone(&link).maintain(socket.into(), identity, map_pool));
+        runtime.spawn(Arc::clone(&link).maintain(socket.into(), identity, usage));
         let client = Self { link, runtime: runtime.handle().clone(), _stop_on_drop: stop };
         (std::thread::Builder::new().name("kvcache-client".into()))
             .spawn(move || runtime.block_on(stopped))?;

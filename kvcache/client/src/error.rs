@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use kvcache_proto::VersionMismatch;
 use kvcache_transfer::PlanError;
+use kvcache_transfer::gpu::GpuError;
 
 use crate::session::CALL_TIMEOUT;
 
@@ -23,6 +24,8 @@ pub enum Error {
     Refused(String),
     #[error("cannot map the pool: {0}")]
     Map(String),
+    #[error(transparent)]
+    Copy(#[from] GpuError),
     #[error("invalid job: {0}")]
     InvalidJob(String),
     #[error("too many jobs are queued")]

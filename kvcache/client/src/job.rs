@@ -1,7 +1,10 @@
 //! A load or a store, and how it ended.
 
+use std::sync::Arc;
+
 use kvcache_core::{Key, Namespace};
 use kvcache_transfer::Direction;
+use kvcache_transfer::gpu::Fence;
 
 use crate::Error;
 
@@ -15,6 +18,8 @@ pub struct Job {
     pub parent: Key,
     pub keys: Vec<Key>,
     pub pages: Vec<u32>,
+    /// On a GPU: the end of the engine's work on these pages, for loads and stores alike.
+    pub after: Option<Arc<Fence>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

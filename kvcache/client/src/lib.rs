@@ -4,6 +4,7 @@
 
 mod client;
 mod error;
+mod gpu_pool;
 mod job;
 mod lane;
 mod link;

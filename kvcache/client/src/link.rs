@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::pool::PoolUse;
 use crate::session::Session;
 use crate::{Error, Identity};
 
@@ -26,12 +27,12 @@ impl Link {
         current.clone().unwrap_or(Err(Error::Timeout))
     }
 
-    pub async fn maintain(self: Arc<Self>, socket: PathBuf, identity: Identity, map_pool: bool) {
+    pub async fn maintain(self: Arc<Self>, socket: PathBuf, identity: Identity, usage: PoolUse) {
         loop {
-            let error = match Session::open(&socket, &identity).await.map(Arc::new) {
+            let error = match Session::open(&socket, &identity, &usage).await.map(Arc::new) {
                 Ok(session) => {
                     self.set(Ok(Arc::clone(&session)));
-                    session.run(map_pool).await
+                    session.run().await
                 }
                 Err(error) => error,
             };

@@ -2,42 +2,127 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
+use kvcache_core::FIRST_HBM_SEGMENT;
+use kvcache_proto::pool_socket::Tier;
 use kvcache_proto::v1;
 use kvcache_transfer::{Memory, Span};
 use parking_lot::{Condvar, Mutex};
 
 use crate::Error;
+use crate::gpu_pool::{Gpu, GpuPool};
 use crate::session::CALL_TIMEOUT;
 
-#[derive(Debug, Default)]
+/// Ample for a descriptor that is on its way, and too short to wait for a pool that is growing.
+const NEXT_SEGMENT_WAIT: Duration = Duration::from_millis(200);
+
+/// What a client does with the pool.
+#[derive(Clone, Debug)]
+pub(crate) enum PoolUse {
+    Lookups,
+    Host,
+    Gpu(Arc<Gpu>),
+}
+
+impl PoolUse {
+    /// The GPU whose part of the HBM tier it wants, or else nothing.
+    pub fn hbm_gpu(&self) -> &str {
+        match self {
+            Self::Gpu(gpu) if gpu.paths.may_use_hbm() => gpu.uuid(),
+            _ => "",
+        }
+    }
+}
+
+#[derive(Debug)]
 pub(crate) struct Pool {
+    maps: bool,
+    capacity_bytes: u64,
     segments: Mutex<Vec<Arc<Memory>>>,
     grown: Condvar,
+    gpu: Option<Arc<GpuPool>>,
 }
 
 impl Pool {
-    /// Maps the next segment. Its page tables are filled in the background.
-    pub fn add(&self, file: &OwnedFd) -> Result<(), Error> {
+    pub fn new(usage: &PoolUse, attached: v1::AttachResponse) -> Self {
+        let gpu = match usage {
+            PoolUse::Gpu(gpu) => Some(GpuPool::new(Arc::clone(gpu), attached.hbm_segments).into()),
+            _ => None,
+        };
+        let (maps, capacity_bytes) = (!matches!(usage, PoolUse::Lookups), attached.capacity_bytes);
+        Self { maps, capacity_bytes, segments: Mutex::default(), grown: Condvar::new(), gpu }
+    }
+
+    pub fn add(&self, tier: Tier, file: OwnedFd) -> Result<(), Error> {
+        match (tier, &self.gpu) {
+            (Tier::Dram, _) if self.maps => self.map(&file)?,
+            (Tier::Hbm, Some(gpu)) => gpu.add_hbm(file),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Maps the next DRAM segment. Its page tables are filled in the background.
+    fn map(&self, file: &OwnedFd) -> Result<(), Error> {
         let segment =
             Memory::map_segment(file.as_fd()).map_err(|error| Error::Map(error.to_string()))?;
         let segment = Arc::new(segment);
-        let wanted = Arc::downgrade(&segment);
-        tokio::task::spawn_blocking(move || wanted.upgrade().map(|segment| segment.prefault()));
+        let (wanted, gpu) = (Arc::downgrade(&segment), self.gpu.as_ref().map(Arc::downgrade));
+        tokio::task::spawn_blocking(move || {
+            let segment = wanted.upgrade()?;
+            let _ = segment.prefault();
+            let pool = gpu?.upgrade()?;
+            pool.gpu.serving.load(Ordering::Relaxed).then(|| pool.pin(&segment))
+        });
         self.segments.lock().push(segment);
         self.grown.notify_all();
         Ok(())
     }
 
+    /// Pins and imports on this thread all that the daemon has so far.
+    pub fn prepare_for_gpu(&self) {
+        let Some(gpu) = &self.gpu else { return };
+        gpu.hbm();
+        let (mut index, mut bytes) = (0, 0);
+        while bytes < self.capacity_bytes
+            && let Some(segment) = self.dram_segment(index, NEXT_SEGMENT_WAIT)
+        {
+            gpu.pin(&segment);
+            (index, bytes) = (index + 1, bytes + segment.size() as u64);
+        }
+    }
+
+    /// The GPU whose part of the HBM tier is mapped here, or else nothing.
+    pub fn hbm_gpu(&self) -> &str {
+        self.gpu.as_ref().filter(|pool| !pool.hbm().is_empty()).map_or("", |pool| pool.gpu.uuid())
+    }
+
     pub fn resolve(&self, extents: &[v1::Extent]) -> Result<Vec<Span>, Error> {
-        let needed = extents.iter().map(|extent| extent.segment as usize + 1).max().unwrap_or(0);
-        let mut segments = self.segments.lock();
-        // A lease can overtake the descriptor of a segment that has only just been added.
-        self.grown.wait_while_for(&mut segments, |segments| segments.len() < needed, CALL_TIMEOUT);
         let span = |extent: &v1::Extent| {
-            let memory = Arc::clone(segments.get(extent.segment as usize).ok_or(Error::Timeout)?);
+            let memory = match extent.segment.checked_sub(FIRST_HBM_SEGMENT) {
+                Some(index) => (self.gpu.as_ref().and_then(|gpu| gpu.hbm().get(index as usize)))
+                    .ok_or_else(|| Error::Map("a lease names HBM that is not mapped".into()))?
+                    .clone(),
+                None => {
+                    // A lease can overtake the descriptor of a segment that was only just added.
+                    let segment = self.dram_segment(extent.segment as usize, CALL_TIMEOUT);
+                    let segment = segment.ok_or(Error::Timeout)?;
+                    self.gpu.iter().for_each(|gpu| gpu.pin(&segment));
+                    segment
+                }
+            };
             Ok(Span { memory, offset: extent.offset as usize, len: extent.length as usize })
         };
         extents.iter().map(span).collect()
+    }
+
+    fn dram_segment(&self, index: usize, patience: Duration) -> Option<Arc<Memory>> {
+        let mut segments = self.segments.lock();
+        if segments.len() <= index {
+            self.grown.wait_while_for(&mut segments, |segments| segments.len() <= index, patience);
+        }
+        segments.get(index).cloned()
     }
 }

@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::sync::SetOnce;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::pool::Pool;
+use crate::pool::{Pool, PoolUse};
 use crate::{Error, Identity};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -65,7 +65,7 @@ pub async fn fetch_status(socket: &Path) -> Result<v1::StatusResponse, Error> {
 }
 
 impl Session {
-    pub async fn open(socket: &Path, identity: &Identity) -> Result<Self, Error> {
+    pub async fn open(socket: &Path, identity: &Identity, usage: &PoolUse) -> Result<Self, Error> {
         with_deadline(async {
             let channel = connect_grpc(socket).await?;
             let mut rpc = KvCacheClient::new(channel).max_decoding_message_size(RESPONSE_BYTES_MAX);
@@ -76,24 +76,25 @@ impl Session {
                 name: identity.name.clone(),
                 namespace: identity.namespace.clone().map(Into::into),
                 engine_capacity_tokens: identity.engine_capacity_tokens,
+                gpu: usage.hbm_gpu().into(),
             };
-            if rpc.attach(request).await?.into_inner().pool_epoch != greeting.pool_epoch {
+            let attached = rpc.attach(request).await?.into_inner();
+            if attached.pool_epoch != greeting.pool_epoch {
                 return Err(Error::Lost("the pool was replaced while attaching".into()));
             }
-            let (pool, failure) = (Pool::default(), SetOnce::new());
+            let (pool, failure) = (Pool::new(usage, attached), SetOnce::new());
             Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure })
         })
         .await
     }
 
     /// Takes in pool segments until the session is of no more use, and returns the reason.
-    pub async fn run(&self, map_pool: bool) -> Error {
+    pub async fn run(&self) -> Error {
         let receive = async {
             loop {
                 let receive = || receive_segment(self.pool_socket.as_fd());
                 match self.pool_socket.async_io(Interest::READABLE, receive).await {
-                    Ok(Some(segment)) if map_pool => self.pool.add(&segment)?,
-                    Ok(Some(_)) => {}
+                    Ok(Some((tier, segment))) => self.pool.add(tier, segment)?,
                     Ok(None) => return Err(Error::Lost("it has stopped".into())),
                     Err(error) => return Err(Error::Lost(error.to_string())),
                 }

@@ -7,12 +7,16 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use kvcache_transfer::{Direction, HostEngine, Kernel, Layout};
+use kvcache_transfer::gpu::{GpuEngine, Paths};
+use kvcache_transfer::{CopyEngine, Direction, HostEngine, Kernel, Layout};
 
+use crate::gpu_pool::Gpu;
 use crate::lane::Lane;
+use crate::pool::PoolUse;
 use crate::{Client, Error, Identity, Job, Outcome};
 
 const QUEUED_JOBS_MAX: usize = 1 << 14;
@@ -20,6 +24,7 @@ const QUEUED_JOBS_MAX: usize = 1 << 14;
 #[derive(Debug)]
 pub struct Worker {
     client: Arc<Client>,
+    gpu: Option<Arc<Gpu>>,
     loads: Sender<Job>,
     stores: Sender<Job>,
     report: Sender<Outcome>,
@@ -27,7 +32,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// `threads` copy in each direction. `shard` is this rank's place in a block.
+    /// For pages in host memory. `threads` copy in each direction. `shard` is this rank's place in
+    /// a block.
     pub fn new(
         socket: &Path,
         name: String,
@@ -35,24 +41,58 @@ impl Worker {
         shard: u32,
         threads: NonZeroUsize,
     ) -> io::Result<Self> {
-        let client =
-            Arc::new(Client::start(socket, Identity { name, ..Identity::default() }, true)?);
+        let engine = || HostEngine::new(Kernel::best(), threads);
+        Self::start(socket, name, (layout, shard), [engine()?, engine()?], None)
+    }
+
+    /// For pages on the GPU of `paths`. Each direction gets a stream.
+    pub fn on_gpu(
+        socket: &Path,
+        name: String,
+        layout: Arc<Layout>,
+        shard: u32,
+        paths: Paths,
+    ) -> io::Result<Self> {
+        let engine = || GpuEngine::new(&paths).map_err(io::Error::other);
+        let engines = [engine()?, engine()?];
+        Self::start(socket, name, (layout, shard), engines, Some(Gpu::new(paths).into()))
+    }
+
+    fn start(
+        socket: &Path,
+        name: String,
+        (layout, shard): (Arc<Layout>, u32),
+        [for_loads, for_stores]: [impl CopyEngine + 'static; 2],
+        gpu: Option<Arc<Gpu>>,
+    ) -> io::Result<Self> {
+        let usage = gpu.clone().map_or(PoolUse::Host, PoolUse::Gpu);
+        let identity = Identity { name, ..Identity::default() };
+        let client = Arc::new(Client::start(socket, identity, usage)?);
         // Bounded by the jobs submitted, each of which ends in one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
-        let start_lane = |name: &str| -> io::Result<Sender<Job>> {
+        let start_lane = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<Sender<Job>> {
             let (queue, jobs) = crossbeam_channel::bounded(QUEUED_JOBS_MAX);
-            let lane = Lane {
-                client: Arc::clone(&client),
-                engine: HostEngine::new(Kernel::best(), threads)?,
-                layout: Arc::clone(&layout),
-                shard,
-                report: report.clone(),
-            };
+            let (client, layout, gpu) = (Arc::clone(&client), Arc::clone(&layout), gpu.clone());
+            let mut lane = Lane { client, engine, gpu, layout, shard, report: report.clone() };
             std::thread::Builder::new().name(name.into()).spawn(move || lane.run(&jobs))?;
             Ok(queue)
         };
-        let (loads, stores) = (start_lane("kvcache-load")?, start_lane("kvcache-store")?);
-        Ok(Self { client, loads, stores, report, outcomes })
+        let loads = start_lane("kvcache-load", Box::new(for_loads))?;
+        let stores = start_lane("kvcache-store", Box::new(for_stores))?;
+        Ok(Self { client, gpu, loads, stores, report, outcomes })
+    }
+
+    /// Pins the pool and maps the HBM tier on this thread, if a daemon answers within `patience`.
+    /// Whatever is left is done when a job first needs it.
+    pub fn prepare_gpu(&self, patience: Duration) {
+        if let Ok(session) = self.client.attached(patience).and_then(|()| self.client.session()) {
+            session.pool.prepare_for_gpu();
+        }
+    }
+
+    /// What has become slower than it should be, and how to mend it.
+    pub fn take_warnings(&self) -> Vec<String> {
+        self.gpu.as_ref().map(|gpu| std::mem::take(&mut *gpu.warnings.lock())).unwrap_or_default()
     }
 
     pub fn client(&self) -> &Client {
@@ -61,6 +101,7 @@ impl Worker {
 
     /// Never blocks. The job's pages must not be reused until its outcome has been taken.
     pub fn submit(&self, job: Job) {
+        self.gpu.iter().for_each(|gpu| gpu.serving.store(true, Ordering::Relaxed));
         let id = job.id;
         let queue = if job.direction == Direction::Load { &self.loads } else { &self.stores };
         if queue.try_send(job).is_err() {

@@ -26,13 +26,25 @@ impl Extent {
         (self.segment, self.offset)
     }
 
-    pub(crate) fn is_followed_by(self, next: Self) -> bool {
+    fn is_followed_by(self, next: Self) -> bool {
         self.segment == next.segment && self.offset + self.len == next.offset
     }
 }
 
 /// The space of one shard of one block.
 pub(crate) type Slot = SmallVec<[Extent; 1]>;
+
+/// Adds a slot's first `bytes` to a run of extents. Its last extent may end in padding.
+pub(crate) fn append_slot(extents: &mut Vec<Extent>, slot: &[Extent], mut bytes: u32) {
+    for &extent in slot {
+        let extent = Extent { len: extent.len.min(bytes), ..extent };
+        bytes -= extent.len;
+        match extents.last_mut() {
+            Some(last) if last.is_followed_by(extent) => last.len += extent.len,
+            _ => extents.push(extent),
+        }
+    }
+}
 
 /// Segment and offset.
 type Address = (u32, u32);
@@ -46,18 +58,16 @@ pub(crate) fn slot_bytes(bytes: u32) -> u32 {
 pub(crate) struct Allocator {
     holes_by_address: BTreeMap<Address, u32>,
     holes_by_len: BTreeSet<(u32, Address)>,
-    segments: u32,
     total_bytes: u64,
     free_bytes: u64,
 }
 
 impl Allocator {
-    pub fn add_segment(&mut self, len: u32) {
+    pub fn add_segment(&mut self, segment: u32, len: u32) {
         let len = len - len % SLOT_ALIGN;
         if len > 0 {
-            self.insert_hole(Extent { segment: self.segments, offset: 0, len });
+            self.insert_hole(Extent { segment, offset: 0, len });
         }
-        self.segments += 1;
         self.total_bytes += u64::from(len);
     }
 
@@ -173,8 +183,8 @@ mod tests {
         ) {
             let mut allocator = Allocator::default();
             let mut lines = Lines([[false; SEGMENT_LINES]; 3]);
-            for _ in &lines.0 {
-                allocator.add_segment(SEGMENT_LINES as u32 * SLOT_ALIGN);
+            for segment in 0..lines.0.len() as u32 {
+                allocator.add_segment(segment, SEGMENT_LINES as u32 * SLOT_ALIGN);
             }
             let mut live: Vec<Slot> = Vec::new();
             for (bytes, victim) in steps {

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::allocator::{Allocator, Slot};
+use crate::allocator::{Slot, append_slot};
+use crate::arenas::Arenas;
+use crate::hbm::{GpuId, Hbm, HbmUsage, Use};
 use crate::hints::Hints;
 use crate::index::{Block, BlockId, Index};
 use crate::lease::{Access, Lease, Leases};
 use crate::namespace::{NamespaceId, Namespaces};
-use crate::{ClientId, Error, Extent, Grant, Key, LeaseId, Namespace, NamespaceUsage};
+use crate::{ClientId, Error, Grant, Key, LeaseId, Namespace, NamespaceUsage};
 
 /// Totals since the cache was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,13 +35,15 @@ pub struct Usage {
     pub leases: u64,
     pub counters: Counters,
     pub namespaces: Vec<NamespaceUsage>,
+    pub gpus: Vec<HbmUsage>,
 }
 
 /// Each `now` is the time since any fixed moment of the caller's choice.
 #[derive(Debug, Default)]
 pub struct Cache {
     index: Index,
-    allocator: Allocator,
+    allocator: Arenas,
+    gpus: Vec<Hbm>,
     namespaces: Namespaces,
     leases: Leases,
     hints: Hints,
@@ -49,7 +53,18 @@ pub struct Cache {
 impl Cache {
     /// Grows the pool. Segments are numbered from zero in the order added.
     pub fn add_segment(&mut self, bytes: u32) {
-        self.allocator.add_segment(bytes);
+        self.add_segment_on(bytes, None);
+    }
+
+    /// The same, for memory on a known NUMA node.
+    pub fn add_segment_on(&mut self, bytes: u32, node: Option<u32>) {
+        self.allocator.add_segment(bytes, node);
+    }
+
+    /// Adds one GPU's part of the HBM tier.
+    pub fn add_gpu(&mut self, segment_bytes: &[u32]) -> GpuId {
+        self.gpus.push(Hbm::new(segment_bytes));
+        self.gpus.len() - 1
     }
 
     pub fn add_client(&mut self, client: ClientId) {
@@ -84,6 +99,18 @@ impl Cache {
         shard: usize,
         keys: &[Key],
     ) -> Result<Grant, Error> {
+        self.begin_load_on(None, client, namespace, shard, keys)
+    }
+
+    /// The same, from the HBM tier of `gpu` where it has a block, and promoting the others.
+    pub fn begin_load_on(
+        &mut self,
+        gpu: Option<GpuId>,
+        client: ClientId,
+        namespace: &Namespace,
+        shard: usize,
+        keys: &[Key],
+    ) -> Result<Grant, Error> {
         let known = self.check_request(client, namespace, shard)?;
         let Some((blocks, tip)) = self.index.longest_prefix(keys, Block::is_complete) else {
             return Ok(Grant::default());
@@ -92,7 +119,7 @@ impl Cache {
         self.index.hold(tip);
         self.index.touch(tip);
         self.hints.note_load(&mut self.index, tip, shard);
-        Ok(self.grant(client, Lease { access: Access::Load, tip, blocks, shard }))
+        Ok(self.grant(client, Lease { access: Access::Load, tip, blocks, shard, hbm: None }, gpu))
     }
 
     /// Leases one shard of the blocks that lack it, for writing. `parent` is the key before
@@ -135,8 +162,8 @@ impl Cache {
             self.index.release(tip);
             return Ok(Grant { skipped, ..Grant::default() });
         }
-        let lease = Lease { access: Access::Store, tip, blocks, shard };
-        Ok(Grant { skipped, ..self.grant(client, lease) })
+        let lease = Lease { access: Access::Store, tip, blocks, shard, hbm: None };
+        Ok(Grant { skipped, ..self.grant(client, lease, None) })
     }
 
     /// Ends a lease. A store becomes visible if it was `copied` in full, and is dropped if not.
@@ -154,6 +181,7 @@ impl Cache {
             leases: self.leases.len() as u64,
             counters: self.counters,
             namespaces: self.namespaces.usage(),
+            gpus: self.gpus.iter().map(Hbm::usage).collect(),
         }
     }
 
@@ -244,7 +272,8 @@ impl Cache {
         }
         let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
         while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
-            if let Some(slot) = self.allocator.allocate(bytes) {
+            let node = namespace.shard_nodes.get(slots.len()).copied().flatten();
+            if let Some(slot) = self.allocator.allocate(bytes, node) {
                 slots.push(slot);
             } else if !self.evict_one() {
                 slots.iter().for_each(|slot| self.allocator.free(slot));
@@ -277,6 +306,9 @@ impl Cache {
     fn remove_block(&mut self, id: BlockId) -> Option<BlockId> {
         let block = self.index.remove(id);
         block.slots.iter().for_each(|slot| self.allocator.free(slot));
+        for hbm in &mut self.gpus {
+            (0..block.slots.len()).for_each(|shard| hbm.forget(id, shard));
+        }
         self.namespaces.remove_block(block.namespace);
         block.parent
     }
@@ -285,29 +317,34 @@ impl Cache {
         self.namespaces.get(self.index.get(lease.tip).namespace).shard_bytes[lease.shard]
     }
 
-    fn grant(&mut self, client: ClientId, lease: Lease) -> Grant {
-        let shard_bytes = self.shard_bytes(&lease);
-        let run: Vec<&Block> = self.index.lineage(lease.tip).take(lease.blocks).collect();
-        let mut extents: Vec<Extent> = Vec::new();
-        for block in run.into_iter().rev() {
-            // The slot's last extent may end in padding.
-            let mut missing = shard_bytes;
-            for &extent in &block.slots[lease.shard] {
-                let extent = Extent { len: extent.len.min(missing), ..extent };
-                missing -= extent.len;
-                match extents.last_mut() {
-                    Some(last) if last.is_followed_by(extent) => last.len += extent.len,
-                    _ => extents.push(extent),
+    fn grant(&mut self, client: ClientId, mut lease: Lease, gpu: Option<GpuId>) -> Grant {
+        let (shard, bytes) = (lease.shard, self.shard_bytes(&lease));
+        let run = self.index.run(lease.tip, lease.blocks);
+        lease.hbm =
+            gpu.and_then(|gpu| Some((gpu, self.gpus.get_mut(gpu)?.claim(&run, shard, bytes))));
+        let mut grant = Grant { blocks: lease.blocks, ..Grant::default() };
+        for (place, &block) in run.iter().enumerate() {
+            let mut source = &self.index.get(block).slots[shard][..];
+            match lease.hbm.as_ref().map(|(gpu, claim)| (&self.gpus[*gpu], claim[place].1)) {
+                Some((hbm, Use::Read)) => source = hbm.slot(block, shard),
+                Some((hbm, Use::Promote)) => {
+                    grant.promoted.push(place as u32);
+                    append_slot(&mut grant.promoted_extents, hbm.slot(block, shard), bytes);
                 }
+                _ => {}
             }
+            append_slot(&mut grant.extents, source, bytes);
         }
-        let blocks = lease.blocks;
-        Grant { lease: Some(self.leases.insert(client, lease)), skipped: 0, blocks, extents }
+        Grant { lease: Some(self.leases.insert(client, lease)), ..grant }
     }
 
     fn end_lease(&mut self, lease: &Lease, copied: bool) {
         let blocks_moved = if copied { lease.blocks as u64 } else { 0 };
-        let bytes_moved = blocks_moved * u64::from(self.shard_bytes(lease));
+        let shard_bytes = self.shard_bytes(lease);
+        let bytes_moved = blocks_moved * u64::from(shard_bytes);
+        if let Some((gpu, claim)) = &lease.hbm {
+            self.gpus[*gpu].release(claim, lease.shard, shard_bytes, copied);
+        }
         self.index.release(lease.tip);
         if lease.access == Access::Load {
             self.counters.loaded_bytes += bytes_moved;

@@ -126,6 +126,14 @@ impl Index {
         std::iter::successors(Some(self.get(tip)), |block| Some(self.get(block.parent?)))
     }
 
+    /// The `len` blocks that end at `tip`, in order.
+    pub fn run(&self, tip: BlockId, len: usize) -> Vec<BlockId> {
+        let lineage = std::iter::successors(Some(tip), |&id| self.get(id).parent);
+        let mut run: Vec<_> = lineage.take(len).collect();
+        run.reverse();
+        run
+    }
+
     /// Adds a block that starts with one hold. The caller's hold on `parent` becomes the child's.
     pub fn insert_held(
         &mut self,

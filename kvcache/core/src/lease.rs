@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::hbm::{GpuId, Use};
 use crate::index::BlockId;
 use crate::{Error, Extent};
 
@@ -21,6 +22,10 @@ pub struct Grant {
     pub blocks: usize,
     /// Joined in order, these are exactly the bytes of the shard of each of those blocks.
     pub extents: Vec<Extent>,
+    /// Places in a load's run of the blocks to copy into the HBM tier once they are loaded.
+    pub promoted: Vec<u32>,
+    /// Where those go.
+    pub promoted_extents: Vec<Extent>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +41,8 @@ pub(crate) struct Lease {
     pub tip: BlockId,
     pub blocks: usize,
     pub shard: usize,
+    /// A load's use of the HBM tier, block by block.
+    pub hbm: Option<(GpuId, Vec<(BlockId, Use)>)>,
 }
 
 #[derive(Debug, Default)]

@@ -4,8 +4,10 @@
 //! same code as the daemon.
 
 mod allocator;
+mod arenas;
 mod cache;
 mod error;
+mod hbm;
 mod hints;
 mod index;
 mod key;
@@ -16,6 +18,7 @@ mod size;
 pub use allocator::Extent;
 pub use cache::{Cache, Counters, Usage};
 pub use error::Error;
+pub use hbm::{FIRST_HBM_SEGMENT, GpuId, HbmUsage};
 pub use hints::HINT_LIFETIME;
 pub use key::{Extra, ExtraTag, KEY_BYTES, Key, KeyChain};
 pub use lease::{ClientId, Grant, LEASES_PER_CLIENT_MAX, LeaseId};

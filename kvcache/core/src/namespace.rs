@@ -21,6 +21,8 @@ pub struct Namespace {
     pub block_tokens: u32,
     /// The size of each rank's part of a block.
     pub shard_bytes: Vec<u32>,
+    /// The NUMA node of each rank's GPU, where known. It guides placement, and not matching.
+    pub shard_nodes: Vec<Option<u32>>,
 }
 
 impl Namespace {
@@ -49,6 +51,8 @@ impl Namespace {
             format!("a block has 1 to {SHARDS_MAX} shards, not {}", self.shard_bytes.len())
         } else if self.shard_bytes.iter().any(|bytes| !(1..=SHARD_BYTES_MAX).contains(bytes)) {
             format!("a shard holds from 1 byte to {}", ByteSize(SHARD_BYTES_MAX.into()))
+        } else if self.shard_nodes.len() > self.shard_bytes.len() {
+            "there are more shard_nodes than shards".to_owned()
         } else if self.model.len() > MODEL_NAME_BYTES_MAX {
             format!("the model name is longer than {MODEL_NAME_BYTES_MAX} bytes")
         } else {

@@ -1,5 +1,6 @@
 //! The daemon: it owns the pool and decides, and its clients move the bytes.
 
+mod hbm;
 mod listener;
 mod memory_limit;
 mod pool;
@@ -13,9 +14,10 @@ use std::io;
 use std::path::PathBuf;
 
 use kvcache_core::ByteSize;
+use kvcache_transfer::gpu::GpuError;
 
 pub use listener::is_listening;
-pub use memory_limit::{default_pool_size, free_memory};
+pub use memory_limit::{check_pool_fits, default_pool_size, free_memory};
 pub use server::Daemon;
 
 #[derive(Clone, Debug)]
@@ -23,6 +25,19 @@ pub struct Settings {
     pub socket: PathBuf,
     /// The size of the DRAM pool, for all engines and ranks together.
     pub dram: ByteSize,
+    /// The nodes that share the DRAM pool. If empty, those of the host's GPUs.
+    pub numa_nodes: Vec<u32>,
+    /// The size of the HBM pool on each GPU.
+    pub hbm: Option<ByteSize>,
+    /// The UUIDs of the GPUs that get one. If empty, all do.
+    pub hbm_gpus: Vec<String>,
+}
+
+impl Settings {
+    /// With a DRAM tier alone.
+    pub fn new(socket: PathBuf, dram: ByteSize) -> Self {
+        Self { socket, dram, numa_nodes: Vec::new(), hbm: None, hbm_gpus: Vec::new() }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +52,10 @@ pub enum Error {
     PoolTooLarge { pool: ByteSize, what: &'static str, limit: ByteSize },
     #[error("cannot allocate the DRAM pool: {0}")]
     Allocate(io::Error),
+    #[error("there is no NUMA node {node} with memory: this host has {known:?}")]
+    NoSuchNode { node: u32, known: Vec<u32> },
+    #[error("cannot allocate an HBM pool of {0}: {1}")]
+    Hbm(ByteSize, GpuError),
     #[error("the socket {0} is in use: stop the daemon that listens there, or choose another")]
     SocketInUse(PathBuf),
     #[error("{0} exists and is not a socket: choose another path")]

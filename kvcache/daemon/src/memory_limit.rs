@@ -23,7 +23,8 @@ pub fn free_memory() -> ByteSize {
     ByteSize(free.unwrap_or(0))
 }
 
-pub(crate) fn check_pool_fits(root: &Path, pool: ByteSize) -> Result<(), Error> {
+/// `root` is the root of the file system.
+pub fn check_pool_fits(root: &Path, pool: ByteSize) -> Result<(), Error> {
     let limits = [
         ("the cgroup's memory limit", cgroup_limit(root)),
         ("the host's memory", meminfo(root, "MemTotal:")),

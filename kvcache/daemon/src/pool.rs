@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use kvcache_core::ByteSize;
-use kvcache_transfer::{PageKind, Segment};
+use kvcache_transfer::{PageKind, Segment, numa};
 
 use crate::Error;
 use crate::state::State;
@@ -14,41 +14,105 @@ pub(crate) const POOL_MIN: ByteSize = ByteSize(64 << 10);
 const FIRST_SEGMENT_BYTES: u64 = 128 << 20;
 /// GPU drivers pin one segment a call, and some kernels limit the size of that call.
 const SEGMENT_BYTES: u64 = 1 << 30;
+const HUGE_PAGE_BYTES: u64 = 2 << 20;
+
+/// A segment's size, and the NUMA node that it should be on.
+type Part = (u64, Option<u32>);
+
+/// The nodes that `wanted` names, or else the GPUs'. On a host of one node there is no choice.
+pub(crate) fn choose_nodes(wanted: &[u32]) -> Result<Vec<u32>, Error> {
+    let known = numa::memory_nodes();
+    if let Some(&node) = wanted.iter().find(|node| !known.contains(node)) {
+        return Err(Error::NoSuchNode { node, known });
+    }
+    let wanted = if wanted.is_empty() && known.len() > 1 { &numa::gpu_nodes() } else { wanted };
+    Ok(known.into_iter().filter(|node| wanted.contains(node)).collect())
+}
+
+/// Equal shares of the nodes, which take turns.
+fn divide(dram: u64, nodes: &[u32]) -> Vec<Part> {
+    let share = dram.div_ceil(nodes.len().max(1) as u64).next_multiple_of(HUGE_PAGE_BYTES);
+    let mut room = vec![share; nodes.len().max(1)];
+    let (mut parts, mut left) = (Vec::new(), dram);
+    for turn in (0..room.len()).cycle() {
+        let most = if parts.is_empty() { FIRST_SEGMENT_BYTES } else { SEGMENT_BYTES };
+        match most.min(room[turn]).min(left) {
+            0 if left == 0 => break,
+            0 => {}
+            bytes => {
+                (room[turn], left) = (room[turn] - bytes, left - bytes);
+                parts.push((bytes, nodes.get(turn).copied()));
+            }
+        }
+    }
+    parts
+}
 
 /// Adds the first segment now, and the rest from a thread that ends with the daemon.
-pub(crate) fn start_filling(state: &Arc<State>) -> Result<(), Error> {
-    let started = Instant::now();
-    let first = state.dram.0.min(FIRST_SEGMENT_BYTES);
-    let pages = add_segment(state, first).map_err(Error::Allocate)?;
+pub(crate) fn start_filling(state: &Arc<State>, nodes: &[u32]) -> Result<(), Error> {
+    let mut filling =
+        Filling { started: Instant::now(), ready: 0, pages: PageKind::ReservedHuge, refused: None };
+    if !nodes.is_empty() {
+        tracing::info!("the DRAM pool is shared equally between NUMA nodes {nodes:?}");
+    }
+    let mut parts = divide(state.dram.0, nodes).into_iter();
+    parts.next().map(|first| filling.add(state, first)).transpose().map_err(Error::Allocate)?;
     let state = Arc::downgrade(state);
     (std::thread::Builder::new().name("kvcache-pool".into()))
-        .spawn(move || fill(&state, first, pages, started))
+        .spawn(move || filling.finish(&state, parts))
         .map_err(Error::Allocate)?;
     Ok(())
 }
 
-fn fill(state: &Weak<State>, mut ready: u64, mut pages: PageKind, started: Instant) {
-    while let Some(state) = state.upgrade() {
-        let bytes = (state.dram.0 - ready).min(SEGMENT_BYTES);
-        if bytes == 0 {
-            let seconds = started.elapsed().as_secs_f64();
-            return tracing::info!("DRAM pool ready: {} on {pages}, in {seconds:.1} s", state.dram);
-        }
-        match add_segment(&state, bytes) {
-            Ok(kind) => (ready, pages) = (ready + bytes, pages.min(kind)),
-            Err(error) => {
-                let (ready, wanted) = (ByteSize(ready), state.dram);
+struct Filling {
+    started: Instant,
+    ready: u64,
+    /// The worst kind so far.
+    pages: PageKind,
+    refused: Option<u32>,
+}
+
+impl Filling {
+    fn add(&mut self, state: &State, (bytes, wanted): Part) -> std::io::Result<()> {
+        let segment = Segment::create_near(bytes as usize, wanted)?;
+        let node = segment.node();
+        (self.ready, self.pages) = (self.ready + bytes, self.pages.min(segment.pages()));
+        self.refused = self.refused.or(wanted.filter(|_| node.is_none()));
+        // Clients get a segment before any lease can name it.
+        state.segments.send_modify(|segments| segments.push(Arc::new(segment)));
+        state.cache.lock().add_segment_on(bytes as u32, node);
+        Ok(())
+    }
+
+    fn finish(mut self, state: &Weak<State>, parts: impl Iterator<Item = Part>) {
+        for part in parts {
+            let Some(state) = state.upgrade() else { return };
+            if let Err(error) = self.add(&state, part) {
+                let (ready, wanted) = (ByteSize(self.ready), state.dram);
                 return tracing::warn!("the DRAM pool stays at {ready} of {wanted}: {error}");
             }
         }
+        if let Some(node) = self.refused {
+            tracing::warn!(
+                "the kernel refused to place memory on NUMA node {node}: give the daemon \
+                 CAP_SYS_NICE, or name the nodes that it may use with --numa-nodes"
+            );
+        }
+        let (ready, seconds) = (ByteSize(self.ready), self.started.elapsed().as_secs_f64());
+        tracing::info!("DRAM pool ready: {ready} on {}, in {seconds:.1} s", self.pages);
     }
 }
 
-fn add_segment(state: &State, bytes: u64) -> std::io::Result<PageKind> {
-    let segment = Segment::create(bytes as usize)?;
-    let pages = segment.pages();
-    // Clients get a segment before any lease can name it.
-    state.segments.send_modify(|segments| segments.push(Arc::new(segment)));
-    state.cache.lock().add_segment(bytes as u32);
-    Ok(pages)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_take_turns_and_get_equal_shares() {
+        let mib = |parts: Vec<Part>| parts.iter().map(|p| (p.0 >> 20, p.1)).collect::<Vec<_>>();
+        assert_eq!(mib(divide(1200 << 20, &[])), [(128, None), (1024, None), (48, None)]);
+        let expected = [(128, Some(1)), (1024, Some(3)), (1024, Some(1)), (176, Some(3))];
+        assert_eq!(mib(divide(2400 << 20, &[1, 3])), [&expected[..], &[(48, Some(1))]].concat());
+        assert_eq!(divide(65_536, &[0, 1]), [(65_536, Some(0))]);
+    }
 }

@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::listener::Listener;
 use crate::service::Service;
 use crate::state::State;
-use crate::{Error, Settings, memory_limit, pool, session};
+use crate::{Error, Settings, hbm, memory_limit, pool, session};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -35,6 +35,7 @@ impl Daemon {
         }
         let dram = ByteSize(settings.dram.0 / PAGE_BYTES * PAGE_BYTES);
         memory_limit::check_pool_fits(Path::new("/"), dram)?;
+        let nodes = pool::choose_nodes(&settings.numa_nodes)?;
         raise_open_file_limit();
         let (grpc, pool) = Listener::bind_pair(&settings.socket)?;
         tracing::info!(
@@ -44,8 +45,9 @@ impl Daemon {
             settings.socket.display(),
             dram.0,
         );
-        let state = Arc::new(State::new(dram));
-        pool::start_filling(&state)?;
+        let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
+        let state = Arc::new(State::new(dram, gpus.unwrap_or_default()));
+        pool::start_filling(&state, &nodes)?;
         Ok(Self { state, grpc, pool })
     }
 

@@ -61,12 +61,20 @@ impl KvCache for Service {
             return Err(Status::invalid_argument(fault));
         }
         let namespace = request.namespace.as_ref().map(v1::Namespace::parse).transpose()?;
-        match state.clients.get_mut(&request.session) {
+        let gpu = match state.clients.get_mut(&request.session) {
             Some(mut client) => {
-                (client.name, client.namespace) = (request.name.clone(), namespace.clone())
+                (client.name, client.namespace) = (request.name.clone(), namespace.clone());
+                state.gpu(&request.gpu).filter(|&gpu| client.gpu.set(gpu).is_ok())
             }
             None => return Err(refusal(Error::UnknownClient)),
+        };
+        if !state.gpus.is_empty() && !request.gpu.is_empty() && gpu.is_none() {
+            tracing::warn!("client {:?} is on a GPU that has no HBM pool", request.name);
         }
+        let hbm_segments = gpu
+            .iter()
+            .flat_map(|&gpu| &state.gpus[gpu].segments)
+            .map(|segment| v1::HbmSegment { bytes: segment.size() as u64, stamp: segment.stamp() });
         match &namespace {
             Some(namespace) => {
                 announce_engine(
@@ -81,6 +89,7 @@ impl KvCache for Service {
         Ok(Response::new(v1::AttachResponse {
             pool_epoch: state.pool_epoch,
             capacity_bytes: state.dram.0,
+            hbm_segments: hbm_segments.collect(),
         }))
     }
 
@@ -93,8 +102,9 @@ impl KvCache for Service {
     async fn begin_load(&self, request: Request<v1::BeginRequest>) -> Reply<v1::BeginResponse> {
         let request = request.get_ref();
         let (namespace, keys) = (request.parse_namespace()?, parse_keys(&request.keys)?);
-        let shard = request.shard as usize;
-        let grant = self.0.cache.lock().begin_load(request.session, &namespace, shard, keys);
+        let (shard, gpu) = (request.shard as usize, self.0.gpu(&request.gpu));
+        let grant =
+            self.0.cache.lock().begin_load_on(gpu, request.session, &namespace, shard, keys);
         Ok(Response::new(grant.map_err(refusal)?.into()))
     }
 

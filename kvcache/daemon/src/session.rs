@@ -4,13 +4,13 @@
 //! client closes it only after its copies have stopped. So nothing else ever takes a lease away.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvcache_core::ClientId;
 use kvcache_proto::PROTOCOL_VERSION;
-use kvcache_proto::pool_socket::{Greeting, send_segment};
+use kvcache_proto::pool_socket::{Greeting, Tier, send_segment};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
@@ -76,14 +76,31 @@ async fn share_pool(
         Greeting { protocol_version: PROTOCOL_VERSION, pool_epoch: state.pool_epoch, session };
     writer.write_all(&greeting.encode()).await?;
     let stream: &UnixStream = writer.as_ref();
+    tokio::try_join!(share_dram(stream, state), share_hbm(stream, session, state)).map(drop)
+}
+
+async fn share_dram(stream: &UnixStream, state: &State) -> io::Result<()> {
     let mut segments = state.segments.subscribe();
     for index in 0.. {
         let segment = match segments.wait_for(|segments| segments.len() > index).await {
             Ok(segments) => Arc::clone(&segments[index]),
             Err(_) => break,
         };
-        let send = || send_segment(stream.as_fd(), segment.as_fd());
-        stream.async_io(Interest::WRITABLE, send).await?;
+        send(stream, Tier::Dram, segment.as_fd()).await?;
     }
     Ok(())
+}
+
+async fn share_hbm(stream: &UnixStream, session: ClientId, state: &State) -> io::Result<()> {
+    let Some(gpu) = state.clients.get(&session).map(|client| Arc::clone(&client.gpu)) else {
+        return Ok(());
+    };
+    for segment in &state.gpus[*gpu.wait().await].segments {
+        send(stream, Tier::Hbm, segment.as_fd()).await?;
+    }
+    Ok(())
+}
+
+async fn send(stream: &UnixStream, tier: Tier, segment: BorrowedFd<'_>) -> io::Result<()> {
+    stream.async_io(Interest::WRITABLE, || send_segment(stream.as_fd(), tier, segment)).await
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use kvcache_core::{ByteSize, Cache, ClientId, Namespace};
+use kvcache_core::{ByteSize, Cache, ClientId, GpuId, Namespace};
 use kvcache_transfer::Segment;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{SetOnce, watch};
+
+use crate::hbm::GpuPool;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ClientInfo {
@@ -15,6 +17,8 @@ pub(crate) struct ClientInfo {
     /// Empty until the client has attached.
     pub name: String,
     pub namespace: Option<Namespace>,
+    /// Set when it has asked for a GPU's segments.
+    pub gpu: Arc<SetOnce<GpuId>>,
 }
 
 #[derive(Debug)]
@@ -24,20 +28,32 @@ pub(crate) struct State {
     /// Held only to decide, never across I/O or a copy.
     pub cache: Mutex<Cache>,
     pub segments: watch::Sender<Vec<Arc<Segment>>>,
+    /// In the cache's order.
+    pub gpus: Vec<GpuPool>,
     pub clients: DashMap<ClientId, ClientInfo>,
     started: Instant,
 }
 
 impl State {
-    pub fn new(dram: ByteSize) -> Self {
+    pub fn new(dram: ByteSize, gpus: Vec<GpuPool>) -> Self {
+        let mut cache = Cache::default();
+        for gpu in &gpus {
+            let sizes: Vec<_> = gpu.segments.iter().map(|s| s.usable_bytes() as u32).collect();
+            cache.add_gpu(&sizes);
+        }
         Self {
             dram,
             pool_epoch: rand::random(),
-            cache: Mutex::default(),
+            cache: Mutex::new(cache),
+            gpus,
             segments: watch::Sender::default(),
             clients: DashMap::new(),
             started: Instant::now(),
         }
+    }
+
+    pub fn gpu(&self, uuid: &str) -> Option<GpuId> {
+        self.gpus.iter().position(|gpu| gpu.uuid == uuid)
     }
 
     pub fn uptime(&self) -> Duration {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvcache_core::{Key, Namespace};
+use kvcache_core::{HbmUsage, Key, Namespace};
 use kvcache_proto::{PROTOCOL_VERSION, v1};
 
 use crate::state::State;
@@ -37,17 +37,25 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
     }
     clients.sort_by(|a, b| a.name.cmp(&b.name));
 
+    let hbm = hbm_tier(&usage.gpus);
     let dram = v1::Tier {
         capacity_bytes: state.dram.0,
         ready_bytes: usage.pool_bytes,
         used_bytes: usage.used_bytes,
         blocks: usage.blocks,
+        loaded_bytes: usage.counters.loaded_bytes - hbm.loaded_bytes,
+        stored_bytes: usage.counters.stored_bytes,
+        evicted_blocks: usage.counters.evicted_blocks,
     };
+    let hbm = (!usage.gpus.is_empty()).then(|| ("hbm".into(), hbm));
+    let gpus =
+        state.gpus.iter().zip(usage.gpus).map(|(gpu, own)| (gpu.uuid.clone(), hbm_tier(&[own])));
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         protocol_version: PROTOCOL_VERSION,
         uptime_seconds: state.uptime().as_secs(),
-        tiers: [("dram".into(), dram)].into(),
+        tiers: [("dram".into(), dram)].into_iter().chain(hbm).collect(),
+        gpus: gpus.collect(),
         leases: usage.leases,
         loaded_bytes: usage.counters.loaded_bytes,
         stored_bytes: usage.counters.stored_bytes,
@@ -57,5 +65,18 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
         evicted_blocks: usage.counters.evicted_blocks,
         models: models.into_values().collect(),
         clients,
+    }
+}
+
+fn hbm_tier(gpus: &[HbmUsage]) -> v1::Tier {
+    let sum = |field: fn(&HbmUsage) -> u64| gpus.iter().map(field).sum();
+    v1::Tier {
+        capacity_bytes: sum(|gpu| gpu.pool_bytes),
+        ready_bytes: sum(|gpu| gpu.pool_bytes),
+        used_bytes: sum(|gpu| gpu.used_bytes),
+        blocks: sum(|gpu| gpu.shards),
+        loaded_bytes: sum(|gpu| gpu.loaded_bytes),
+        stored_bytes: sum(|gpu| gpu.promoted_bytes),
+        evicted_blocks: sum(|gpu| gpu.demoted_shards),
     }
 }

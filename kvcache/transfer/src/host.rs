@@ -9,7 +9,8 @@ use std::thread::{self, Thread};
 
 use crossbeam_channel::Sender;
 
-use crate::{Kernel, Plan};
+use crate::gpu::{Fence, GpuError};
+use crate::{CopyEngine, Kernel, Plan};
 
 /// Threads take large chunks, since each starts with cold prefetchers, and smaller ones towards
 /// the end, so that they finish together.
@@ -63,6 +64,16 @@ impl Work {
     }
 }
 
+impl CopyEngine for HostEngine {
+    fn run(&mut self, plan: Plan, _: Option<&Fence>) -> Result<(), GpuError> {
+        if !plan.is_on_host() {
+            return Err(GpuError::Unusable("a host copy cannot reach GPU memory".into()));
+        }
+        self.copy(plan);
+        Ok(())
+    }
+}
+
 impl HostEngine {
     pub fn default_threads() -> NonZeroUsize {
         thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(DEFAULT_THREADS_MAX)
@@ -86,7 +97,9 @@ impl HostEngine {
     }
 
     /// Returns once every byte is in place and no thread touches the plan's memory.
+    /// Panics if any of that is a GPU's.
     pub fn copy(&self, plan: Plan) {
+        assert!(plan.is_on_host());
         let bytes = plan.bytes();
         let work = Arc::new(Work {
             plan,

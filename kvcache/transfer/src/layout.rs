@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use crate::Memory;
+use crate::gpu::Device;
 
 const RUNS_MAX: usize = 1 << 16;
 
@@ -37,6 +38,8 @@ pub enum LayoutError {
     Overlap,
     #[error("a page is scattered over more than {RUNS_MAX} runs")]
     TooManyRuns,
+    #[error("the KV tensors are on more than one device")]
+    MixedDevices,
 }
 
 /// `len` contiguous bytes of each page: those of page `p` are at `address + p * page_stride`.
@@ -53,11 +56,14 @@ pub struct Layout {
     runs: Vec<Run>,
     pages: usize,
     page_bytes: usize,
-    _views: Vec<TensorView>,
+    views: Vec<TensorView>,
 }
 
 impl Layout {
     pub fn new(views: Vec<TensorView>, pages: usize) -> Result<Self, LayoutError> {
+        if views.windows(2).any(|pair| pair[0].memory.device() != pair[1].memory.device()) {
+            return Err(LayoutError::MixedDevices);
+        }
         let mut seen = std::collections::HashSet::new();
         let mut runs: Vec<Run> = Vec::new();
         for view in &views {
@@ -76,7 +82,7 @@ impl Layout {
         }
         match runs.iter().map(|run| run.len).sum() {
             0 => Err(LayoutError::Empty),
-            page_bytes => Ok(Self { runs, pages, page_bytes, _views: views }),
+            page_bytes => Ok(Self { runs, pages, page_bytes, views }),
         }
     }
 
@@ -94,6 +100,11 @@ impl Layout {
             dims: vec![Dim { len: pages, stride_bytes: run_bytes }],
         };
         Self::new((0..layers).map(view).collect(), pages)
+    }
+
+    /// The GPU that has the pages, unless the host does.
+    pub fn device(&self) -> Option<&Device> {
+        self.views.first()?.memory.device()
     }
 
     pub fn pages(&self) -> usize {

@@ -7,10 +7,12 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+pub mod gpu;
 mod host;
 mod kernel;
 mod layout;
 mod memory;
+pub mod numa;
 mod plan;
 #[cfg(feature = "python")]
 mod python;
@@ -24,3 +26,10 @@ pub use plan::{Direction, Plan, PlanError};
 #[cfg(feature = "python")]
 pub use python::read_tokens;
 pub use segment::{PageKind, Segment};
+
+/// Moves a plan's bytes: [`HostEngine`] for pages in host memory, [`gpu::GpuEngine`] for a GPU's.
+pub trait CopyEngine: Send {
+    /// Starts once `after` is reached. When it returns, even with an error, nothing touches the
+    /// plan's memory.
+    fn run(&mut self, plan: Plan, after: Option<&gpu::Fence>) -> Result<(), gpu::GpuError>;
+}

@@ -1,23 +1,28 @@
-//! Host memory that stays valid for as long as anything refers to it.
+//! Memory that stays valid for as long as anything refers to it.
 
 use std::any::Any;
 use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::gpu::{Device, GpuError, Pin};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// A range of readable and writable host memory.
+/// A range of readable and writable memory, the host's or a GPU's.
 #[derive(Debug)]
 pub struct Memory {
     address: usize,
     len: usize,
+    device: Option<Device>,
+    /// Before the owner, so that the driver lets go before the mapping does.
+    pub(crate) pin: OnceLock<Result<Pin, GpuError>>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -44,13 +49,15 @@ impl Drop for Reservation {
 
 impl Memory {
     /// # Safety
-    /// The range must stay readable and writable until `owner` is dropped.
+    /// The range must stay readable and writable, on `device` or else the host, until `owner` is
+    /// dropped.
     pub(crate) unsafe fn owned_by(
         owner: impl Any + Send + Sync,
         address: usize,
         len: usize,
+        device: Option<Device>,
     ) -> Self {
-        Self { address, len, _owner: Box::new(owner) }
+        Self { address, len, device, pin: OnceLock::new(), _owner: Box::new(owner) }
     }
 
     /// Zeroed private memory, on huge pages where the host allows.
@@ -96,11 +103,16 @@ impl Memory {
         let address = reservation.address.next_multiple_of(HUGE_PAGE_BYTES);
         map_at(address as *mut _)?;
         // SAFETY: the range is now mapped for reading and writing, until the reservation drops.
-        Ok(unsafe { Self::owned_by(reservation, address, len) })
+        Ok(unsafe { Self::owned_by(reservation, address, len, None) })
     }
 
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    /// The GPU that has it, unless it is the host's.
+    pub fn device(&self) -> Option<&Device> {
+        self.device.as_ref()
     }
 
     /// Takes every page fault now, so that no copy has to.
@@ -120,14 +132,14 @@ impl Memory {
         })
     }
 
-    /// Copies bytes out. Panics if they are out of range.
+    /// Copies bytes out. Panics if they are out of range, or on a GPU.
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let source = self.pointer(offset, into.len());
         // SAFETY: `pointer` checked the range, and no slice ever points into a `Memory`.
         unsafe { source.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
     }
 
-    /// Copies bytes in. Panics if they are out of range.
+    /// Copies bytes in. Panics if they are out of range, or on a GPU.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let target = self.pointer(offset, bytes.len());
         // SAFETY: `pointer` checked the range, and no slice ever points into a `Memory`.
@@ -157,8 +169,13 @@ impl Memory {
         offset.checked_add(len).is_some_and(|end| end <= self.len)
     }
 
-    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    pub(crate) fn address_of(&self, offset: usize, len: usize) -> usize {
         assert!(self.contains(offset, len), "{len} bytes at {offset} exceed {}", self.len);
-        (self.address + offset) as *mut u8
+        self.address + offset
+    }
+
+    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(self.device.is_none(), "the host cannot reach GPU memory");
+        self.address_of(offset, len) as *mut u8
     }
 }

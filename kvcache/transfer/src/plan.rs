@@ -23,7 +23,8 @@ pub enum PlanError {
     SizeMismatch { pages: usize, pool: usize },
 }
 
-/// Contiguous bytes on both sides of a copy.
+/// Contiguous bytes on both sides of a copy. The GPU kernel reads it as it is.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Piece {
     pub source: usize,
@@ -33,10 +34,17 @@ pub(crate) struct Piece {
 
 impl Piece {
     /// At most `len` bytes from `at`, which must not be past the end.
-    #[cfg(target_arch = "x86_64")]
     #[inline]
     pub fn part(self, at: usize, len: usize) -> Self {
         Self { source: self.source + at, target: self.target + at, len: len.min(self.len - at) }
+    }
+
+    /// With `shift` added to the pool's side.
+    pub fn with_pool_moved(self, direction: Direction, shift: usize) -> Self {
+        match direction {
+            Direction::Load => Self { source: self.source.wrapping_add(shift), ..self },
+            Direction::Store => Self { target: self.target.wrapping_add(shift), ..self },
+        }
     }
 
     /// # Safety
@@ -88,6 +96,40 @@ impl Plan {
 
     pub fn bytes(&self) -> usize {
         self.pages.len() * self.layout.page_bytes()
+    }
+
+    pub(crate) fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Each span, and its range of the stream.
+    pub(crate) fn spans(&self) -> impl Iterator<Item = (&Span, Range<usize>)> {
+        self.spans.iter().zip(&self.span_ends).map(|(span, &end)| (span, end - span.len..end))
+    }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.layout.device().is_none() && self.spans.iter().all(|s| s.memory.device().is_none())
+    }
+
+    /// The pieces of one span's range, with neighbouring pages joined.
+    pub(crate) fn merged_pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece> {
+        // Different runs could touch and still be in different allocations.
+        let may_merge = self.layout.runs().len() == 1;
+        let mut pieces = self.pieces(range).peekable();
+        std::iter::from_fn(move || {
+            let mut merged = pieces.next()?;
+            while let Some(next) = pieces.next_if(|next| {
+                let Piece { source, target, len } = merged;
+                may_merge && (source + len, target + len) == (next.source, next.target)
+            }) {
+                merged.len += next.len;
+            }
+            Some(merged)
+        })
     }
 
     /// The pieces of a range of the stream. Each lies in memory that this plan keeps alive.

@@ -2,12 +2,29 @@
 
 use std::ops::Range;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::Memory;
+use crate::gpu::{Device, Driver, Fence, GpuError};
+
+impl From<GpuError> for PyErr {
+    fn from(error: GpuError) -> Self {
+        PyRuntimeError::new_err(error.to_string())
+    }
+}
+
+impl Fence {
+    /// After all that torch has queued so far on this thread's stream.
+    pub fn after_torch(py: Python<'_>, device: &Device) -> PyResult<Self> {
+        let cuda = py.import("torch")?.getattr("cuda")?;
+        let stream = cuda.call_method1("current_stream", (device.info().ordinal,))?;
+        // SAFETY: this is torch's handle of a stream on that GPU, and torch never destroys one.
+        Ok(unsafe { Self::record(device, stream.getattr("cuda_stream")?.extract()?) }?)
+    }
+}
 
 impl Memory {
     /// Keeps a `torch.UntypedStorage` alive and uses its bytes. It must never be resized.
@@ -16,17 +33,21 @@ impl Memory {
         if !storage.is_instance(&storage_type)? {
             return Err(PyValueError::new_err("expected a torch.UntypedStorage"));
         }
-        let device: String = storage.getattr("device")?.getattr("type")?.extract()?;
-        if device != "cpu" {
-            return Err(PyValueError::new_err(format!(
-                "there is no copy engine for {device} memory"
-            )));
-        }
+        let place = storage.getattr("device")?;
+        let device = match place.getattr("type")?.extract::<String>()?.as_str() {
+            "cpu" => None,
+            // Also what torch calls an AMD GPU.
+            "cuda" => Some(Device::open(&Driver::in_use()?, place.getattr("index")?.extract()?)?),
+            other => {
+                let fault = format!("there is no copy engine for {other} memory");
+                return Err(PyValueError::new_err(fault));
+            }
+        };
         let address = storage.call_method0("data_ptr")?.extract()?;
         let len = storage.call_method0("nbytes")?.extract()?;
-        // SAFETY: a CPU storage owns this range until it is freed, which our reference prevents,
+        // SAFETY: a storage owns this range until it is freed, which our reference prevents,
         // or resized, which vLLM never does to its KV cache.
-        Ok(unsafe { Self::owned_by(storage.clone().unbind(), address, len) })
+        Ok(unsafe { Self::owned_by(storage.clone().unbind(), address, len, device) })
     }
 }
 

@@ -34,27 +34,41 @@ impl fmt::Display for PageKind {
 pub struct Segment {
     file: OwnedFd,
     pages: PageKind,
+    node: Option<u32>,
     /// Kept so that the pool counts in this process's resident size, where operators look for it.
     _mapping: Memory,
 }
 
 impl Segment {
     pub fn create(len: usize) -> io::Result<Self> {
+        Self::create_near(len, None)
+    }
+
+    /// Takes its pages from NUMA node `node`, if this process may choose.
+    pub fn create_near(len: usize, node: Option<u32>) -> io::Result<Self> {
+        let place = |mapping: &Memory| node.filter(|&node| mapping.prefer_node(node).is_ok());
         if len.is_multiple_of(HUGE_PAGE_BYTES)
             && let Ok((file, mapping)) =
                 create_mapped(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
+            && let node = place(&mapping)
             && mapping.advise(0..len, libc::MADV_POPULATE_WRITE).is_ok()
         {
-            return Ok(Self { file, pages: PageKind::ReservedHuge, _mapping: mapping });
+            return Ok(Self { file, pages: PageKind::ReservedHuge, node, _mapping: mapping });
         }
         let (file, mapping) = create_mapped(len, MemfdFlags::empty())?;
+        let node = place(&mapping);
         let pages = collapse(&mapping);
         mapping.prefault()?;
-        Ok(Self { file, pages, _mapping: mapping })
+        Ok(Self { file, pages, node, _mapping: mapping })
     }
 
     pub fn pages(&self) -> PageKind {
         self.pages
+    }
+
+    /// The node that was asked for, unless the kernel refused.
+    pub fn node(&self) -> Option<u32> {
+        self.node
     }
 }
 

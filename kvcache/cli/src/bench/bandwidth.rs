@@ -1,8 +1,11 @@
 //! `kvcache bench bandwidth`: how near do real loads and stores come to one contiguous copy?
 
 mod arms;
+mod gpu;
+mod gpu_arms;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::{Args, value_parser};
@@ -13,6 +16,7 @@ use serde::Serialize;
 
 use self::arms::{Contiguous, Pace, Scattered};
 use super::host::Host;
+use super::plot::Plot;
 use super::progress;
 use super::rig::{DaemonMemory, Rig};
 use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
@@ -24,13 +28,12 @@ const TARGET_WORKING_SET: ByteSize = ByteSize(1 << 30);
 
 #[derive(Debug, Args)]
 pub struct Options {
-    /// Sizes of a page: the contiguous bytes of one layer of one block
-    #[arg(
-        long,
-        value_name = "SIZES",
-        value_delimiter = ',',
-        default_value = "4KiB,16KiB,32KiB,128KiB,1MiB"
-    )]
+    /// Measure a GPU's copies instead of the host's: the first GPU, or this one
+    #[arg(long, value_name = "UUID", num_args = 0..=1, conflicts_with_all = ["threads", "job_size"])]
+    gpu: Option<Option<String>>,
+    /// Sizes of a page: the contiguous bytes of one layer of one block [default:
+    /// 4KiB,16KiB,32KiB,128KiB,1MiB, and 4MiB on a GPU]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',')]
     page_sizes: Vec<ByteSize>,
     /// Pages in a block, each in a tensor of its own
     #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(1..=1024))]
@@ -50,6 +53,19 @@ pub struct Options {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
+    /// Also draw the results, as SVG
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+impl Options {
+    fn page_sizes(&self) -> Vec<ByteSize> {
+        if !self.page_sizes.is_empty() {
+            return self.page_sizes.clone();
+        }
+        let kib = [4, 16, 32, 128, 1024].into_iter().chain(self.gpu.is_some().then_some(4096));
+        kib.map(|kib| ByteSize(kib << 10)).collect()
+    }
 }
 
 #[derive(Serialize)]
@@ -83,28 +99,33 @@ struct Row {
 
 pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     let Options { layers, working_set, job_size, samples, .. } = *options;
-    for page in &options.page_sizes {
+    // On a GPU both directions also run at once, with a block each at least.
+    let blocks = 1 + u64::from(options.gpu.is_some());
+    for page in options.page_sizes() {
         ensure!(
             page.0 >= 64 && page.0.is_multiple_of(64),
             "a page of {page} is not a multiple of 64 B"
         );
         ensure!(
-            page.0.saturating_mul(layers.into()) <= working_set.0,
-            "a block of {layers} pages of {page} is larger than the working set of {working_set}"
+            page.0.saturating_mul(blocks * u64::from(layers)) <= working_set.0,
+            "{blocks} block(s) of {layers} pages of {page} would be larger than the working set of {working_set}"
         );
     }
     let free = kvcache_daemon::free_memory();
     ensure!(
-        3 * working_set.0 <= free.0,
+        working_set.0 <= free.0 / 3,
         "three times {working_set} exceeds the {free} of free memory"
     );
+    if let Some(uuid) = &options.gpu {
+        return gpu::run(options, uuid.as_deref());
+    }
     let threads = (options.threads.and_then(|threads| NonZeroUsize::new(threads as usize)))
         .unwrap_or_else(HostEngine::default_threads);
 
     let rig = Rig::start(launcher, working_set.0.next_multiple_of(4096))?;
     let contiguous = Contiguous::new(working_set.0 as usize, threads)?;
     let mut rows = Vec::new();
-    for &page in &options.page_sizes {
+    for page in options.page_sizes() {
         let shape = (layers as usize, page.0 as usize);
         let mut scattered =
             Scattered::new(&rig, contiguous.engine_memory(), shape, job_size, threads)?;
@@ -123,7 +144,15 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
         rows,
         daemon_memory: rig.memory()?,
     };
-    output::print(&report, options.json, describe)
+    output::print(&report, options.json, describe)?;
+    let mut plot = Plot::default();
+    for row in &report.rows {
+        plot.add(row.direction, "scattered pages", row.page_bytes, row.gbps, row.ceiling_gbps);
+    }
+    options
+        .plot
+        .iter()
+        .try_for_each(|path| plot.write(&format!("Measured on {}", report.host), path))
 }
 
 fn compare(

@@ -3,7 +3,8 @@
 pub mod bandwidth;
 mod host;
 pub mod lookup;
-mod rig;
+mod plot;
+pub mod rig;
 mod stats;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};

@@ -1,9 +1,9 @@
-//! A private daemon for a benchmark, and the workers that use it.
+//! A private daemon for a benchmark or a check, and the workers that use it.
 
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, ensure};
@@ -12,6 +12,7 @@ use kvcache_core::{ByteSize, Key, Namespace};
 use kvcache_daemon::Settings;
 use kvcache_proto::v1::Tier;
 use kvcache_transfer::Layout;
+use kvcache_transfer::gpu::{GpuInfo, Paths};
 use serde::Serialize;
 use tempfile::TempDir;
 
@@ -30,9 +31,29 @@ pub struct Rig {
 impl Rig {
     /// Returns once the whole pool is there.
     pub fn start(launcher: &Launcher, pool_bytes: u64) -> anyhow::Result<Self> {
+        Self::start_as(launcher, |socket| Settings::new(socket, ByteSize(pool_bytes)))
+    }
+
+    pub fn start_with_hbm(
+        launcher: &Launcher,
+        pool_bytes: u64,
+        hbm: ByteSize,
+        gpu: &GpuInfo,
+    ) -> anyhow::Result<Self> {
+        Self::start_as(launcher, |socket| Settings {
+            hbm: Some(hbm),
+            hbm_gpus: vec![gpu.uuid.clone()],
+            ..Settings::new(socket, ByteSize(pool_bytes))
+        })
+    }
+
+    fn start_as(
+        launcher: &Launcher,
+        settings: impl FnOnce(PathBuf) -> Settings,
+    ) -> anyhow::Result<Self> {
         let folder = tempfile::Builder::new().prefix("kvcache-bench-").tempdir()?;
         let (socket, log) = (folder.path().join("kvcache.sock"), folder.path().join("log"));
-        let settings = Settings { socket: socket.clone(), dram: ByteSize(pool_bytes) };
+        let settings = settings(socket.clone());
         let with_log = |error| {
             let log = fs::read_to_string(&log).unwrap_or_default();
             anyhow::anyhow!("{error:#}. Its log:\n{}", log.trim_end())
@@ -49,12 +70,29 @@ impl Rig {
         block_tokens: u32,
         threads: NonZeroUsize,
     ) -> anyhow::Result<Rank> {
-        let shard_bytes = vec![layout.page_bytes().try_into().context("a block is too large")?];
-        let namespace =
-            Namespace { digest: rand::random(), model: "bench".into(), block_tokens, shard_bytes };
+        let page_bytes = layout.page_bytes();
         let worker = Worker::new(&self.socket, "bench".into(), layout.into(), 0, threads)?;
-        worker.client().attached(PATIENCE)?;
-        Ok(Rank { worker, namespace })
+        Rank::new(worker, page_bytes, block_tokens)
+    }
+
+    pub fn attach_gpu(&self, layout: Layout, paths: &Paths) -> anyhow::Result<Rank> {
+        let page_bytes = layout.page_bytes();
+        let worker = Worker::on_gpu(&self.socket, "bench".into(), layout.into(), 0, paths.clone())?;
+        worker.prepare_gpu(PATIENCE);
+        Rank::new(worker, page_bytes, 16)
+    }
+
+    pub fn kill(&mut self) -> anyhow::Result<()> {
+        Ok(self.daemon.kill()?)
+    }
+
+    pub fn wait_for_leases(&self, count: u64) -> anyhow::Result<()> {
+        let deadline = Instant::now() + PATIENCE / 6;
+        while status::fetch(&self.socket)?.leases != count {
+            ensure!(Instant::now() < deadline, "the daemon never had {count} lease(s)");
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     pub fn memory(&self) -> anyhow::Result<DaemonMemory> {
@@ -63,24 +101,24 @@ impl Rig {
             |name| Some(procfs::field(&path, name)?.split(' ').next()?.parse::<u64>().ok()? << 10);
         let peak_bytes = bytes("VmHWM").with_context(|| format!("cannot read {path}"))?
             + bytes("HugetlbPages").unwrap_or(0);
-        let Tier { capacity_bytes: pool_bytes, used_bytes, blocks, .. } = self.dram()?;
+        let Tier { capacity_bytes: pool_bytes, used_bytes, blocks, .. } = self.tier("dram")?;
         let target_bytes = pool_bytes + (64 << 20) + 512 * blocks;
         let verdict = verdict(peak_bytes <= target_bytes, peak_bytes > target_bytes);
         Ok(DaemonMemory { pool_bytes, used_bytes, blocks, peak_bytes, target_bytes, verdict })
     }
 
-    fn dram(&self) -> anyhow::Result<Tier> {
-        status::fetch(&self.socket)?.tiers.remove("dram").context("the daemon has no DRAM tier")
+    pub fn tier(&self, name: &str) -> anyhow::Result<Tier> {
+        status::fetch(&self.socket)?.tiers.remove(name).context("the daemon lacks a tier")
     }
 
     fn wait_for_pool(&self) -> anyhow::Result<()> {
-        let (mut ready, mut grew) = (0, std::time::Instant::now());
+        let (mut ready, mut grew) = (0, Instant::now());
         loop {
-            let dram = self.dram()?;
+            let dram = self.tier("dram")?;
             if dram.ready_bytes == dram.capacity_bytes {
                 return Ok(());
             } else if dram.ready_bytes > ready {
-                (ready, grew) = (dram.ready_bytes, std::time::Instant::now());
+                (ready, grew) = (dram.ready_bytes, Instant::now());
             }
             ensure!(grew.elapsed() < PATIENCE, "the daemon's pool stopped growing");
             thread::sleep(Duration::from_millis(20));
@@ -91,13 +129,25 @@ impl Rig {
 /// What an engine's worker would be.
 pub struct Rank {
     pub worker: Worker,
-    namespace: Namespace,
+    pub namespace: Namespace,
 }
 
 impl Rank {
+    fn new(worker: Worker, page_bytes: usize, block_tokens: u32) -> anyhow::Result<Self> {
+        let namespace = Namespace {
+            digest: rand::random(),
+            model: "bench".into(),
+            block_tokens,
+            shard_bytes: vec![page_bytes.try_into().context("a block is too large")?],
+            shard_nodes: Vec::new(),
+        };
+        worker.client().attached(PATIENCE)?;
+        Ok(Self { worker, namespace })
+    }
+
     pub fn job(&self, direction: Direction, keys: &[Key], pages: &[u32]) -> Job {
         let (namespace, keys, pages) = (self.namespace.clone(), keys.to_vec(), pages.to_vec());
-        Job { id: 0, direction, parent: namespace.digest, namespace, keys, pages }
+        Job { id: 0, direction, parent: namespace.digest, namespace, keys, pages, after: None }
     }
 
     /// Queues `jobs` together, as one step of an engine does. Fails unless every block was moved.

@@ -1,6 +1,9 @@
 //! The benchmarks run and report. How fast is for a benchmark run to say, not a test.
 
-use crate::support::{json, kvcache, refusal};
+use kvcache_transfer::gpu::Vendor;
+
+use crate::fake_gpu::FakeGpu;
+use crate::support::{Place, json, kvcache, refusal};
 
 #[test]
 fn bandwidth_reports_each_direction_and_page_size() {
@@ -19,6 +22,24 @@ fn bandwidth_reports_each_direction_and_page_size() {
     }
     let message = refusal(&mut kvcache(&["bench", "bandwidth", "--page-sizes=1GiB"]));
     assert!(message.contains("larger than the working set"), "{message}");
+}
+
+#[test]
+fn bandwidth_on_a_gpu_covers_every_direction_memory_and_method() {
+    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+    let flags = ["--working-set=1MiB", "--page-sizes=4K", "--samples=6", "--gpu", "--plot"];
+    let mut command = fake.command(&place, &["bench", "bandwidth"]);
+    let report = json(command.args(flags).arg(place.file("plot.svg"))).unwrap();
+    let rows = report["rows"].as_array().unwrap();
+    let label =
+        |row: &serde_json::Value| ["direction", "memory", "method"].map(|k| row[k].to_string());
+    assert_eq!(rows.iter().map(label).collect::<std::collections::BTreeSet<_>>().len(), 3 * 7);
+    for row in rows {
+        let figures = [&row["gbps"], &row["ceiling_gbps"], &row["compute_slowdown"]["median"]];
+        assert!(figures.iter().all(|figure| figure.as_f64() > Some(0.0)), "{row}");
+    }
+    let plot = std::fs::read_to_string(place.file("plot.svg")).unwrap();
+    assert!(plot.contains("HBM: both") && plot.contains("pageable, dma"));
 }
 
 #[test]

@@ -3,6 +3,10 @@
 
 mod bench;
 mod client;
+mod doctor;
+mod fake_gpu;
+mod gpu_client;
+mod gpu_engine;
 mod protocol;
 mod run;
 mod serve;

@@ -26,6 +26,7 @@ fn begin(engine: &Engine, session: u64, keys: &[[u8; 32]]) -> v1::BeginRequest {
         shard: 0,
         keys: keys.concat().into(),
         parent: engine.namespace.digest.to_vec().into(),
+        gpu: String::new(),
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use kvcache_client::{Direction, Error, Job, Worker};
 use kvcache_core::{Key, KeyChain, Namespace};
+use kvcache_transfer::gpu::Paths;
 use kvcache_transfer::{Layout, Memory};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -64,8 +65,12 @@ impl Place {
     }
 
     pub fn serve(&self, dram: &str) -> Process {
+        self.start(&mut self.command(&["serve", "--dram", dram]))
+    }
+
+    pub fn start(&self, serve: &mut Command) -> Process {
         let log = File::create(self.file("log")).unwrap();
-        let daemon = Process(self.command(&["serve", "--dram", dram]).stderr(log).spawn().unwrap());
+        let daemon = Process(serve.stderr(log).spawn().unwrap());
         eventually(|| self.status().is_some());
         daemon
     }
@@ -94,7 +99,7 @@ impl Drop for Process {
     }
 }
 
-/// An engine of one rank, whose pages are plain memory.
+/// An engine of one rank, whose pages lie back to back.
 pub struct Engine {
     pub worker: Worker,
     pub namespace: Namespace,
@@ -108,11 +113,28 @@ impl Engine {
         let layout = Layout::layered(&memory, 1, page_bytes).unwrap().into();
         let threads = NonZeroUsize::new(2).unwrap();
         let worker = Worker::new(socket, "test".into(), layout, 0, threads).unwrap();
+        Self::new(worker, memory, page_bytes)
+    }
+
+    pub fn on_gpu(socket: &Path, paths: &Paths, pages: usize, page_bytes: usize) -> Self {
+        let memory = Arc::new(Memory::on_gpu(paths.device(), pages * page_bytes).unwrap());
+        let layout = Layout::layered(&memory, 1, page_bytes).unwrap().into();
+        let worker = Worker::on_gpu(socket, "test".into(), layout, 0, paths.clone()).unwrap();
+        Self::new(worker, memory, page_bytes)
+    }
+
+    fn new(worker: Worker, memory: Arc<Memory>, page_bytes: usize) -> Self {
         worker.client().attached(PATIENCE).unwrap();
         let mut digest = [0; 32];
         digest[..8].copy_from_slice(&page_bytes.to_le_bytes());
         let shard_bytes = vec![page_bytes as u32];
-        let namespace = Namespace { digest, model: "m".into(), block_tokens: 16, shard_bytes };
+        let namespace = Namespace {
+            digest,
+            model: "m".into(),
+            block_tokens: 16,
+            shard_bytes,
+            shard_nodes: Vec::new(),
+        };
         Self { worker, namespace, memory, page_bytes }
     }
 
@@ -131,11 +153,12 @@ impl Engine {
             parent: blocks.start.checked_sub(1).map_or(self.namespace.digest, |last| keys[last]),
             keys: keys[blocks.clone()].to_vec(),
             pages: blocks.map(|block| block as u32).collect(),
+            after: None,
         }
     }
 
     pub fn fill(&self, keys: &[Key]) {
-        self.memory.write(0, &self.contents(keys));
+        self.memory.upload(0, &self.contents(keys)).unwrap();
     }
 
     pub fn store(&self, keys: &[Key]) -> Result<usize, Error> {
@@ -145,10 +168,9 @@ impl Engine {
 
     /// Also checks the bytes that arrive.
     pub fn load(&self, keys: &[Key]) -> Result<usize, Error> {
-        self.memory.write(0, &vec![0; self.memory.size()]);
+        self.memory.upload(0, &vec![0; self.memory.size()]).unwrap();
         let blocks = self.run(self.job(Direction::Load, keys, 0..keys.len()))?;
-        let mut found = vec![0; blocks * self.page_bytes];
-        self.memory.read(0, &mut found);
+        let found = self.memory.download(0, blocks * self.page_bytes).unwrap();
         assert!(found == self.contents(&keys[..blocks]), "a load brought the wrong bytes");
         Ok(blocks)
     }

@@ -4,7 +4,13 @@ use kvcache_core::{Key, KeyChain, Namespace};
 
 pub fn namespace(id: u8, shard_bytes: &[u32]) -> Namespace {
     let shard_bytes = shard_bytes.to_vec();
-    Namespace { digest: [id; 32], model: format!("model-{id}"), block_tokens: 1, shard_bytes }
+    Namespace {
+        digest: [id; 32],
+        model: format!("model-{id}"),
+        block_tokens: 1,
+        shard_bytes,
+        shard_nodes: Vec::new(),
+    }
 }
 
 /// One key for each token.

@@ -1,0 +1,86 @@
+//! The copies that the GPU benchmark compares. They use the copy engines, without a daemon.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::anyhow;
+use kvcache_transfer::gpu::{GpuEngine, Paths, Workload};
+use kvcache_transfer::{CopyEngine, Direction, Layout, Memory, Plan, Segment, Span};
+use rand::seq::SliceRandom;
+
+pub fn pool_memory(bytes: usize) -> anyhow::Result<Arc<Memory>> {
+    let memory = Memory::map_segment(Segment::create(bytes)?.as_fd())?;
+    memory.prefault()?;
+    Ok(memory.into())
+}
+
+/// Directions that run at once share the pages and the pool equally.
+pub struct Arm {
+    lanes: Vec<(Direction, GpuEngine)>,
+    layout: Arc<Layout>,
+    pages: Vec<u32>,
+    pool: Arc<Memory>,
+}
+
+impl Arm {
+    pub fn new(
+        paths: &Paths,
+        directions: &[Direction],
+        layout: Layout,
+        pool: &Arc<Memory>,
+    ) -> anyhow::Result<Self> {
+        let lanes = directions.iter().map(|&way| GpuEngine::new(paths).map(|made| (way, made)));
+        let (lanes, pages) =
+            (lanes.collect::<Result<_, _>>()?, (0..layout.pages() as u32).collect());
+        Ok(Self { lanes, layout: layout.into(), pages, pool: Arc::clone(pool) })
+    }
+
+    pub fn gbps(&mut self) -> anyhow::Result<f64> {
+        let plans = self.plans()?;
+        let (bytes, started) = (plans.iter().map(Plan::bytes).sum::<usize>(), Instant::now());
+        self.copy(plans)?;
+        Ok(bytes as f64 / started.elapsed().as_secs_f64() / 1e9)
+    }
+
+    /// How long the model's kernel takes while this arm copies without a break.
+    pub fn time_beside(&mut self, model: &mut Workload) -> anyhow::Result<Duration> {
+        let mut plans = self.plans()?;
+        thread::scope(|scope| {
+            let timed = scope.spawn(|| model.time());
+            loop {
+                self.copy(std::mem::take(&mut plans))?;
+                if timed.is_finished() {
+                    return Ok(timed
+                        .join()
+                        .map_err(|_| anyhow!("the model's thread failed"))??);
+                }
+                plans = self.plans()?;
+            }
+        })
+    }
+
+    fn plans(&mut self) -> anyhow::Result<Vec<Plan>> {
+        self.pages.shuffle(&mut rand::rng());
+        let share = self.pages.len() / self.lanes.len();
+        let len = share * self.layout.page_bytes();
+        let plan = |(lane, ((direction, _), pages)): (usize, (&(Direction, _), &[u32]))| {
+            let span = Span { memory: Arc::clone(&self.pool), offset: lane * len, len };
+            Ok(Plan::new(*direction, Arc::clone(&self.layout), pages.to_vec(), vec![span])?)
+        };
+        self.lanes.iter().zip(self.pages.chunks(share)).enumerate().map(plan).collect()
+    }
+
+    fn copy(&mut self, plans: Vec<Plan>) -> anyhow::Result<()> {
+        let mut lanes = self.lanes.iter_mut().map(|(_, engine)| engine).zip(plans);
+        thread::scope(|scope| {
+            let here = lanes.next();
+            let other = lanes.next().map(|(engine, plan)| scope.spawn(|| engine.run(plan, None)));
+            here.map(|(engine, plan)| engine.run(plan, None)).transpose()?;
+            let other = other.map(|thread| thread.join()).transpose();
+            other.map_err(|_| anyhow!("a copy thread failed"))?.transpose()?;
+            Ok(())
+        })
+    }
+}

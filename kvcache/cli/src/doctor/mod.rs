@@ -1,0 +1,99 @@
+//! `kvcache doctor`: will kvcache work on this host, and at full speed?
+
+mod gpu;
+mod host;
+mod layouts;
+mod vllm;
+
+use std::fmt::Display;
+
+use clap::Args;
+use kvcache_core::ByteSize;
+use kvcache_transfer::gpu::Driver;
+use serde::Serialize;
+
+use crate::{Launcher, Socket, output};
+
+#[derive(Debug, Args)]
+pub struct Options {
+    #[command(flatten)]
+    socket: Socket,
+    /// The pool to check the limits against [default: as for `kvcache serve`]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    dram: Option<ByteSize>,
+    /// Also prove the copy paths on every GPU, or on this one. It takes about 1 GiB of a GPU
+    #[arg(long, value_name = "UUID", num_args = 0..=1)]
+    gpu: Option<Option<String>>,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Warning,
+    Failure,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    level: Level,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, detail: impl Display) -> Self {
+        Self { check, level: Level::Ok, detail: detail.to_string(), remedy: None }
+    }
+
+    fn warning(check: &'static str, detail: impl Display, remedy: impl Display) -> Self {
+        Self { level: Level::Warning, remedy: Some(remedy.to_string()), ..Self::ok(check, detail) }
+    }
+
+    fn failure(check: &'static str, detail: impl Display, remedy: impl Display) -> Self {
+        Self { level: Level::Failure, ..Self::warning(check, detail, remedy) }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    findings: Vec<Finding>,
+}
+
+/// Returns 1 if any check failed.
+pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
+    let dram = options.dram.unwrap_or_else(kvcache_daemon::default_pool_size);
+    let driver = Driver::find();
+    let mut findings = vec![
+        host::memlock(dram, driver.as_deref().ok()),
+        host::huge_pages(),
+        host::memory_limit(dram),
+        host::numa(),
+        host::socket(&options.socket.path()),
+        host::drivers(&driver, options.gpu.is_some()),
+        vllm::version(launcher),
+    ];
+    if let (Some(wanted), Ok(driver)) = (&options.gpu, &driver) {
+        let gpus = match wanted {
+            Some(uuid) => vec![driver.gpu_named(uuid)?],
+            None => driver.gpus()?,
+        };
+        findings.extend(gpu::prove_all(launcher, driver, &gpus));
+    }
+    let failed = findings.iter().any(|finding| finding.level == Level::Failure);
+    output::print(&Report { findings }, options.json, describe)?;
+    Ok(failed.into())
+}
+
+fn describe(report: &Report) -> String {
+    let rows = report.findings.iter().map(|Finding { check, level, detail, remedy }| {
+        let remedy = remedy.as_ref().map(|remedy| format!("\nRemedy: {remedy}"));
+        let level = format!("{level:?}").to_lowercase();
+        vec![(*check).into(), level, format!("{detail}{}", remedy.unwrap_or_default())]
+    });
+    output::table(&["CHECK", "RESULT", "DETAIL"], rows)
+}

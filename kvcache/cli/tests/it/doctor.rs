@@ -1,0 +1,73 @@
+use std::fs;
+use std::process::Command;
+
+use kvcache_transfer::gpu::{DRIVER_VARIABLE, Vendor};
+use serde_json::Value;
+
+use crate::fake_gpu::{FakeGpu, VENDORS};
+use crate::support::Place;
+
+/// Its findings, as "check: level: detail".
+fn doctor(command: &mut Command, place: &Place) -> Vec<String> {
+    let output = command.arg("--json").env("PATH", place.file("bin")).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let findings = report["findings"].as_array().unwrap();
+    assert!(findings.iter().all(|found| found["remedy"].is_null() == (found["level"] == "ok")));
+    assert_eq!(output.status.success(), findings.iter().all(|found| found["level"] != "failure"));
+    let line =
+        |found: &Value| ["check", "level", "detail"].map(|k| found[k].as_str().unwrap()).join(": ");
+    findings.iter().map(line).collect()
+}
+
+#[track_caller]
+fn assert_found(findings: &[String], start: &str) {
+    assert!(findings.iter().any(|line| line.starts_with(start)), "{start}: {findings:#?}");
+}
+
+#[test]
+fn a_host_with_no_gpu_passes_until_something_is_wrong() {
+    let place = Place::new();
+    let run = |flags: &[&str]| {
+        let mut command = place.command(&["doctor"]);
+        doctor(command.args(flags).env(DRIVER_VARIABLE, place.file("absent")), &place)
+    };
+    let findings = run(&[]);
+    assert!(findings.iter().all(|line| !line.contains(": failure")), "{findings:#?}");
+    assert_found(&findings, "socket: ok: no daemon");
+    assert_found(&findings, "GPU driver: warning: no GPU driver");
+
+    let _daemon = place.serve("1MiB");
+    fs::create_dir_all(place.file("lib/python3.12/site-packages/vllm-0.3.2.dist-info")).unwrap();
+    fs::create_dir(place.file("bin")).unwrap();
+    fs::write(place.file("bin/vllm"), "").unwrap();
+    let findings = run(&["--gpu", "--dram=100TiB"]);
+    assert_found(&findings, "socket: ok: a daemon answers");
+    assert_found(&findings, "GPU driver: failure");
+    assert_found(&findings, "memory limit: failure: a DRAM pool of 100 TiB");
+    assert_found(&findings, "vLLM: failure: 0.3.2");
+    assert_found(&run(&["--socket", place.file("log").to_str().unwrap()]), "socket: failure");
+}
+
+#[test]
+fn a_sound_gpu_passes_every_proof() {
+    for fake in VENDORS.map(FakeGpu::new) {
+        let place = Place::new();
+        let findings = doctor(&mut fake.command(&place, &["doctor", "--gpu"]), &place);
+        for check in ["copy paths", "layouts", "stream order", "HBM tier", "daemon kill"] {
+            assert_found(&findings, &format!("{check}: ok"));
+        }
+        assert!(findings.iter().any(|line| line.contains("54 round trips")));
+    }
+}
+
+#[test]
+fn a_gpu_that_ignores_events_and_maps_other_memory_fails() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    fake.set("corrupt-stream_wait", 1).set("corrupt-import", 1).set("corrupt-launch", 1);
+    let findings = doctor(&mut fake.command(&place, &["doctor", "--gpu"]), &place);
+    for start in
+        ["copy paths: warning", "layouts: ok", "stream order: failure", "HBM tier: failure"]
+    {
+        assert_found(&findings, start);
+    }
+}

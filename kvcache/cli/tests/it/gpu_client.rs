@@ -1,0 +1,156 @@
+//! Workers with pages on a fake GPU, against the real daemon: pinning and the HBM tier.
+
+use kvcache_transfer::gpu::{Device, Method, Paths, Vendor};
+use serde_json::Value;
+
+use crate::fake_gpu::{FakeGpu, VENDORS};
+use crate::support::{Engine, PATIENCE, Place, eventually, refusal};
+
+const PAGE_BYTES: usize = 256 << 10;
+const MIB: usize = 1 << 20;
+
+fn engine(place: &Place, paths: &Paths, pages: usize) -> Engine {
+    let engine = Engine::on_gpu(&place.socket(), paths, pages, PAGE_BYTES);
+    engine.worker.prepare_gpu(PATIENCE);
+    engine
+}
+
+/// Pages in the tier, and then those loaded, promoted and demoted.
+fn hbm(place: &Place) -> [u64; 4] {
+    let mut status = Value::Null;
+    eventually(|| {
+        status = place.status().unwrap();
+        status["leases"] == 0
+    });
+    let field = |name: &str| status["tiers"]["hbm"][name].as_u64().unwrap();
+    let pages = |name| field(name) / PAGE_BYTES as u64;
+    [field("blocks"), pages("loaded_bytes"), pages("stored_bytes"), field("evicted_blocks")]
+}
+
+#[test]
+fn a_registration_that_fails_part_way_leaves_a_pool_that_works() {
+    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+    let _daemon = place.serve("132MiB");
+    eventually(|| place.log().contains("DRAM pool ready"));
+    let engine = engine(&place, &fake.set("pin-limit", 100 * MIB).paths(Method::Kernel), 32);
+    let warnings = engine.worker.take_warnings();
+    assert!(matches!(&warnings[..], [only] if only.contains("128 MiB") && only.contains("ulimit")));
+    // More than the pinned segment holds.
+    let keys = engine.keys(1, 32);
+    fake.forget_calls();
+    assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(32), Ok(32)));
+    assert_eq!(fake.calls("launch"), ["64", "64"]);
+}
+
+#[test]
+fn nothing_is_pinned_in_the_background_before_the_first_job() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let daemon = place.serve("4MiB");
+    let paths = fake.paths(Method::Dma);
+    fake.forget_calls();
+    let engine = Engine::on_gpu(&place.socket(), &paths, 4, PAGE_BYTES);
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert_eq!(fake.calls("pin"), [""; 0]);
+    assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
+    assert_eq!(fake.calls("pin"), [format!("{} kvcache-store", 4 * MIB)]);
+
+    drop(daemon);
+    eventually(|| fake.calls("unpin") == [(4 * MIB).to_string()]);
+    let _daemon = place.serve("2MiB");
+    eventually(|| fake.calls("pin").contains(&format!("{} kvcache-map", 2 * MIB)));
+}
+
+#[test]
+fn a_failed_copy_stores_nothing_and_the_next_one_works() {
+    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+    let _daemon = place.serve("4MiB");
+    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let keys = engine.keys(1, 4);
+    fake.set("fail-batch", 1);
+    assert!(engine.store(&keys).unwrap_err().to_string().contains("hipMemcpyBatchAsync"));
+    fake.unset("fail-batch");
+    assert_eq!(engine.load(&keys), Ok(0));
+    assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(4), Ok(4)));
+}
+
+#[test]
+fn loaded_blocks_are_promoted_outlive_their_engine_and_are_demoted_tail_first() {
+    for (vendor, version) in
+        [(Vendor::Cuda, 13_000), (Vendor::Hip, 60_400_000), (Vendor::Hip, 70_100_000)]
+    {
+        let (fake, place) = (FakeGpu::new(vendor), Place::new());
+        // With its stamp, it has room for seven pages.
+        let _daemon = fake.set("version", version).serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
+        let paths = fake.paths(Method::Dma);
+        let first = engine(&place, &paths, 8);
+        let (long, short) = (first.keys(1, 8), first.keys(2, 3));
+        assert_eq!((first.store(&long), first.store(&short)), (Ok(8), Ok(3)));
+        assert_eq!(hbm(&place), [0; 4]);
+        assert_eq!((first.load(&long), hbm(&place)), (Ok(8), [7, 0, 7, 0]));
+        drop(first);
+
+        let second = engine(&place, &paths, 8);
+        assert_eq!((second.load(&long), hbm(&place)), (Ok(8), [7, 7, 7, 0]));
+        assert_eq!((second.load(&short), hbm(&place)), (Ok(3), [7, 7, 10, 3]));
+        assert_eq!((second.load(&long[..4]), hbm(&place)), (Ok(4), [7, 11, 10, 3]));
+        assert_eq!(place.status().unwrap()["tiers"]["dram"]["loaded_bytes"], 12 * PAGE_BYTES);
+    }
+}
+
+#[test]
+fn only_the_named_gpus_get_a_pool_and_a_dead_daemons_is_let_go() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let flags = ["--dram=8MiB", "--hbm=4MiB", "--hbm-gpus=gpu-BBBBBBBB"];
+    let daemon = fake.set("gpus", 2).serve(&place, &flags);
+    let gpus = place.status().unwrap()["gpus"].as_object().unwrap().clone();
+    assert!(gpus.keys().eq(["GPU-bbbbbbbb-bbbb-bbbb-bbbb-bbbbbbbbbbbb"]));
+    let engines = [0, 1].map(|ordinal| {
+        let device = Device::open(&fake.driver(), ordinal).unwrap();
+        let engine = engine(&place, &Paths::check(&device, Method::Dma).unwrap(), 2);
+        let keys = engine.keys(1, 2);
+        assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(2), Ok(2)));
+        assert_eq!(hbm(&place)[0], 2 * ordinal as u64);
+        engine
+    });
+    drop(daemon);
+    eventually(|| fake.calls("release").len() == 1);
+    drop(engines);
+}
+
+#[test]
+fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
+    for fault in ["fail-import", "corrupt-import", "fail-allow", "fail-copy_within"] {
+        let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+        let _daemon = fake.serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
+        let paths = fake.paths(Method::Plain);
+        fake.set(fault, 1);
+        let engine = engine(&place, &paths, 2);
+        let keys = engine.keys(1, 2);
+        assert_eq!([engine.store(&keys), engine.load(&keys)], [Ok(2), Ok(2)]);
+        assert_eq!((hbm(&place), engine.load(&keys)), ([0; 4], Ok(2)));
+        assert!(engine.worker.take_warnings()[0].contains("HBM tier"), "{fault}");
+    }
+}
+
+#[test]
+fn an_hbm_pool_that_cannot_be_had_is_refused_with_the_cause() {
+    for vendor in VENDORS {
+        let (fake, place) = (FakeGpu::new(vendor), Place::new());
+        let refused = |flags: &[&str], causes: &[&str]| {
+            let message = refusal(fake.command(&place, &["serve", "--dram=1MiB"]).args(flags));
+            assert!(causes.iter().all(|cause| message.contains(cause)), "{message}");
+            assert!(!place.socket().exists());
+        };
+        refused(&["--hbm=20GiB"], &["20 GiB", "4 GiB free of 4 GiB", "GPU-aaaaaaaa"]);
+        refused(&["--hbm=1MiB"], &["the least", "2 MiB"]);
+        refused(&["--hbm=2MiB", "--hbm-gpus=0"], &["no GPU \"0\"", "GPU-aaaaaaaa"]);
+        refused(&["--hbm-gpus=GPU-aaaa"], &["--hbm <SIZE>"]);
+        refused(&["--numa-nodes=999"], &["no NUMA node 999"]);
+        fake.set("fail-export", 1);
+        refused(&["--hbm=2MiB"], &["MemExportToShareableHandle failed"]);
+        fake.set("gpus", 0);
+        refused(&["--hbm=2MiB"], &["finds no GPU"]);
+        std::fs::remove_file(&fake.library).unwrap();
+        refused(&["--hbm=2MiB"], &["no GPU driver was found"]);
+    }
+}

@@ -1,0 +1,109 @@
+//! What a GPU needs of one session's pool: pinned DRAM, and its part of the HBM tier.
+//!
+//! Registering memory from a background thread can hang an engine's graph capture. So it happens
+//! only when the worker's owner asks, or once the first job has shown that the capture is over.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use kvcache_core::ByteSize;
+use kvcache_proto::v1;
+use kvcache_transfer::Memory;
+use kvcache_transfer::gpu::{GpuError, HbmSegment, PIN_REMEDY, Paths};
+use parking_lot::{Condvar, Mutex};
+
+use crate::session::CALL_TIMEOUT;
+
+const WARNINGS_MAX: usize = 64;
+
+/// A worker's GPU, through all its sessions.
+#[derive(Debug)]
+pub(crate) struct Gpu {
+    pub paths: Paths,
+    pub serving: AtomicBool,
+    pub warnings: Mutex<Vec<String>>,
+}
+
+impl Gpu {
+    pub fn new(paths: Paths) -> Self {
+        let warnings = Mutex::new(paths.faults().to_vec());
+        Self { paths, serving: AtomicBool::new(false), warnings }
+    }
+
+    pub fn uuid(&self) -> &str {
+        &self.paths.device().info().uuid
+    }
+
+    pub fn warn(&self, message: String) {
+        let mut warnings = self.warnings.lock();
+        if warnings.len() < WARNINGS_MAX {
+            warnings.push(message);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct GpuPool {
+    pub gpu: Arc<Gpu>,
+    refused: AtomicBool,
+    offered: Vec<v1::HbmSegment>,
+    files: Mutex<Vec<OwnedFd>>,
+    arrived: Condvar,
+    hbm: OnceLock<Vec<Arc<Memory>>>,
+}
+
+impl GpuPool {
+    pub fn new(gpu: Arc<Gpu>, offered: Vec<v1::HbmSegment>) -> Self {
+        let (refused, files, arrived, hbm) = Default::default();
+        Self { gpu, refused, offered, files, arrived, hbm }
+    }
+
+    /// Call before any copy touches `segment`. One that the driver refuses is used as it is.
+    pub fn pin(&self, segment: &Memory) {
+        if self.gpu.paths.may_pin()
+            && let Err(error) = segment.pin(self.gpu.paths.device())
+            && !self.refused.swap(true, Ordering::Relaxed)
+        {
+            self.gpu.warn(format!(
+                "{} of the pool could not be pinned ({error}). Such parts are still used, at a \
+                 fraction of the speed: lower --dram, or {PIN_REMEDY}",
+                ByteSize(segment.size() as u64),
+            ));
+        }
+    }
+
+    pub fn add_hbm(&self, file: OwnedFd) {
+        let mut files = self.files.lock();
+        if files.len() < self.offered.len() {
+            files.push(file);
+        }
+        self.arrived.notify_all();
+    }
+
+    /// Empty if this GPU has no tier, or cannot use it.
+    pub fn hbm(&self) -> &[Arc<Memory>] {
+        self.hbm.get_or_init(|| {
+            self.import().unwrap_or_else(|error| {
+                self.gpu.warn(format!("the HBM tier is off for this worker: {error}"));
+                Vec::new()
+            })
+        })
+    }
+
+    fn import(&self) -> Result<Vec<Arc<Memory>>, GpuError> {
+        let (mut files, wanted) = (self.files.lock(), self.offered.len());
+        self.arrived.wait_while_for(&mut files, |files| files.len() < wanted, CALL_TIMEOUT);
+        // An open descriptor would hold the memory after the mapping has gone.
+        let arrived = std::mem::take(&mut *files);
+        drop(files);
+        if arrived.len() < wanted {
+            return Err(GpuError::Unusable("the daemon did not send its segments".into()));
+        }
+        let import = |(file, segment): (&OwnedFd, &v1::HbmSegment)| {
+            let (device, len) = (self.gpu.paths.device(), segment.bytes as usize);
+            HbmSegment::import(device, file.as_fd(), len, segment.stamp).map(Arc::new)
+        };
+        arrived.iter().zip(&self.offered).map(import).collect()
+    }
+}

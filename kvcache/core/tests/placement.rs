@@ -1,0 +1,118 @@
+//! Where shards go: near their GPU in DRAM, and into its HBM tier once loaded.
+#![cfg(test)]
+
+mod common;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use common::{keys, namespace};
+use kvcache_core::{Cache, Extent, FIRST_HBM_SEGMENT, Grant, Key, Namespace};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const CLIENT: u64 = 1;
+const LINE: u32 = 64;
+
+#[test]
+fn each_shard_goes_to_its_gpus_node_while_that_has_room() {
+    let mut cache = Cache::default();
+    cache.add_client(CLIENT);
+    cache.add_segment_on(6 * LINE, Some(0));
+    cache.add_segment_on(2 * LINE, Some(1));
+    let model = Namespace { shard_nodes: vec![Some(1), Some(0)], ..namespace(1, &[LINE, LINE]) };
+    let mut segments = |shard| {
+        let chain = keys(&model, 0..3);
+        let grant = cache.begin_store(CLIENT, &model, shard, &model.digest, &chain, Duration::ZERO);
+        lines(None, &grant.unwrap().extents).iter().map(|line| line.1).collect::<Vec<_>>()
+    };
+    assert_eq!([segments(0), segments(1)], [[1, 1, 0], [0, 0, 0]]);
+}
+
+/// The GPU if it is in HBM, the segment and the offset.
+type Line = (Option<usize>, u32, u32);
+
+fn lines(gpu: Option<usize>, extents: &[Extent]) -> Vec<Line> {
+    let of = |&Extent { segment, offset, len }: &Extent| {
+        let gpu = gpu.filter(|_| segment >= FIRST_HBM_SEGMENT);
+        (offset..offset + len).step_by(LINE as usize).map(move |at| (gpu, segment, at))
+    };
+    extents.iter().flat_map(of).collect()
+}
+
+struct Load {
+    grant: Grant,
+    gpu: usize,
+    shard: usize,
+    keys: Vec<Key>,
+}
+
+/// The cache, and what each line of its memory holds.
+#[derive(Default)]
+struct World {
+    cache: Cache,
+    memory: HashMap<Line, (Key, usize)>,
+}
+
+impl World {
+    fn store(&mut self, model: &Namespace, keys: &[Key]) {
+        for shard in 0..2 {
+            let grant =
+                self.cache.begin_store(CLIENT, model, shard, &model.digest, keys, Duration::ZERO);
+            let Grant { lease, skipped, extents, .. } = grant.unwrap();
+            let written = keys[skipped..].iter().map(|&key| (key, shard));
+            self.memory.extend(lines(None, &extents).into_iter().zip(written));
+            lease.inspect(|&lease| self.cache.finish(CLIENT, lease, true).unwrap());
+        }
+    }
+
+    /// Reads as late as its lease allows.
+    fn end(&mut self, Load { grant, gpu, shard, keys }: Load, copied: bool) {
+        let sources = lines(Some(gpu), &grant.extents);
+        assert_eq!(sources.len(), grant.blocks);
+        assert!(sources.iter().zip(&keys).all(|(line, &key)| self.memory[line] == (key, shard)));
+        for (line, &at) in
+            lines(Some(gpu), &grant.promoted_extents).into_iter().zip(&grant.promoted)
+        {
+            self.memory.insert(line, (if copied { keys[at as usize] } else { [0; 32] }, shard));
+        }
+        grant.lease.inspect(|&lease| self.cache.finish(CLIENT, lease, copied).unwrap());
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_load_reads_its_own_bytes_from_whichever_tier(
+        steps in prop::collection::vec((0..4u8, 0..5u32, 1..7u32, 0..4usize, 0..8usize), 1..200)
+    ) {
+        let (mut world, model) = (World::default(), namespace(1, &[LINE, LINE]));
+        world.cache.add_client(CLIENT);
+        world.cache.add_segment(28 * LINE);
+        for _ in 0..2 {
+            world.cache.add_gpu(&[3 * LINE, 4 * LINE]);
+        }
+        let mut loads: Vec<Load> = Vec::new();
+        for (kind, prompt, len, rank, choice) in steps {
+            let chain = keys(&model, 10 * prompt..10 * prompt + len);
+            if kind == 0 {
+                world.store(&model, &chain);
+            } else if kind == 1 && !loads.is_empty() {
+                world.end(loads.swap_remove(choice % loads.len()), choice > 0);
+            } else if loads.len() < 3 {
+                let (gpu, shard, keys) = (rank / 2, rank % 2, chain[choice % chain.len() / 2..].to_vec());
+                let grant = world.cache.begin_load_on(Some(gpu), CLIENT, &model, shard, &keys);
+                loads.push(Load { grant: grant.unwrap(), gpu, shard, keys });
+            }
+        }
+        loads.into_iter().for_each(|load| world.end(load, true));
+        // Evicting every block from DRAM leaves no copy of one behind.
+        world.store(&model, &keys(&model, 100..114));
+        prop_assert!(world.cache.usage().gpus.iter().all(|gpu| gpu.used_bytes == 0));
+    }
+}

@@ -1,0 +1,69 @@
+//! Queues copies on a GPU's copy engines, which take no compute from the model.
+
+use super::abi::{CopyAttributes, SOURCE_IN_STREAM_ORDER};
+use super::stream::Stream;
+use super::{Driver, GpuError};
+use crate::plan::Piece;
+
+/// ROCm faults on a larger batch. It also lets a long copy start before it is all queued.
+pub const BATCH_PIECES_MAX: usize = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// From the host to the GPU.
+    In,
+    Out,
+    Within,
+}
+
+impl Route {
+    pub const ALL: [Self; 3] = [Self::In, Self::Out, Self::Within];
+}
+
+pub fn can_batch(driver: &Driver) -> bool {
+    driver.calls.batch.function.is_some() && !driver.is_hip_before((7, 1))
+}
+
+/// # Safety
+/// The GPU must be bound, and both ranges valid for `route` until the stream has drained.
+pub unsafe fn queue_one(stream: &Stream, route: Route, piece: Piece) -> Result<(), GpuError> {
+    let (driver, Piece { source, target, len }) = (stream.device.driver(), piece);
+    // SAFETY: the caller vouches for the ranges.
+    unsafe {
+        match route {
+            Route::In => call!(driver, copy_in(target, source, len, stream.handle)),
+            Route::Out => call!(driver, copy_out(target, source, len, stream.handle)),
+            Route::Within => call!(driver, copy_within(target, source, len, stream.handle)),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`queue_one`].
+pub unsafe fn queue_batch(stream: &Stream, pieces: &[Piece]) -> Result<(), GpuError> {
+    let driver = stream.device.driver();
+    let column = |field: fn(&Piece) -> usize| pieces.iter().map(field).collect::<Vec<_>>();
+    let (mut targets, mut sources) = (column(|piece| piece.target), column(|piece| piece.source));
+    let mut lens = column(|piece| piece.len);
+    let mut order = CopyAttributes { source_order: SOURCE_IN_STREAM_ORDER, ..Default::default() };
+    // Older HIP refuses attributes, and always keeps the stream's order.
+    let attributes = usize::from(!driver.is_hip_before((7, 13)));
+    let (mut first, mut failed) = (0, 0);
+    // SAFETY: the caller vouches for the ranges. The driver reads the arrays during the call.
+    unsafe {
+        call!(
+            driver,
+            batch(
+                targets.as_mut_ptr(),
+                sources.as_mut_ptr(),
+                lens.as_mut_ptr(),
+                pieces.len(),
+                &mut order,
+                &mut first,
+                attributes,
+                &mut failed,
+                stream.handle,
+            )
+        )
+    }
+}
