@@ -42,9 +42,9 @@ def simulate(model, socket):
 
     started = []
 
-    def start(*, model=model, engine_args=None, transfer=None, **options):
+    def start(*, model=model, engine_args=None, transfer=None, kind=Simulation, **options):
         config = make_config(model, socket, transfer=transfer, **(engine_args or {}))
-        started.append(Simulation(config, **options))
+        started.append(kind(config, **options))
         return started[-1]
 
     yield start

@@ -59,6 +59,9 @@ class LateWorker:
     def __init__(self, worker, steps):
         self._worker, self._steps, self._waiting = worker, steps, collections.deque()
 
+    def __getattr__(self, name):
+        return getattr(self._worker, name)
+
     def load(self, *job):
         self._waiting.append([self._steps, self._worker.load, job])
 
@@ -126,8 +129,15 @@ class Simulation:
             mock.patch.object(vllm_facts, "rank", return_value=rank),
             mock.patch.object(_native, "Worker", native),
         ):
-            connector.register_kv_caches(dict(zip(LAYERS, self.tensors[rank], strict=True)))
+            tensors = map(self._registered, self.tensors[rank])
+            connector.register_kv_caches(dict(zip(LAYERS, tensors, strict=True)))
         return connector
+
+    def _registered(self, tensor):
+        return tensor
+
+    def _write(self, pages, slots, values):
+        self.tensors[:, :, pages, slots] = values
 
     def attached(self):
         for worker in self._natives:
@@ -217,7 +227,7 @@ class Simulation:
         pages, slots = table[positions // BLOCK], positions % BLOCK
         found = self.tensors[:, :, pages[:start], slots[:start]]
         assert torch.equal(found, expected[..., :start]), "the model read wrong KV"
-        self.tensors[:, :, pages[start:], slots[start:]] = expected[..., start:]
+        self._write(pages[start:], slots[start:], expected[..., start:])
         self.computed[request_id] += count
         if request.is_prefill_chunk:
             return []

@@ -6,7 +6,12 @@ class DaemonError(Exception): ...
 
 class Namespace:
     def __init__(
-        self, digest: bytes, model: str, block_tokens: int, shard_bytes: Sequence[int]
+        self,
+        digest: bytes,
+        model: str,
+        block_tokens: int,
+        shard_bytes: Sequence[int],
+        shard_nodes: Sequence[int | None] = (),
     ) -> None: ...
 
 class KeyChain:
@@ -34,15 +39,45 @@ class Layout:
     def page_bytes(self) -> int: ...
     @property
     def run_bytes(self) -> list[int]: ...
+    @property
+    def gpu_name(self) -> str | None: ...
+    @property
+    def numa_node(self) -> int | None: ...
+
+class Fence: ...
 
 class Worker:
     def __init__(
-        self, socket: Path, name: str, layout: Layout, shard: int, threads: int | None = None
+        self,
+        socket: Path,
+        name: str,
+        layout: Layout,
+        shard: int,
+        threads: int | None = None,
+        gpu_copies: str = "auto",
     ) -> None: ...
+    @property
+    def gpu_paths(self) -> str | None: ...
+    def prepare_gpu(self, timeout: float) -> None: ...
+    def fence(self) -> Fence | None: ...
+    def take_warnings(self) -> list[str]: ...
     def check_attached(self, timeout: float) -> None: ...
-    def load(self, id: int, namespace: Namespace, keys: bytes, pages: Sequence[int]) -> None: ...
+    def load(
+        self,
+        id: int,
+        namespace: Namespace,
+        keys: bytes,
+        pages: Sequence[int],
+        after: Fence | None = None,
+    ) -> None: ...
     def store(
-        self, id: int, namespace: Namespace, parent: bytes, keys: bytes, pages: Sequence[int]
+        self,
+        id: int,
+        namespace: Namespace,
+        parent: bytes,
+        keys: bytes,
+        pages: Sequence[int],
+        after: Fence | None = None,
     ) -> None: ...
     def take_outcomes(self, timeout: float) -> list[tuple[int, int, str | None]]: ...
 

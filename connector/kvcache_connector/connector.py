@@ -47,6 +47,10 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        return vllm_facts.preferred_layout(vllm_config)
+
     def shutdown(self) -> None:
         # Copies in progress keep their tensors and their pool until they end.
         self._scheduler = self._worker = None

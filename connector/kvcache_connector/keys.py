@@ -12,7 +12,7 @@ from vllm.v1.request import Request
 from kvcache_connector import _native, vllm_facts
 from kvcache_connector.adapters import Adapters
 from kvcache_connector.errors import NotCacheable
-from kvcache_connector.messages import Namespace
+from kvcache_connector.jobs import Namespace
 
 Extra = tuple[int, str, bytes]
 """A block, a tag, and what besides tokens changes that block's KV."""

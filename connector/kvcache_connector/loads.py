@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from kvcache_connector.messages import Load
+from kvcache_connector.jobs import Load
 from kvcache_connector.tracked import Tracked
 
 _FOLLOW_S = 5.0

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -10,14 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-
-class Namespace(NamedTuple):
-    """The arguments of `_native.Namespace`, which cannot be pickled."""
-
-    digest: bytes
-    model: str
-    block_tokens: int
-    shard_bytes: tuple[int, ...]
+from kvcache_connector.jobs import Load, Namespace, Store
 
 
 @dataclass
@@ -27,19 +20,7 @@ class RankInfo(KVConnectorHandshakeMetadata):
     refusal: str | None = None
     page_bytes: int = 0
     facts: dict[str, Any] = field(default_factory=dict)
-
-
-class Load(NamedTuple):
-    request_id: str
-    keys: bytes
-    pages: list[int]
-
-
-class Store(NamedTuple):
-    id: int
-    parent: bytes
-    keys: bytes
-    pages: list[int]
+    numa_node: int | None = None
 
 
 @dataclass

@@ -11,7 +11,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from kvcache_connector import vllm_facts
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
-from kvcache_connector.messages import Namespace, RankInfo
+from kvcache_connector.jobs import Namespace
+from kvcache_connector.messages import RankInfo
 
 _LABEL_CHARACTERS = 200
 
@@ -31,7 +32,8 @@ def build(
     }
     label = str(config.model_config.served_model_name)[-_LABEL_CHARACTERS:]
     label = label.encode(errors="replace").decode()
-    return Namespace(digest(facts), label, block_tokens, tuple(r.page_bytes for r in ranks))
+    sizes, nodes = tuple(r.page_bytes for r in ranks), tuple(r.numa_node for r in ranks)
+    return Namespace(digest(facts), label, block_tokens, sizes, nodes)
 
 
 def digest(facts: Any) -> bytes:

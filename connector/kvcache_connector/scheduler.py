@@ -9,11 +9,12 @@ from vllm.v1.request import Request
 
 from kvcache_connector import _native, vllm_facts
 from kvcache_connector.errors import NotCacheable
+from kvcache_connector.jobs import Namespace, Store
 from kvcache_connector.keys import Keys
 from kvcache_connector.loads import Loads
 from kvcache_connector.log import logger, warn_once
 from kvcache_connector.lookups import Lookups
-from kvcache_connector.messages import Namespace, StepJobs, Store
+from kvcache_connector.messages import StepJobs
 from kvcache_connector.pins import Pins
 from kvcache_connector.prefills import Prefills
 from kvcache_connector.settings import Settings

@@ -20,6 +20,7 @@ class Settings:
     copy_threads: int | None
     weights_id: str | None
     hold_followers: bool = False
+    gpu_copies: str = "auto"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -36,6 +37,7 @@ class Settings:
             copy_threads=_number(given, "copy_threads", most=256),
             weights_id=_text(given, "weights_id"),
             hold_followers=_switch(given, "hold_followers", default=cls.hold_followers),
+            gpu_copies=_choice(given, "gpu_copies", ("auto", "dma", "kernel", "plain")),
         )
 
     def __str__(self) -> str:
@@ -52,6 +54,14 @@ def _text(given: Mapping[str, Any], name: str) -> str | None:
     if not isinstance(value, str | os.PathLike) or not value:
         raise ValueError(f"{_WHERE}: {name} must be a string that is not empty, not {value!r}")
     return str(value)
+
+
+def _choice(given: Mapping[str, Any], name: str, known: tuple[str, ...]) -> str:
+    """The first of `known` is the default."""
+    value = given.get(name)
+    if (text := known[0] if value is None else str(value).lower()) not in known:
+        raise ValueError(f"{_WHERE}: {name} must be one of {', '.join(known)}, not {value!r}")
+    return text
 
 
 def _switch(given: Mapping[str, Any], name: str, default: bool) -> bool:

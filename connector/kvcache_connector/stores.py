@@ -4,7 +4,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from kvcache_connector.messages import Store, StoreReport
+from kvcache_connector.jobs import Store
+from kvcache_connector.messages import StoreReport
 from kvcache_connector.pins import Pins
 from kvcache_connector.tracked import Tracked
 

@@ -74,6 +74,11 @@ def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
             raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
 
 
+def preferred_layout(config: VllmConfig) -> str | None:
+    """With blocks outermost a page of all layers is one DMA. A backend may decline."""
+    return "BLNHC" if config.device_config.device_type == "cuda" else None
+
+
 def block_tokens(kv_cache: KVCacheConfig) -> int:
     return int(kv_cache.kv_cache_groups[0].kv_cache_spec.block_size)
 

@@ -1,0 +1,74 @@
+"""One rank's copies: it hands jobs to native threads, and collects them. It needs no vLLM."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kvcache_connector import _native
+from kvcache_connector.errors import NotCacheable
+from kvcache_connector.jobs import Load, Namespace, Store
+from kvcache_connector.log import logger, warn_once
+from kvcache_connector.settings import Settings
+
+_FIRST_ATTACH_S = 1.0
+
+
+class Copies:
+    def __init__(
+        self, settings: Settings, name: str, rank: int, tensors: Sequence[Any], pages: int
+    ) -> None:
+        try:
+            self.layout = _native.Layout(tensors, pages)
+        except (ValueError, RuntimeError) as error:
+            raise NotCacheable(str(error)) from error
+        try:
+            self._worker = _native.Worker(
+                settings.socket, name, self.layout, rank, settings.copy_threads, settings.gpu_copies
+            )
+        except RuntimeError as error:
+            raise NotCacheable(f"even the plainest GPU copy does not work: {error}") from error
+        if (paths := self._worker.gpu_paths) is not None:
+            logger.info("kvcache: rank %d copies on %s", rank, paths)
+            # Now, since vLLM captures its graphs next, and pinning must not overlap that.
+            self._worker.prepare_gpu(_FIRST_ATTACH_S)
+            self._log_warnings()
+        self._ids = itertools.count()
+        self._running: dict[int, Load | Store] = {}
+        self._refused: list[tuple[int, int, str | None]] = []
+
+    def wait_for_daemon(self, timeout: float) -> None:
+        self._worker.check_attached(timeout)
+
+    def any_running(self) -> bool:
+        return bool(self._running)
+
+    def start(self, namespace: Namespace, jobs: Sequence[Load | Store]) -> None:
+        """On a GPU the jobs wait for all that is queued on torch's current stream."""
+        numbered = {next(self._ids): job for job in jobs}
+        self._running |= numbered
+        try:
+            fence = self._worker.fence()
+        except RuntimeError as error:
+            self._refused += [(number, 0, str(error)) for number in numbered]
+            return
+        space = _native.Namespace(*namespace)
+        for number, job in numbered.items():
+            if isinstance(job, Load):
+                self._worker.load(number, space, job.keys, job.pages, fence)
+            else:
+                self._worker.store(number, space, job.parent, job.keys, job.pages, fence)
+
+    def take_ended(self, patience: float) -> Iterator[tuple[Load | Store, int]]:
+        """Each job that has ended, with how many of its leading blocks are in place."""
+        refused, self._refused = self._refused, []
+        if outcomes := refused or self._worker.take_outcomes(patience):
+            self._log_warnings()
+        for number, blocks, error in outcomes:
+            job = self._running.pop(number)
+            if error is not None:
+                warn_once(f"a {type(job).__name__.lower()} failed: {error}")
+            yield job, blocks
+
+    def _log_warnings(self) -> None:
+        for warning in self._worker.take_warnings():
+            warn_once(warning)
