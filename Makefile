@@ -1,9 +1,11 @@
 # `make demo` and `make test` set up all that they need. README.md lists the prerequisites.
 
 BIN := .venv/bin
+RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
 
-.PHONY: setup demo test lint test-rust test-python bench blowup blowup-full format
+.PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
+.PHONY: bench blowup blowup-full format
 
 setup:
 	@sh scripts/setup.sh
@@ -11,7 +13,7 @@ setup:
 demo: setup
 	@$(BIN)/python -m benches.demo
 
-test: lint test-rust test-python
+test: lint test-rust test-vendor test-python
 
 lint: setup
 	cargo fmt --all --check
@@ -23,8 +25,27 @@ lint: setup
 test-rust:
 	cargo test --locked --workspace --exclude kvcache-native
 
+test-vendor: setup
+	sh scripts/test-vendor.sh
+
 test-python: setup
 	$(BIN)/pytest
+
+# After a change to kernels.cu.
+ptx: setup
+	WRITE_PTX=1 REQUIRE_VENDOR=1 sh scripts/test-vendor.sh
+
+# All that gpu-test needs beside this checkout and torch.
+gpu-bundle:
+	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --locked --release -p kvcache -p kvcache-native
+	rm -rf dist/gpu && mkdir -p dist/gpu/kvcache_connector
+	cp connector/kvcache_connector/*.py dist/gpu/kvcache_connector/
+	install -s $(RELEASE)/lib_native.so dist/gpu/kvcache_connector/_native.abi3.so
+	install -s $(RELEASE)/kvcache dist/gpu/
+
+# docs/gpu.md. It builds the bundle if there is none.
+gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
+	@sh scripts/gpu-test.sh
 
 # Every figure in docs/benchmarks.md. Takes about half an hour, and needs the host to itself.
 bench: setup

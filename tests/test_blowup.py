@@ -125,6 +125,7 @@ def test_a_replay_shares_the_prefixes_that_the_trace_does(server, blowup, tmp_pa
         ("--tokens=100k", "'100k' is not a whole number"),
         ("--overflow=2,nan", "'nan' is not a number"),
         ("--dram=64", "unit"),
+        ("--url=http://a --hbm=1G", "--hbm has no effect"),
         ("--url=localhost:8000", "is not http://HOST:PORT"),
         ("--url=http://a --url=http://b", "an arm of its own"),
         ("--url=http://a --tp=2", "--tp has no effect"),

@@ -11,8 +11,8 @@ from vllm.v1.kv_cache_interface import MLAAttentionSpec, SlidingWindowSpec
 
 from benches import small_models
 from kvcache_connector.fingerprint import Checkpoint
+from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
-from kvcache_connector.messages import Namespace
 from tests.conftest import SHAPE
 from tests.simulation import BLOCK, Simulation, make_config, make_request
 from tests.support import fresh_prompt

@@ -8,7 +8,7 @@ from benches.blowup.options import Options
 from benches.blowup.prompts import REUSED
 from benches.blowup.records import Batch, Section
 from benches.blowup.rounds import Round, Turn
-from benches.blowup.target import ENGINE, HOLD, KVCACHE, LMCACHE
+from benches.blowup.target import ENGINE, HBM, HOLD, KVCACHE, LMCACHE
 
 SETTINGS = ()
 
@@ -78,6 +78,7 @@ def findings(section: Section) -> Findings:
                 f"{_WARM}: {arm} / engine", ttfts(arm, _WARM), ttfts(ENGINE, _WARM), **target
             )
     found.ratio(f"{_DRAM}: kvcache / lmcache", reloaded, ttfts(LMCACHE, _DRAM), at_most=1)
+    found.ratio(f"{_DRAM}: {HBM} / kvcache", ttfts(HBM, _DRAM), reloaded)
 
     single = ttfts(KVCACHE, _SINGLE)
     floor = {name: single[name] + warm[name] for name in single if name in warm}

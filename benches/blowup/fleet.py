@@ -19,7 +19,7 @@ from benches.backend import Backend
 from benches.blowup import probe
 from benches.blowup.models import Model
 from benches.blowup.server import Server
-from benches.blowup.target import ENGINE, HOLD, KVCACHE, LMCACHE, Target
+from benches.blowup.target import ENGINE, HBM, HOLD, KVCACHE, LMCACHE, Target
 from benches.daemon import Daemon, connector_config
 from benches.engine import Engine
 from benches.errors import BenchError
@@ -67,6 +67,7 @@ class Setup:
     gpu_mem: float | None
     dram_gpu_mem: float | None
     dram_gib: float
+    hbm_bytes: int | None
     vllm_args: tuple[str, ...]
 
     def fits_together(self, names: Sequence[str]) -> bool:
@@ -164,8 +165,10 @@ def _start_arm(
 def _backend(setup: Setup, name: str, socket: Path, logs: Path) -> Iterator[Backend]:
     if name == ENGINE:
         yield Backend()
-    elif name in (KVCACHE, HOLD):
-        with Daemon(socket, f"{round(setup.dram_gib * 1024)}MiB", logs / "kvcache.log") as daemon:
+    elif name in (KVCACHE, HOLD, HBM):
+        dram = f"{round(setup.dram_gib * 1024)}MiB"
+        args = [f"--hbm={setup.hbm_bytes}B"] if name == HBM else []
+        with Daemon(socket, dram, logs / "kvcache.log", args=args) as daemon:
             yield Backend(daemon, connector_config(socket, hold_followers=name == HOLD))
     elif name == LMCACHE:
         with peers.lmcache(logs, setup.dram_gib, bursts=True) as backend:

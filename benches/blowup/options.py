@@ -30,7 +30,7 @@ SPARE_TOKENS = 2048
 
 _ENGINE_OPTIONS = (
     *("arms", "tp", "gpu_mem", "dram_gpu_mem", "pool_prompts", "dram", "past_dram"),
-    *("attention_backend", "vllm_args"),
+    *("hbm", "attention_backend", "vllm_args"),
 )
 _DEFAULT_EXPERIMENTS = ["published", "controlled", "interference", "overflow"]
 _DEFAULTS: dict[str, Any] = {
@@ -65,6 +65,7 @@ class Options:
     dram_gpu_mem: float | None
     pool_prompts: int | None
     dram: int | None
+    hbm: int | None
     attention_backend: str | None
     vllm_args: list[str]
     out: Path
@@ -142,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--dram-gpu-mem", type=_share, help="the same for arms with a DRAM tier, if it differs")
     add("--pool-prompts", type=_count, help="CPU pool, in long prompts (default: 4; 2 in overflow)")
     add("--dram", type=_size, metavar="SIZE", help="each DRAM tier (default: room for the run)")
+    add("--hbm", type=_size, metavar="SIZE", help="adds kvcache-hbm, with this HBM tier a GPU")
     add("--attention-backend", help="for every arm (default: CPU_ATTN, FLASH_ATTN or ROCM_ATTN)")
     add("--vllm-args", type=shlex.split, default=[], help="as in --vllm-args='--a --b 1'")
 

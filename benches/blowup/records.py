@@ -60,6 +60,8 @@ class Batch(Struct, omit_defaults=True):
     """By the engine's own counters."""
     loaded_bytes: int | None = None
     """By the kvcache daemon's counter."""
+    hbm_tier_bytes: int | None = None
+    """The part of that from the daemon's HBM tier."""
     extra: dict[str, float] = field(default_factory=dict)
     gaps_ms: list[float] = field(default_factory=list)
     """In interference: the running requests' time for each token, from the admissions on."""

@@ -20,7 +20,7 @@ from benches.blowup.prompts import Prompts
 from benches.blowup.records import Section
 from benches.blowup.results import Results
 from benches.blowup.rounds import Round
-from benches.blowup.target import LMCACHE, OFFLOADER, STARTABLE_ARMS
+from benches.blowup.target import HBM, LMCACHE, OFFLOADER, STARTABLE_ARMS
 from benches.errors import BenchError
 
 _GPU_MEM = 0.85
@@ -61,7 +61,12 @@ def _choose_arms(options: Options) -> None:
         raise BenchError("this vLLM runs on the CPU: size its pool with --pool-prompts")
     if not on_cpu and (options.pool_prompts or not options.dram):
         raise BenchError("on a GPU, size vLLM's pool with --gpu-mem, and give --dram")
-    options.arms = options.arms or [a for a in STARTABLE_ARMS if a != OFFLOADER or not on_cpu]
+    if (options.hbm and on_cpu) or (HBM in options.arms and not options.hbm):
+        raise BenchError(f"the {HBM} arm needs a GPU, and --hbm")
+    absent = (HBM, OFFLOADER) if on_cpu else (HBM,)
+    options.arms = options.arms or [arm for arm in STARTABLE_ARMS if arm not in absent]
+    if options.hbm and HBM not in options.arms:
+        options.arms = [*options.arms, HBM]
 
 
 def run(options: Options, arguments: Sequence[str], results: Results) -> None:
@@ -127,6 +132,7 @@ def setup_for(options: Options, model: models.Model, experiment: str) -> Setup:
         gpu_mem=gpu_mem,
         dram_gpu_mem=options.dram_gpu_mem or gpu_mem,
         dram_gib=math.ceil(dram / 2**26) / 16,
+        hbm_bytes=options.hbm,
         vllm_args=tuple(options.vllm_args),
     )
 

@@ -21,11 +21,12 @@ Drive = Callable[[Client], Awaitable[None]]
 ENGINE = "engine"
 KVCACHE = "kvcache"
 HOLD = "kvcache-hold"
+HBM = "kvcache-hbm"
 LMCACHE = "lmcache"
 OFFLOADER = "offloader"
 UNNAMED = "server"
 """The arm of a `--url` that names none."""
-STARTABLE_ARMS = (ENGINE, KVCACHE, HOLD, LMCACHE, OFFLOADER)
+STARTABLE_ARMS = (ENGINE, KVCACHE, HOLD, LMCACHE, OFFLOADER, HBM)
 
 _decode_probe_line = msgspec.json.Decoder(tuple[str, Tokens]).decode
 
@@ -46,8 +47,9 @@ class Target:
         self._attribute(batch)
         try:
             batch.tokens = _since(tokens, self.server.token_counts())
-            if loaded is not None:
-                batch.loaded_bytes = (self._loaded_bytes() or 0) - loaded
+            if loaded:
+                moved = {tier: now - loaded[tier] for tier, now in self._loaded_bytes().items()}
+                batch.loaded_bytes, batch.hbm_tier_bytes = sum(moved.values()), moved.get("hbm")
         except (BenchError, ProcessError):
             # A server that has died stops the run at the next batch. Its failures count first.
             if not batch.failed:
@@ -79,8 +81,9 @@ class Target:
         for request in batch.requests:
             request.tokens = found.get(request.id)
 
-    def _loaded_bytes(self) -> int | None:
-        return None if self.daemon is None else int(self.daemon.status()["loaded_bytes"])
+    def _loaded_bytes(self) -> dict[str, int]:
+        tiers = {} if self.daemon is None else self.daemon.status()["tiers"]
+        return {name: tier["loaded_bytes"] for name, tier in tiers.items()}
 
 
 def _since(before: Tokens | None, now: Tokens | None) -> Tokens | None:

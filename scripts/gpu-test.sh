@@ -1,0 +1,33 @@
+#!/bin/sh
+# Runs all that needs a GPU, from the bundle in dist/gpu. It needs torch, and no network or vLLM.
+# Every part runs even if one fails. Results go to $OUT.
+set -u
+cd "$(dirname "$0")/.."
+
+BUNDLE=$PWD/dist/gpu
+OUT=${OUT:-$PWD/results/gpu}
+case $OUT in /*) ;; *) OUT=$PWD/$OUT ;; esac
+if [ ! -x "$BUNDLE/kvcache" ]; then
+    echo "gpu-test: $BUNDLE is missing: run 'make gpu-bundle' on a host with Rust" >&2
+    exit 1
+fi
+mkdir -p "$OUT"
+export PYTHONPATH="$BUNDLE:$PWD"
+failed=""
+
+part() {
+    name=$1
+    shift
+    "$@" > "$OUT/$name.txt" || failed="$failed $name"
+    cat "$OUT/$name.txt"
+}
+
+part doctor "$BUNDLE/kvcache" doctor --gpu
+part worker "${PYTHON:-python3}" -m benches.gpu_worker
+part bandwidth "$BUNDLE/kvcache" bench bandwidth --gpu --working-set 256MiB --samples 10 \
+    --plot "$OUT/bandwidth.svg"
+
+if [ -n "$failed" ]; then
+    echo "gpu-test: failed:$failed" >&2
+    exit 1
+fi

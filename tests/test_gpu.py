@@ -1,0 +1,113 @@
+"""The connector with its KV on a fake GPU, under vLLM's real AsyncScheduler."""
+
+import functools
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benches import gpu_worker
+from benches.daemon import Daemon
+from kvcache_connector import KVCacheConnector
+from kvcache_connector.copies import Copies
+from kvcache_connector.jobs import Load, Namespace, Store
+from kvcache_connector.settings import Settings
+from tests.fake_gpu import FakeGpu, GpuSimulation
+from tests.simulation import BLOCK, PAGE_BYTES
+from tests.support import eventually, fresh_prompt
+
+
+@pytest.fixture(scope="session")
+def runtime(tmp_path_factory):
+    return FakeGpu(tmp_path_factory.mktemp("fake-gpu"))
+
+
+@pytest.fixture
+def gpu(runtime, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: runtime.stream)
+    monkeypatch.setenv("KVCACHE_GPU_DRIVER", str(runtime.library))
+    yield runtime
+    for file in [*runtime.folder.glob("fail-*"), *runtime.folder.glob("corrupt-*")]:
+        file.unlink()
+    runtime.drain()
+
+
+@pytest.fixture
+def simulate_on_gpu(simulate, gpu):
+    return functools.partial(simulate, kind=GpuSimulation, gpu=gpu, run_ahead=True)
+
+
+@pytest.mark.parametrize("pages_outermost", [False, True])
+def test_reloads_come_from_dram_and_then_from_hbm(
+    simulate_on_gpu, socket, tmp_path, warnings, pages_outermost
+):
+    with Daemon(socket, "32MiB", tmp_path / "log", args=["--hbm=2MiB"]) as daemon:
+        engine = simulate_on_gpu(ranks=2, pages_outermost=pages_outermost).attached()
+        prompt = fresh_prompt(12 * BLOCK + 5)
+        assert [engine.serve(prompt, 3) for _ in range(3)] == [0, 12 * BLOCK, 12 * BLOCK]
+        eventually(lambda: daemon.status()["leases"] == 0)
+        loaded = {name: tier["loaded_bytes"] for name, tier in daemon.status()["tiers"].items()}
+        assert loaded == {"dram": 24 * PAGE_BYTES, "hbm": 24 * PAGE_BYTES}
+        assert warnings == []
+
+
+def test_what_was_stored_through_preemption_reloads_whole(daemon, simulate_on_gpu):
+    engine = simulate_on_gpu(pages=12).attached()
+    prompts = [fresh_prompt(3 * BLOCK - 2) for _ in range(3)]
+    requests = [engine.add(prompt, BLOCK + 8) for prompt in prompts]
+    engine.drain()
+    assert any(request.num_preemptions for request in requests)
+    for request in requests:
+        assert engine.serve(list(request.all_token_ids)) == 4 * BLOCK
+
+
+def test_a_load_waits_for_the_pages_last_user(daemon, gpu):
+    kv, keys = torch.full((1, 64), 7), os.urandom(32)
+    copies = Copies(Settings.parse({"socket": str(daemon.socket)}), "test", 0, [gpu.adopt(kv)], 1)
+    space = Namespace(os.urandom(32), "test", 1, (kv.nbytes,))
+    copies.start(space, [Store(0, space.digest, keys, [0])])
+    assert [blocks for _, blocks in copies.take_ended(10)] == [1]
+    gpu.pause(0.2)
+    gpu.queue_write(kv[0], torch.zeros_like(kv))
+    copies.start(space, [Load("request", keys, [0])])
+    assert [blocks for _, blocks in copies.take_ended(10)] == [1]
+    gpu.drain()
+    assert kv.unique().tolist() == [7]
+
+
+@pytest.mark.parametrize("fault", ["fail-event_record", "fail-stream_wait"])
+def test_a_load_that_the_driver_fails_is_recomputed(daemon, simulate_on_gpu, gpu, warnings, fault):
+    engine, prompt = simulate_on_gpu().attached(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
+    (gpu.folder / fault).touch()
+    assert engine.serve(prompt) == 0
+    assert any("a load failed: hip" in warning for warning in warnings)
+
+
+def test_a_path_that_lies_is_switched_off_loudly(daemon, simulate_on_gpu, gpu, warnings):
+    for path in ("launch", "batch"):
+        (gpu.folder / f"corrupt-{path}").touch()
+    engine, prompt = simulate_on_gpu().attached(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
+    assert sum("failed, and is off" in warning for warning in warnings) == 2
+
+
+def test_with_no_working_path_the_engine_serves_uncached(daemon, simulate_on_gpu, gpu, warnings):
+    (gpu.folder / "corrupt-copy_out").touch()
+    engine, prompt = simulate_on_gpu(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 0]
+    assert any("CACHING IS OFF" in text and "plainest" in text for text in warnings)
+
+
+@pytest.mark.parametrize(("device", "layout"), [("cuda", "BLNHC"), ("cpu", None)])
+def test_only_a_gpu_is_asked_to_keep_a_pages_layers_together(device, layout):
+    config = SimpleNamespace(device_config=SimpleNamespace(device_type=device))
+    assert KVCacheConnector.get_required_kvcache_layout(config) == layout
+
+
+def test_the_hardware_check_runs_on_cpu_tensors(capfd):
+    assert gpu_worker.main(["--device=cpu", "--tokens=64", "--samples=2"]) is None
+    printed = capfd.readouterr().out
+    assert "check_layouts: passed" in printed
+    assert "DRAM: 64 tokens" in printed
