@@ -203,10 +203,17 @@ CALL(cuMemcpyBatchAsync, hipMemcpyBatchAsync)
     if (IS_HIP && count > 8192) return faulted = true, fail(ILLEGAL_ADDRESS);
     std::vector<Copy> pieces;
     for (size_t i = count; i-- > 0;) {  // A batch promises no order.
-        pieces.push_back({to[i], from[i], lens[i]});
+        u64 target = to[i], source = from[i];
+        if (!IS_HIP) {  // CUDA takes pinned memory by its device address here.
+            if (space.has(target | PINNED, 1) != bool(target & PINNED)) return fail(INVALID_VALUE);
+            if (space.has(source | PINNED, 1) != bool(source & PINNED)) return fail(INVALID_VALUE);
+            target &= ~PINNED, source &= ~PINNED;
+        }
+        pieces.push_back({target, source, lens[i]});
         if (!pieces.back().resolve()) return fail(INVALID_VALUE);
     }
     note("batch " + std::to_string(count));
+    if (is_set("slow-pieces")) stream->push([count] { usleep(200 * count); });
     queue(stream, "batch", [pieces] {
         for (const Copy& piece : pieces) piece();
     });

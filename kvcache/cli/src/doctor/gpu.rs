@@ -61,10 +61,18 @@ fn prove(launcher: &Launcher, driver: &Arc<Driver>, gpu: &GpuInfo) -> Vec<Findin
     ];
     findings.extend(results.map(|(check, result, remedy)| match result {
         Ok(detail) => Finding::ok(check, on_gpu(detail)),
+        Err(error) if error.is::<Unproven>() => {
+            let remedy = "run it again on an idle GPU, and on AMD with GPU_MAX_HW_QUEUES=8";
+            Finding::warning(check, on_gpu(error.to_string()), remedy)
+        }
         Err(error) => Finding::failure(check, on_gpu(format!("{error:#}")), remedy),
     }));
     findings
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("no race was seen, but neither was one for a store told not to wait")]
+struct Unproven;
 
 fn random_bytes(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -151,7 +159,7 @@ impl Proof<'_> {
         // The model is busy, and then writes `new` into the pages that the job is for.
         let mut race = |direction, keys: &[Key], waits: bool| -> anyhow::Result<()> {
             engine.memory.upload(0, &old)?;
-            model.queue_compute()?;
+            (0..3).try_for_each(|_| model.queue_compute())?;
             model.queue_copy(&written, &engine.memory)?;
             let after = waits.then(|| model.fence()).transpose()?.map(Arc::new);
             engine.rank.complete([Job { after, ..engine.job(direction, keys) }])?;
@@ -167,10 +175,8 @@ impl Proof<'_> {
         ensure!(engine.has(&new)?, "a store read its pages before the model had written them");
         race(Direction::Store, &unordered, false)?;
         engine.reload(&unordered)?;
-        Ok(match engine.has(&new)? {
-            false => "loads and stores wait for the model, and one told not to is early".into(),
-            true => "no race was seen, but neither was one for a store told not to wait".into(),
-        })
+        ensure!(!engine.has(&new)?, Unproven);
+        Ok("loads and stores wait for the model, and one told not to is early".into())
     }
 
     /// A daemon that has `content` in its HBM tier, put there by an engine that has gone.

@@ -103,7 +103,7 @@ fn neighbours_merge_and_long_copies_are_cut_to_the_drivers_limits() {
     load(Method::Dma, &backwards[..9000]);
     assert_eq!(fake.calls("batch"), ["8192", "808"]);
     load(Method::Kernel, &backwards);
-    assert_eq!(fake.calls("launch").len(), 5);
+    assert_eq!(fake.calls("launch").len(), 70_000usize.div_ceil(2048));
 }
 
 #[test]
@@ -168,10 +168,11 @@ fn the_self_check_switches_off_a_path_that_fails_or_lies() {
 #[test]
 fn the_crossover_follows_the_device() {
     let fake = FakeGpu::new(Vendor::Cuda);
-    let slow_dma = fake.set("slow-batch", 1).paths(Method::Auto).to_string();
-    assert!(slow_dma.contains("the kernel for"), "{slow_dma}");
-    fake.unset("slow-batch");
-    assert_eq!(fake.set("slow-launch", 1).paths(Method::Auto).to_string(), "batched DMA");
+    let slow_dma = fake.set("slow-pieces", 1).paths(Method::Auto).to_string();
+    assert!(slow_dma.contains("the kernel for loads"), "{slow_dma}");
+    fake.unset("slow-pieces");
+    let slow_kernel = fake.set("slow-launch", 1).paths(Method::Auto).to_string();
+    assert_eq!(slow_kernel, "batched DMA; the kernel for the HBM tier");
 }
 
 #[test]

@@ -20,6 +20,7 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_BLOCKING_UNTIMED: c_uint = 3;
 pub const CAPTURE_RELAXED: c_int = 2;
 pub const SOURCE_IN_STREAM_ORDER: c_int = 1;
+pub const CUDA_OVERLAP_WITH_COMPUTE: c_uint = 1;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const HANDLE_FILE: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;

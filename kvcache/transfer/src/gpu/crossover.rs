@@ -15,8 +15,9 @@ const DMA_ALLOWANCE: f64 = 1.05;
 /// By route, the length below which the kernel is faster.
 pub fn measure(scratch: &Scratch, dma: &Paths, kernel: &Paths) -> Result<[usize; 3], GpuError> {
     let mut engines = [GpuEngine::new(dma)?, GpuEngine::new(kernel)?];
-    let mut below = [0; 3];
-    for route in Route::ALL {
+    // Within a GPU a driver's own copy is a kernel too, with a launch for each run.
+    let mut below = [0, 0, usize::MAX];
+    for route in [Route::In, Route::Out] {
         for run in RUN_KIB.map(|kib| kib << 10) {
             let mut best = [Duration::MAX; 2];
             for _ in 0..TRIES {
@@ -40,10 +41,9 @@ fn time(
     run: usize,
 ) -> Result<Duration, GpuError> {
     let direction = if route == Route::Out { Direction::Store } else { Direction::Load };
-    let pool = if route == Route::Within { &scratch.hbm } else { &scratch.host };
     // Backwards, so that no two runs merge.
     let pages = (0..(SCRATCH_BYTES / run) as u32).rev().collect();
-    let plan = scratch.plan(direction, (1, run), pages, pool)?;
+    let plan = scratch.plan(direction, (1, run), pages, &scratch.host)?;
     let started = Instant::now();
     engine.run(plan, None)?;
     Ok(started.elapsed())

@@ -1,8 +1,8 @@
 //! Queues copies on a GPU's copy engines, which take no compute from the model.
 
-use super::abi::{CopyAttributes, SOURCE_IN_STREAM_ORDER};
+use super::abi::{CUDA_OVERLAP_WITH_COMPUTE, CopyAttributes, SOURCE_IN_STREAM_ORDER};
 use super::stream::Stream;
-use super::{Driver, GpuError};
+use super::{Driver, GpuError, Vendor};
 use crate::plan::Piece;
 
 /// ROCm faults on a larger batch. It also lets a long copy start before it is all queued.
@@ -38,6 +38,8 @@ pub unsafe fn queue_one(stream: &Stream, route: Route, piece: Piece) -> Result<(
     }
 }
 
+/// CUDA takes pinned memory by its device address here, and HIP by the host's.
+///
 /// # Safety
 /// As for [`queue_one`].
 pub unsafe fn queue_batch(stream: &Stream, pieces: &[Piece]) -> Result<(), GpuError> {
@@ -46,6 +48,9 @@ pub unsafe fn queue_batch(stream: &Stream, pieces: &[Piece]) -> Result<(), GpuEr
     let (mut targets, mut sources) = (column(|piece| piece.target), column(|piece| piece.source));
     let mut lens = column(|piece| piece.len);
     let mut order = CopyAttributes { source_order: SOURCE_IN_STREAM_ORDER, ..Default::default() };
+    if driver.vendor() == Vendor::Cuda {
+        order.flags = CUDA_OVERLAP_WITH_COMPUTE;
+    }
     // Older HIP refuses attributes, and always keeps the stream's order.
     let attributes = usize::from(!driver.is_hip_before((7, 13)));
     let (mut first, mut failed) = (0, 0);

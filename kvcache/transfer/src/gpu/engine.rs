@@ -1,9 +1,9 @@
 //! Copies between a GPU's pages and the pool, on a stream of its own.
 
 use super::dma::{self, BATCH_PIECES_MAX, Route};
-use super::kernels::{CopyKernel, TILE_BYTES, TILES_PER_LAUNCH};
+use super::kernels::{CopyKernel, TILE_BYTES, TILES_PER_LAUNCH, tiles_per_launch};
 use super::stream::Stream;
-use super::{Fence, GpuError, Paths};
+use super::{Fence, GpuError, Paths, Vendor};
 use crate::plan::Piece;
 use crate::{CopyEngine, Direction, Plan};
 
@@ -54,6 +54,7 @@ impl GpuEngine {
     /// # Safety
     /// The GPU must be bound and have the plan's pages. `plan` must outlive what this queues.
     unsafe fn queue(&mut self, plan: &Plan) -> Result<(), GpuError> {
+        let is_cuda = self.stream.device.driver().vendor() == Vendor::Cuda;
         // A span at a time, since no copy may cross from one registration into another.
         for (span, range) in plan.spans() {
             let route = match (span.memory.device(), plan.direction()) {
@@ -72,6 +73,9 @@ impl GpuEngine {
                 match shift {
                     Some(shift) if piece.len < self.paths.kernel_below[route as usize] => {
                         self.tiles.extend(tiles(piece.with_pool_moved(plan.direction(), shift)));
+                    }
+                    Some(shift) if self.paths.batch && is_cuda => {
+                        self.batch.push(piece.with_pool_moved(plan.direction(), shift));
                     }
                     Some(_) if self.paths.batch => self.batch.push(piece),
                     // SAFETY: the plan checked the piece's bounds.
@@ -96,7 +100,7 @@ impl GpuEngine {
             self.batch.clear();
         }
         if let Some(kernel) = &mut self.kernel {
-            for tiles in self.tiles.chunks(TILES_PER_LAUNCH) {
+            for tiles in self.tiles.chunks(tiles_per_launch(self.route)) {
                 // SAFETY: the caller vouches for the tiles, and the kernel has only this stream.
                 unsafe { kernel.queue(&self.stream, self.route, tiles) }?;
             }

@@ -23,6 +23,11 @@ const THREADS_PER_BLOCK: c_uint = 256;
 const BLOCKS_FOR_LINK: usize = 64;
 const BLOCKS_FOR_HBM: usize = 2048;
 
+/// A launch over the link is kept short, since a kernel that needs the whole GPU waits for it.
+pub fn tiles_per_launch(route: Route) -> usize {
+    if route == Route::Within { TILES_PER_LAUNCH } else { TILES_PER_LAUNCH / 8 }
+}
+
 /// Their module stays loaded for as long as the context lives.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernels {

@@ -1,9 +1,10 @@
 //! The ways in which one GPU's bytes will be moved.
 
 use std::fmt;
+use std::os::fd::AsFd;
 
 use super::dma::Route;
-use super::{Device, GpuError, PIN_REMEDY, crossover, dma, self_check};
+use super::{Device, GpuError, HbmSegment, PIN_REMEDY, crossover, dma, self_check};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -69,11 +70,24 @@ impl Paths {
         }
         if let (Some(dma), Some(kernel)) = (paths.only(Method::Dma), paths.only(Method::Kernel)) {
             paths.kernel_below = match method {
-                Method::Auto => crossover::measure(&scratch, &dma, &kernel)?,
+                Method::Auto => {
+                    let measured = crossover::measure(&scratch, &dma, &kernel);
+                    paths.kernel_works = passes("the copy kernel", measured.clone().map(drop));
+                    measured.unwrap_or_default()
+                }
                 _ => kernel.kernel_below,
             };
         }
         Ok(Self { faults, ..paths })
+    }
+
+    /// The same check on memory that is shared as the HBM tier's is. It is apart from the rest, so
+    /// that a host with no tier never makes those calls.
+    pub fn check_shared_memory(&self) -> Result<(), GpuError> {
+        let (scratch, len) = (self_check::Scratch::new(&self.device)?, self_check::SCRATCH_BYTES);
+        let own = HbmSegment::create(&self.device, len, 1)?;
+        let imported = HbmSegment::import(&self.device, own.as_fd(), len, own.stamp())?;
+        scratch.round_trip(self, &imported.into())
     }
 
     /// These paths with one method for every run, if it passed its check.

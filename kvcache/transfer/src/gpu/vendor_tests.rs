@@ -64,6 +64,7 @@ fn facts() -> Vec<([String; 2], usize)> {
             "hipMemcpySrcAccessOrderStream",
             SOURCE_IN_STREAM_ORDER,
         ),
+        ("CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE", "", CUDA_OVERLAP_WITH_COMPUTE as c_int),
         ("CU_MEM_ALLOCATION_TYPE_PINNED", "hipMemAllocationTypePinned", ALLOCATION_PINNED),
         (
             "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",

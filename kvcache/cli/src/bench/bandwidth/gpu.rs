@@ -169,7 +169,7 @@ fn compare(
         _ if !binds => None,
         ("pinned", "auto", 32_768..) => Some(0.95),
         ("pinned", "auto", 4096..) => Some(0.8),
-        ("device", "auto", 4096..) if case.direction == "load" => Some(0.8),
+        ("device", "auto", 1_048_576..) if case.direction == "load" => Some(0.8),
         _ => None,
     };
     let under_dma = binds && (case.memory, case.method) == ("pinned", "dma");
