@@ -39,6 +39,10 @@ class Copies:
     def wait_for_daemon(self, timeout: float) -> None:
         self._worker.check_attached(timeout)
 
+    def begin_serving(self) -> None:
+        """Call once vLLM has captured its graphs."""
+        self._worker.begin_serving()
+
     def any_running(self) -> bool:
         return bool(self._running)
 

@@ -36,6 +36,7 @@ class WorkerSide:
         if jobs is self._step:
             return
         self._step = jobs
+        self._copies.begin_serving()
         if jobs.loads and jobs.namespace is not None:
             self._copies.start(jobs.namespace, jobs.loads)
 

@@ -44,6 +44,11 @@ impl Layout {
     }
 
     #[getter]
+    fn gpu_uuid(&self) -> Option<&str> {
+        Some(&self.0.device()?.info().uuid)
+    }
+
+    #[getter]
     fn numa_node(&self) -> Option<u32> {
         self.0.device()?.info().numa_node
     }
@@ -105,8 +110,10 @@ impl Worker {
             ));
         };
         let paths = Paths::check(device, method)?;
-        let worker = kvcache_client::Worker::on_gpu(&socket, name, layout, shard, paths.clone());
-        Ok(Self(worker.map_err(gpu::GpuError::from)?, Some(paths)))
+        match kvcache_client::Worker::on_gpu(&socket, name, layout, shard, paths.clone()) {
+            Ok(worker) => Ok(Self(worker, Some(paths))),
+            Err(error) => Err(error.downcast::<gpu::GpuError>()?.into()),
+        }
     }
 
     /// The GPU and how it copies, in words. None for pages in host memory.
@@ -126,6 +133,10 @@ impl Worker {
     fn fence(&self, py: Python<'_>) -> PyResult<Option<Fence>> {
         let record = |paths: &Paths| Ok(Fence(gpu::Fence::after_torch(py, paths.device())?.into()));
         self.1.as_ref().map(record).transpose()
+    }
+
+    fn begin_serving(&self) {
+        self.0.begin_serving();
     }
 
     fn take_warnings(&self) -> Vec<String> {

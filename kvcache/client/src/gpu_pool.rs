@@ -1,7 +1,7 @@
 //! What a GPU needs of one session's pool: pinned DRAM, and its part of the HBM tier.
 //!
-//! Registering memory from a background thread can hang an engine's graph capture. So it happens
-//! only when the worker's owner asks, or once the first job has shown that the capture is over.
+//! Registering memory from a background thread can hang an engine's graph capture. So until the
+//! engine serves, memory is registered only when the worker's owner asks, and is never released.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,6 +12,7 @@ use kvcache_proto::v1;
 use kvcache_transfer::Memory;
 use kvcache_transfer::gpu::{GpuError, HbmSegment, PIN_REMEDY, Paths};
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::SetOnce;
 
 use crate::session::CALL_TIMEOUT;
 
@@ -21,21 +22,22 @@ const WARNINGS_MAX: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Gpu {
     pub paths: Paths,
-    pub serving: AtomicBool,
+    pub serving: SetOnce<()>,
+    shared_memory: OnceLock<Result<(), GpuError>>,
     pub warnings: Mutex<Vec<String>>,
 }
 
 impl Gpu {
     pub fn new(paths: Paths) -> Self {
         let warnings = Mutex::new(paths.faults().to_vec());
-        Self { paths, serving: AtomicBool::new(false), warnings }
+        Self { paths, serving: SetOnce::new(), shared_memory: OnceLock::new(), warnings }
     }
 
     pub fn uuid(&self) -> &str {
         &self.paths.device().info().uuid
     }
 
-    pub fn warn(&self, message: String) {
+    fn warn(&self, message: String) {
         let mut warnings = self.warnings.lock();
         if warnings.len() < WARNINGS_MAX {
             warnings.push(message);
@@ -47,6 +49,7 @@ impl Gpu {
 pub(crate) struct GpuPool {
     pub gpu: Arc<Gpu>,
     refused: AtomicBool,
+    hbm_failed: AtomicBool,
     offered: Vec<v1::HbmSegment>,
     files: Mutex<Vec<OwnedFd>>,
     arrived: Condvar,
@@ -55,8 +58,8 @@ pub(crate) struct GpuPool {
 
 impl GpuPool {
     pub fn new(gpu: Arc<Gpu>, offered: Vec<v1::HbmSegment>) -> Self {
-        let (refused, files, arrived, hbm) = Default::default();
-        Self { gpu, refused, offered, files, arrived, hbm }
+        let (refused, hbm_failed, files, arrived, hbm) = Default::default();
+        Self { gpu, refused, hbm_failed, offered, files, arrived, hbm }
     }
 
     /// Call before any copy touches `segment`. One that the driver refuses is used as it is.
@@ -85,10 +88,19 @@ impl GpuPool {
     pub fn hbm(&self) -> &[Arc<Memory>] {
         self.hbm.get_or_init(|| {
             self.import().unwrap_or_else(|error| {
-                self.gpu.warn(format!("the HBM tier is off for this worker: {error}"));
+                self.stop_using_hbm(&error);
                 Vec::new()
             })
         })
+    }
+
+    pub fn uses_hbm(&self) -> bool {
+        !self.hbm().is_empty() && !self.hbm_failed.load(Ordering::Relaxed)
+    }
+
+    pub fn stop_using_hbm(&self, cause: &dyn std::error::Error) {
+        self.hbm_failed.store(true, Ordering::Relaxed);
+        self.gpu.warn(format!("the HBM tier is off for this worker: {cause}"));
     }
 
     fn import(&self) -> Result<Vec<Arc<Memory>>, GpuError> {
@@ -99,6 +111,9 @@ impl GpuPool {
         drop(files);
         if arrived.len() < wanted {
             return Err(GpuError::Unusable("the daemon did not send its segments".into()));
+        }
+        if wanted > 0 {
+            self.gpu.shared_memory.get_or_init(|| self.gpu.paths.check_shared_memory()).clone()?;
         }
         let import = |(file, segment): (&OwnedFd, &v1::HbmSegment)| {
             let (device, len) = (self.gpu.paths.device(), segment.bytes as usize);

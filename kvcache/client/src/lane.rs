@@ -10,7 +10,6 @@ use futures_util::future::join_all;
 use kvcache_proto::v1;
 use kvcache_transfer::{CopyEngine, Direction, Layout, Plan};
 
-use crate::gpu_pool::Gpu;
 use crate::session::Session;
 use crate::{Client, Error, Job, Outcome};
 
@@ -21,7 +20,6 @@ const BATCH_BYTES: usize = 1 << 30;
 pub(crate) struct Lane {
     pub client: Arc<Client>,
     pub engine: Box<dyn CopyEngine>,
-    pub gpu: Option<Arc<Gpu>>,
     pub layout: Arc<Layout>,
     pub shard: u32,
     pub report: Sender<Outcome>,
@@ -137,10 +135,7 @@ impl Lane {
             Ok(self.engine.run(plan, None)?)
         };
         let result = if grant.promoted_blocks.is_empty() { Ok(()) } else { copy() };
-        if let (Err(error), Some(gpu)) = (&result, &self.gpu) {
-            gpu.warn(format!("a promotion to the HBM tier failed: {error}"));
-        }
-        result.is_ok()
+        result.inspect_err(|error| session.pool.stop_using_hbm(error)).is_ok()
     }
 
     async fn finish(

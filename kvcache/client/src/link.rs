@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::pool::PoolUse;
+use crate::pool::{Pool, PoolUse};
 use crate::session::Session;
 use crate::{Error, Identity};
 
@@ -28,15 +28,21 @@ impl Link {
     }
 
     pub async fn maintain(self: Arc<Self>, socket: PathBuf, identity: Identity, usage: PoolUse) {
+        let mut last_pool: Option<Arc<Pool>> = None;
         loop {
-            let error = match Session::open(&socket, &identity, &usage).await.map(Arc::new) {
+            let opened = Session::open(&socket, &identity, &usage, last_pool.as_deref()).await;
+            let error = match opened.map(Arc::new) {
                 Ok(session) => {
+                    last_pool.replace(Arc::clone(&session.pool)).into_iter().for_each(Pool::retire);
                     self.set(Ok(Arc::clone(&session)));
                     session.run().await
                 }
                 Err(error) => error,
             };
+            // A daemon that is only slow still has its pool.
+            let gone = last_pool.take_if(|_| error != Error::Timeout);
             self.set(Err(error));
+            gone.into_iter().for_each(Pool::retire);
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     }

@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use kvcache_core::FIRST_HBM_SEGMENT;
@@ -10,6 +9,7 @@ use kvcache_proto::pool_socket::Tier;
 use kvcache_proto::v1;
 use kvcache_transfer::{Memory, Span};
 use parking_lot::{Condvar, Mutex};
+use tokio::task::spawn_blocking;
 
 use crate::Error;
 use crate::gpu_pool::{Gpu, GpuPool};
@@ -39,20 +39,34 @@ impl PoolUse {
 #[derive(Debug)]
 pub(crate) struct Pool {
     maps: bool,
+    epoch: u64,
     capacity_bytes: u64,
+    /// From an earlier session with the same pool. Pinning it all again would stall the engine.
+    inherited: Vec<Arc<Memory>>,
     segments: Mutex<Vec<Arc<Memory>>>,
     grown: Condvar,
     gpu: Option<Arc<GpuPool>>,
 }
 
 impl Pool {
-    pub fn new(usage: &PoolUse, attached: v1::AttachResponse) -> Self {
+    pub fn new(usage: &PoolUse, attached: v1::AttachResponse, earlier: Option<&Self>) -> Self {
+        let epoch = attached.pool_epoch;
+        let earlier = earlier.filter(|earlier| earlier.epoch == epoch);
+        let inherited = earlier.map(|earlier| earlier.segments.lock().clone()).unwrap_or_default();
         let gpu = match usage {
             PoolUse::Gpu(gpu) => Some(GpuPool::new(Arc::clone(gpu), attached.hbm_segments).into()),
             _ => None,
         };
         let (maps, capacity_bytes) = (!matches!(usage, PoolUse::Lookups), attached.capacity_bytes);
-        Self { maps, capacity_bytes, segments: Mutex::default(), grown: Condvar::new(), gpu }
+        Self {
+            maps,
+            epoch,
+            capacity_bytes,
+            inherited,
+            segments: Mutex::default(),
+            grown: Condvar::new(),
+            gpu,
+        }
     }
 
     pub fn add(&self, tier: Tier, file: OwnedFd) -> Result<(), Error> {
@@ -64,21 +78,39 @@ impl Pool {
         Ok(())
     }
 
-    /// Maps the next DRAM segment. Its page tables are filled in the background.
+    /// Maps the next DRAM segment. It is faulted in and pinned in the background.
     fn map(&self, file: &OwnedFd) -> Result<(), Error> {
-        let segment =
-            Memory::map_segment(file.as_fd()).map_err(|error| Error::Map(error.to_string()))?;
-        let segment = Arc::new(segment);
-        let (wanted, gpu) = (Arc::downgrade(&segment), self.gpu.as_ref().map(Arc::downgrade));
-        tokio::task::spawn_blocking(move || {
-            let segment = wanted.upgrade()?;
-            let _ = segment.prefault();
-            let pool = gpu?.upgrade()?;
-            pool.gpu.serving.load(Ordering::Relaxed).then(|| pool.pin(&segment))
-        });
+        let index = self.segments.lock().len();
+        let segment = match self.inherited.get(index) {
+            Some(segment) => Arc::clone(segment),
+            None => Memory::map_segment(file.as_fd())
+                .map_err(|error| Error::Map(error.to_string()))?
+                .into(),
+        };
+        let wanted = Arc::downgrade(&segment);
+        if let Some(pool) = &self.gpu {
+            let (gpu, pool, wanted) = (Arc::clone(&pool.gpu), Arc::downgrade(pool), wanted.clone());
+            tokio::spawn(async move {
+                gpu.serving.wait().await;
+                spawn_blocking(move || {
+                    pool.upgrade().zip(wanted.upgrade()).map(|(p, s)| p.pin(&s))
+                });
+            });
+        }
+        spawn_blocking(move || wanted.upgrade().map(|segment| segment.prefault()));
         self.segments.lock().push(segment);
         self.grown.notify_all();
         Ok(())
+    }
+
+    /// Lets go of a pool that its session no longer uses, once a GPU's engine can bear that.
+    pub fn retire(self: Arc<Self>) {
+        tokio::spawn(async move {
+            if let Some(pool) = &self.gpu {
+                pool.gpu.serving.wait().await;
+            }
+            spawn_blocking(move || drop(self));
+        });
     }
 
     /// Pins and imports on this thread all that the daemon has so far.
@@ -96,7 +128,11 @@ impl Pool {
 
     /// The GPU whose part of the HBM tier is mapped here, or else nothing.
     pub fn hbm_gpu(&self) -> &str {
-        self.gpu.as_ref().filter(|pool| !pool.hbm().is_empty()).map_or("", |pool| pool.gpu.uuid())
+        self.gpu.as_ref().filter(|pool| pool.uses_hbm()).map_or("", |pool| pool.gpu.uuid())
+    }
+
+    pub fn stop_using_hbm(&self, cause: &Error) {
+        self.gpu.iter().for_each(|gpu| gpu.stop_using_hbm(cause));
     }
 
     pub fn resolve(&self, extents: &[v1::Extent]) -> Result<Vec<Span>, Error> {

@@ -1,10 +1,11 @@
 //! One session with one daemon.
 //!
-//! Dropping it closes the pool socket, which ends its leases, and unmaps the pool. Whatever copies
-//! holds a reference to it, so neither can happen under a copy.
+//! Dropping it closes the pool socket, which ends its leases. Whatever copies holds a reference to
+//! it, so that cannot happen under a copy.
 
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvcache_proto::pool_socket::{Greeting, receive_segment};
@@ -25,7 +26,7 @@ pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(crate) struct Session {
     pub id: u64,
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     rpc: KvCacheClient<Channel>,
     pool_socket: UnixStream,
     failure: SetOnce<Error>,
@@ -65,7 +66,12 @@ pub async fn fetch_status(socket: &Path) -> Result<v1::StatusResponse, Error> {
 }
 
 impl Session {
-    pub async fn open(socket: &Path, identity: &Identity, usage: &PoolUse) -> Result<Self, Error> {
+    pub async fn open(
+        socket: &Path,
+        identity: &Identity,
+        usage: &PoolUse,
+        earlier: Option<&Pool>,
+    ) -> Result<Self, Error> {
         with_deadline(async {
             let channel = connect_grpc(socket).await?;
             let mut rpc = KvCacheClient::new(channel).max_decoding_message_size(RESPONSE_BYTES_MAX);
@@ -82,7 +88,7 @@ impl Session {
             if attached.pool_epoch != greeting.pool_epoch {
                 return Err(Error::Lost("the pool was replaced while attaching".into()));
             }
-            let (pool, failure) = (Pool::new(usage, attached), SetOnce::new());
+            let (pool, failure) = (Pool::new(usage, attached, earlier).into(), SetOnce::new());
             Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure })
         })
         .await

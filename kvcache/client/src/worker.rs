@@ -7,7 +7,6 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -72,8 +71,8 @@ impl Worker {
         let (report, outcomes) = crossbeam_channel::unbounded();
         let start_lane = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<Sender<Job>> {
             let (queue, jobs) = crossbeam_channel::bounded(QUEUED_JOBS_MAX);
-            let (client, layout, gpu) = (Arc::clone(&client), Arc::clone(&layout), gpu.clone());
-            let mut lane = Lane { client, engine, gpu, layout, shard, report: report.clone() };
+            let (client, layout) = (Arc::clone(&client), Arc::clone(&layout));
+            let mut lane = Lane { client, engine, layout, shard, report: report.clone() };
             std::thread::Builder::new().name(name.into()).spawn(move || lane.run(&jobs))?;
             Ok(queue)
         };
@@ -90,6 +89,13 @@ impl Worker {
         }
     }
 
+    /// Says that the engine has captured its graphs, so that other threads may call the driver.
+    pub fn begin_serving(&self) {
+        if let Some(gpu) = &self.gpu {
+            let _ = gpu.serving.set(());
+        }
+    }
+
     /// What has become slower than it should be, and how to mend it.
     pub fn take_warnings(&self) -> Vec<String> {
         self.gpu.as_ref().map(|gpu| std::mem::take(&mut *gpu.warnings.lock())).unwrap_or_default()
@@ -101,7 +107,7 @@ impl Worker {
 
     /// Never blocks. The job's pages must not be reused until its outcome has been taken.
     pub fn submit(&self, job: Job) {
-        self.gpu.iter().for_each(|gpu| gpu.serving.store(true, Ordering::Relaxed));
+        self.begin_serving();
         let id = job.id;
         let queue = if job.direction == Direction::Load { &self.loads } else { &self.stores };
         if queue.try_send(job).is_err() {

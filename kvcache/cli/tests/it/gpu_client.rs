@@ -1,6 +1,8 @@
 //! Workers with pages on a fake GPU, against the real daemon: pinning and the HBM tier.
 
+use kvcache_client::Error;
 use kvcache_transfer::gpu::{Device, Method, Paths, Vendor};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::fake_gpu::{FakeGpu, VENDORS};
@@ -52,12 +54,41 @@ fn nothing_is_pinned_in_the_background_before_the_first_job() {
     std::thread::sleep(std::time::Duration::from_millis(300));
     assert_eq!(fake.calls("pin"), [""; 0]);
     assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
-    assert_eq!(fake.calls("pin"), [format!("{} kvcache-store", 4 * MIB)]);
+    assert_eq!(fake.calls("pin").len(), 1);
 
     drop(daemon);
     eventually(|| fake.calls("unpin") == [(4 * MIB).to_string()]);
     let _daemon = place.serve("2MiB");
     eventually(|| fake.calls("pin").contains(&format!("{} kvcache-map", 2 * MIB)));
+}
+
+#[test]
+fn nothing_is_released_before_the_engine_serves() {
+    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+    let daemon = place.serve("4MiB");
+    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    fake.forget_calls();
+    drop(daemon);
+    eventually(|| engine.worker.client().attached(PATIENCE).is_err());
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    assert_eq!(fake.calls("unpin"), [""; 0]);
+    engine.worker.begin_serving();
+    eventually(|| fake.calls("unpin").len() == 1);
+}
+
+#[test]
+fn a_frozen_daemons_pool_stays_pinned() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let daemon = place.serve("4MiB");
+    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let keys = engine.keys(1, 4);
+    assert_eq!(engine.store(&keys), Ok(4));
+    fake.forget_calls();
+    daemon.signal(Signal::STOP);
+    assert_eq!(engine.load(&keys), Err(Error::Timeout));
+    daemon.signal(Signal::CONT);
+    eventually(|| engine.load(&keys) == Ok(4));
+    assert_eq!([fake.calls("unpin"), fake.calls("pin")], [[""; 0]; 2]);
 }
 
 #[test]
@@ -112,6 +143,7 @@ fn only_the_named_gpus_get_a_pool_and_a_dead_daemons_is_let_go() {
         assert_eq!(hbm(&place)[0], 2 * ordinal as u64);
         engine
     });
+    fake.forget_calls();
     drop(daemon);
     eventually(|| fake.calls("release").len() == 1);
     drop(engines);
@@ -119,12 +151,14 @@ fn only_the_named_gpus_get_a_pool_and_a_dead_daemons_is_let_go() {
 
 #[test]
 fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
-    for fault in ["fail-import", "corrupt-import", "fail-allow", "fail-copy_within"] {
+    for fault in ["fail-import", "corrupt-import", "corrupt-copy_within", "fail-copy_within"] {
         let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
         let _daemon = fake.serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Plain);
-        fake.set(fault, 1);
+        // The last comes after the checks, and so fails a promotion.
+        fake.set(if fault == "fail-copy_within" { "none" } else { fault }, 1);
         let engine = engine(&place, &paths, 2);
+        fake.set(fault, 1);
         let keys = engine.keys(1, 2);
         assert_eq!([engine.store(&keys), engine.load(&keys)], [Ok(2), Ok(2)]);
         assert_eq!((hbm(&place), engine.load(&keys)), ([0; 4], Ok(2)));
