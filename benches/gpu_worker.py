@@ -20,6 +20,7 @@ import torch
 
 from benches import report, stats
 from benches.errors import BenchError
+from kvcache_connector import _native
 from kvcache_connector.copies import Copies
 from kvcache_connector.jobs import Load, Namespace, Store
 from kvcache_connector.settings import Settings
@@ -92,7 +93,7 @@ def random_kv(order: str, sizes: dict[str, int], device: str) -> Any:
 
 
 def _require_equal(found: Any, expected: Any, what: str) -> None:
-    if not torch.equal(found, expected):
+    if not all(map(torch.equal, found, expected)):  # By layer, to spare the GPU's memory.
         raise BenchError(f"wrong bytes: {what}")
 
 
@@ -128,7 +129,8 @@ def time_reloads(device: str, tokens: int, samples: int) -> list[report.Figure]:
     size = f"{(kv.nbytes >> 20) + 256}MiB"  # A stamp and a remainder are lost in each segment.
     tiers = {"DRAM": [f"--dram={size}"]}
     if device != "cpu":
-        tiers["HBM"] = [f"--dram={size}", f"--hbm={size}"]
+        uuid = _native.Layout(list(kv), blocks).gpu_uuid
+        tiers["HBM"] = [f"--dram={size}", f"--hbm={size}", f"--hbm-gpus={uuid}"]
     with contextlib.ExitStack() as stack:
         daemons = {name: stack.enter_context(serving(*flags)) for name, flags in tiers.items()}
         arms: dict[str, Callable[[], object]] = {"one copy": lambda: kv.copy_(original)}

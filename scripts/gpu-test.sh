@@ -22,7 +22,8 @@ part() {
     cat "$OUT/$name.txt"
 }
 
-part doctor "$BUNDLE/kvcache" doctor --gpu
+# With no PATH, since the version of any vLLM here is beside the point.
+part doctor env PATH=/nonexistent "$BUNDLE/kvcache" doctor --gpu
 part worker "${PYTHON:-python3}" -m benches.gpu_worker
 part bandwidth "$BUNDLE/kvcache" bench bandwidth --gpu --working-set 256MiB --samples 10 \
     --plot "$OUT/bandwidth.svg"

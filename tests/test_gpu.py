@@ -2,7 +2,6 @@
 
 import functools
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from kvcache_connector.copies import Copies
 from kvcache_connector.jobs import Load, Namespace, Store
 from kvcache_connector.settings import Settings
 from tests.fake_gpu import FakeGpu, GpuSimulation
-from tests.simulation import BLOCK, PAGE_BYTES
+from tests.simulation import BLOCK, PAGE_BYTES, make_config
 from tests.support import eventually, fresh_prompt
 
 
@@ -100,9 +99,12 @@ def test_with_no_working_path_the_engine_serves_uncached(daemon, simulate_on_gpu
     assert any("CACHING IS OFF" in text and "plainest" in text for text in warnings)
 
 
-@pytest.mark.parametrize(("device", "layout"), [("cuda", "BLNHC"), ("cpu", None)])
-def test_only_a_gpu_is_asked_to_keep_a_pages_layers_together(device, layout):
-    config = SimpleNamespace(device_config=SimpleNamespace(device_type=device))
+@pytest.mark.parametrize(
+    ("device", "block", "layout"), [("cuda", 32, "BLNHC"), ("cuda", 128, None), ("cpu", 32, None)]
+)
+def test_a_gpu_is_asked_to_keep_a_pages_layers_together(model, socket, device, block, layout):
+    config = make_config(model, socket, block_size=block)
+    config.device_config.device_type = device
     assert KVCacheConnector.get_required_kvcache_layout(config) == layout
 
 

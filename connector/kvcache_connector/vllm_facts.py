@@ -42,6 +42,7 @@ _LORA_SETTINGS = (
     *("lora_dtype", "target_modules", "enable_tower_connector_lora"),
     *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
 )
+_UNSPLIT_BLOCK_TOKENS = (16, 32, 64)
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
@@ -76,7 +77,14 @@ def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
 
 def preferred_layout(config: VllmConfig) -> str | None:
     """With blocks outermost a page of all layers is one DMA. A backend may decline."""
-    return "BLNHC" if config.device_config.device_type == "cuda" else None
+    model = config.model_config
+    # vLLM does not start in this layout if a backend has to split a page into smaller blocks.
+    suits = (
+        config.device_config.device_type == "cuda"
+        and config.cache_config.block_size in _UNSPLIT_BLOCK_TOKENS
+        and not (model.is_hybrid or model.use_mla or model.get_sliding_window())
+    )
+    return "BLNHC" if suits else None
 
 
 def block_tokens(kv_cache: KVCacheConfig) -> int:

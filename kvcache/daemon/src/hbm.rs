@@ -9,6 +9,8 @@ use kvcache_transfer::gpu::{Device, Driver, GpuError, GpuInfo, HbmSegment};
 use crate::Error;
 
 const SEGMENT_BYTES: u64 = 1 << 30;
+/// An allowance for what vLLM takes before it looks at the free memory: a context, and NCCL.
+const ENGINE_CONTEXT_BYTES: u64 = 2 << 30;
 
 #[derive(Debug)]
 pub(crate) struct GpuPool {
@@ -52,7 +54,7 @@ fn allocate_on(driver: &Arc<Driver>, gpu: &GpuInfo, size: ByteSize) -> Result<Gp
     });
     let segments = (segments.collect::<Result<_, _>>())
         .map_err(|error| GpuError::Unusable(format!("{room}, but {error}")))?;
-    let left = device.memory()?.0 as f64 / total as f64;
+    let left = device.memory()?.0.saturating_sub(ENGINE_CONTEXT_BYTES) as f64 / total as f64;
     tracing::info!(
         "HBM pool ready: {} on {gpu}, under {driver}; keep vLLM's gpu-memory-utilization there \
          below {:.2}",
