@@ -2,9 +2,12 @@
 
 import functools
 import os
+import re
+import urllib.request
 
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from benches import gpu_worker
 from benches.daemon import Daemon
@@ -37,17 +40,26 @@ def simulate_on_gpu(simulate, gpu):
     return functools.partial(simulate, kind=GpuSimulation, gpu=gpu, run_ahead=True)
 
 
+def scraped(daemon, name):
+    url = re.search(r"http://\S+", daemon.log_text())[0]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {s.labels["tier"]: s.value for f in families for s in f.samples if s.name == name}
+
+
 @pytest.mark.parametrize("pages_outermost", [False, True])
 def test_reloads_come_from_dram_and_then_from_hbm(
     simulate_on_gpu, socket, tmp_path, warnings, pages_outermost
 ):
-    with Daemon(socket, "32MiB", tmp_path / "log", args=["--hbm=2MiB"]) as daemon:
+    flags = ["--hbm=2MiB", "--http=127.0.0.1:0"]
+    with Daemon(socket, "32MiB", tmp_path / "log", args=flags) as daemon:
         engine = simulate_on_gpu(ranks=2, pages_outermost=pages_outermost).attached()
         prompt = fresh_prompt(12 * BLOCK + 5)
         assert [engine.serve(prompt, 3) for _ in range(3)] == [0, 12 * BLOCK, 12 * BLOCK]
         eventually(lambda: daemon.status()["leases"] == 0)
         loaded = {name: tier["loaded_bytes"] for name, tier in daemon.status()["tiers"].items()}
         assert loaded == {"dram": 24 * PAGE_BYTES, "hbm": 24 * PAGE_BYTES}
+        assert scraped(daemon, "kvcache_tier_loaded_bytes_total") == loaded
         assert warnings == []
 
 

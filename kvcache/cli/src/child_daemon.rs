@@ -37,6 +37,7 @@ impl ChildDaemon {
             .args(settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}")))
             .args(settings.hbm.map(|size| format!("--hbm={}B", size.0)))
             .args(settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}")))
+            .args(settings.http.map(|address| format!("--http={address}")))
             .stdin(Stdio::piped())
             .stderr(log)
             // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.

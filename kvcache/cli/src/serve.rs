@@ -1,6 +1,7 @@
 //! `kvcache serve`.
 
 use std::io;
+use std::net::SocketAddr;
 
 use clap::Args;
 use kvcache_core::ByteSize;
@@ -27,6 +28,9 @@ pub struct DaemonFlags {
     /// The GPUs that get one, as `kvcache doctor` lists them [default: all]
     #[arg(long, value_name = "UUIDS", value_delimiter = ',', requires = "hbm")]
     hbm_gpus: Vec<String>,
+    /// Serve Prometheus metrics on this address, such as 127.0.0.1:9400
+    #[arg(long, value_name = "ADDR")]
+    http: Option<SocketAddr>,
 }
 
 impl DaemonFlags {
@@ -37,6 +41,7 @@ impl DaemonFlags {
             numa_nodes: self.numa_nodes.clone(),
             hbm: self.hbm,
             hbm_gpus: self.hbm_gpus.clone(),
+            http: self.http,
         }
     }
 }

@@ -3,6 +3,7 @@
 mod hbm;
 mod listener;
 mod memory_limit;
+mod metrics;
 mod pool;
 mod server;
 mod service;
@@ -11,6 +12,7 @@ mod state;
 mod status;
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use kvcache_core::ByteSize;
@@ -31,12 +33,14 @@ pub struct Settings {
     pub hbm: Option<ByteSize>,
     /// The UUIDs of the GPUs that get one. If empty, all do.
     pub hbm_gpus: Vec<String>,
+    /// Where to serve metrics.
+    pub http: Option<SocketAddr>,
 }
 
 impl Settings {
     /// With a DRAM tier alone.
     pub fn new(socket: PathBuf, dram: ByteSize) -> Self {
-        Self { socket, dram, numa_nodes: Vec::new(), hbm: None, hbm_gpus: Vec::new() }
+        Self { socket, dram, numa_nodes: Vec::new(), hbm: None, hbm_gpus: Vec::new(), http: None }
     }
 }
 
@@ -62,6 +66,8 @@ pub enum Error {
     NotASocket(PathBuf),
     #[error("cannot listen on {0}: {1}")]
     Listen(PathBuf, io::Error),
-    #[error("the gRPC server failed: {0}")]
+    #[error("cannot serve HTTP on {0}: {1}")]
+    Http(SocketAddr, io::Error),
+    #[error("the server failed: {0}")]
     Serve(Box<dyn std::error::Error + Send + Sync>),
 }

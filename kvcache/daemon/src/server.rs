@@ -1,6 +1,7 @@
 //! Starts the daemon, serves, and shuts down.
 
 use std::convert::Infallible;
+use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::listener::Listener;
 use crate::service::Service;
 use crate::state::State;
-use crate::{Error, Settings, hbm, memory_limit, pool, session};
+use crate::{Error, Settings, hbm, memory_limit, metrics, pool, session};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -26,6 +27,7 @@ pub struct Daemon {
     state: Arc<State>,
     grpc: Listener,
     pool: Listener,
+    http: Option<TcpListener>,
 }
 
 impl Daemon {
@@ -45,17 +47,25 @@ impl Daemon {
             settings.socket.display(),
             dram.0,
         );
+        let listen = |address| TcpListener::bind(address).map_err(|e| Error::Http(address, e));
+        let http = settings.http.map(listen).transpose()?;
+        if let Some(Ok(address)) = http.as_ref().map(TcpListener::local_addr) {
+            tracing::info!("metrics are at http://{address}/metrics");
+        }
         let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
         let state = Arc::new(State::new(dram, gpus.unwrap_or_default()));
         pool::start_filling(&state, &nodes)?;
-        Ok(Self { state, grpc, pool })
+        Ok(Self { state, grpc, pool, http })
     }
 
     /// Serves until `shutdown` completes. It need not wait for copies in progress: their clients
     /// keep the pool mapped, and no slot is reused once the daemon has stopped.
     pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let sessions = session::serve_sessions(self.pool.to_tokio()?, Arc::clone(&self.state));
+        let (http, state) = (self.http, Arc::clone(&self.state));
+        let metrics = async { Some(metrics::serve(http?, state).await) };
         tokio::select! {
+            Some(result) = metrics => result.map_err(|error| Error::Serve(error.into())),
             result = serve_grpc(self.grpc.to_tokio()?, self.state) => result.map_err(Error::Serve),
             () = sessions => Ok(()),
             () = shutdown => Ok(()),
