@@ -26,7 +26,8 @@ from benches.errors import BenchError
 from benches.process import Process
 
 CPU = "cpu"
-ATTENTION_BACKENDS = {CPU: "CPU_ATTN", "cuda": "FLASH_ATTN", "rocm": "ROCM_ATTN"}
+# vLLM refuses ROCM_ATTN, its own first choice, beside any connector.
+ATTENTION_BACKENDS = {CPU: "CPU_ATTN", "cuda": "FLASH_ATTN", "rocm": "TRITON_ATTN"}
 
 _START_TIMEOUT_S = 3600
 _ENGINE_OVERHEAD_BYTES = 2 << 30

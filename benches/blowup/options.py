@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--pool-prompts", type=_count, help="CPU pool, in long prompts (default: 4; 2 in overflow)")
     add("--dram", type=_size, metavar="SIZE", help="each DRAM tier (default: room for the run)")
     add("--hbm", type=_size, metavar="SIZE", help="adds kvcache-hbm, with this HBM tier a GPU")
-    add("--attention-backend", help="for every arm (default: CPU_ATTN, FLASH_ATTN or ROCM_ATTN)")
+    add("--attention-backend", help="for every arm (default: CPU_ATTN, FLASH_ATTN, TRITON_ATTN)")
     add("--vllm-args", type=shlex.split, default=[], help="as in --vllm-args='--a --b 1'")
 
     add = parser.add_argument_group("results").add_argument
