@@ -44,6 +44,8 @@ def _draw_lines(axes: Any, plot: Plot) -> None:
         axes.axvline(x, color="grey", linestyle=":")
         axes.annotate(f" {name}", (x, 0.02), xycoords=("data", "axes fraction"), color="dimgrey")
     ticks = sorted({float(x) for points in plot.series.values() for x in points})
+    places = [*ticks, *plot.marks.values()]
+    axes.set_xlim(min(places) / 1.2, max(places) * 1.3)
     axes.set_xticks(ticks, [f"{x:.1f}" for x in ticks])
     axes.set_xticks([], minor=True)
     axes.set_xlabel(plot.x_label)
