@@ -16,7 +16,11 @@ fn run_script(place: &Place, script: &str) -> Command {
 
 /// Returns once the script runs. It ends when its standard input closes, if not before.
 fn start(place: &Place, script: &str) -> Process {
-    let mut command = run_script(place, &format!("{script}; echo ready; read line"));
+    let run = run_script(place, &format!("{script}; echo ready; read line"));
+    // The tests themselves may be running under nohup.
+    let mut command = Command::new("env");
+    command.arg("--default-signal").arg(run.get_program()).args(run.get_args());
+    command.envs(run.get_envs().map(|(name, value)| (name, value.unwrap()))).stderr(Stdio::null());
     let mut run = Process(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
     BufReader::new(run.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
     run
