@@ -5,6 +5,7 @@ import collections
 import gc
 import json
 import re
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,7 @@ def test_failed_requests_are_counted_and_their_messages_stay_text(server, blowup
 
 
 def test_an_interrupted_run_keeps_its_rounds_and_resumes(server, blowup, tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     arguments = ["--only=overflow", "--overflow=0.5", "--tokens=2000", "--warm-rounds=6"]
     # The first request, priming, and three rounds of one prompt come before it.
     server.fault = lambda number: number == 6 and _thread.interrupt_main()
@@ -146,7 +148,7 @@ def test_on_a_gpu_arms_differ_in_gpu_mem_alone_and_run_in_turn(monkeypatch):
     setup = run.setup_for(options.parse(flags.split()), model, "published")
     hbm, dram = (set(setup.engine_args(arm)) for arm in ("engine", "lmcache"))
     assert hbm ^ dram == {"--gpu-memory-utilization=0.85", "--gpu-memory-utilization=0.78"}
-    assert {"--attention-backend=ROCM_ATTN", "--tensor-parallel-size=2"} <= hbm
+    assert {"--attention-backend=TRITON_ATTN", "--tensor-parallel-size=2"} <= hbm
     assert not setup.fits_together(["engine", "lmcache"])
 
 
