@@ -38,14 +38,14 @@ def svg(plot: Plot) -> str:
 
 def _draw_lines(axes: Any, plot: Plot) -> None:
     axes.set_xscale("log")
+    ticks = sorted({float(x) for points in plot.series.values() for x in points})
+    places = [*ticks, *plot.marks.values()]
+    axes.set_xlim(min(places) / 1.2, max(places) * 1.3)
     for arm, points in plot.series.items():
         _draw(axes, plot, arm, [(float(x), samples) for x, samples in points.items()], "-")
     for name, x in plot.marks.items():
         axes.axvline(x, color="grey", linestyle=":")
         axes.annotate(f" {name}", (x, 0.02), xycoords=("data", "axes fraction"), color="dimgrey")
-    ticks = sorted({float(x) for points in plot.series.values() for x in points})
-    places = [*ticks, *plot.marks.values()]
-    axes.set_xlim(min(places) / 1.2, max(places) * 1.3)
     axes.set_xticks(ticks, [f"{x:.1f}" for x in ticks])
     axes.set_xticks([], minor=True)
     axes.set_xlabel(plot.x_label)
