@@ -9,6 +9,7 @@ from typing import Any
 from benches.process import Process, ProcessError, installed_program
 
 _START_TIMEOUT_S = 300
+_STATUS_TIMEOUT_S = 30
 
 
 def connector_config(socket: Path, **settings: object) -> dict[str, Any]:
@@ -32,11 +33,11 @@ class Daemon(Process):
         self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
 
     def status(self) -> dict[str, Any]:
-        # It gives up by itself on a daemon that does not answer.
         result = subprocess.run(
             [installed_program("kvcache"), "status", "--socket", self.socket, "--json"],
             capture_output=True,
             text=True,
+            timeout=_STATUS_TIMEOUT_S,
             check=False,
         )
         if result.returncode != 0:

@@ -1,6 +1,7 @@
 """One arm's running server, and the measurement of a batch on it."""
 
 import asyncio
+import subprocess
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class Target:
             if loaded:
                 moved = {tier: now - loaded[tier] for tier, now in self._loaded_bytes().items()}
                 batch.loaded_bytes, batch.hbm_tier_bytes = sum(moved.values()), moved.get("hbm")
-        except (BenchError, ProcessError):
+        except (BenchError, ProcessError, subprocess.TimeoutExpired):
             # A server that has died stops the run at the next batch. Its failures count first.
             if not batch.failed:
                 raise

@@ -151,7 +151,9 @@ fn only_the_named_gpus_get_a_pool_and_a_dead_daemons_is_let_go() {
 
 #[test]
 fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
-    for fault in ["fail-import", "corrupt-import", "corrupt-copy_within", "fail-copy_within"] {
+    for fault in
+        ["fail-import", "corrupt-import", "fail-allow", "corrupt-copy_within", "fail-copy_within"]
+    {
         let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
         let _daemon = fake.serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Plain);
