@@ -26,7 +26,7 @@ def alternate(
     """Call `measure(arm, round)` for every arm in each round, starting one arm later each time."""
     samples: Samples = {arm: {} for arm in arms}
     for index in tqdm(range(WARM_UP_ROUNDS + rounds), desc=title, unit="round"):
-        for arm in _rotated(arms, index):
+        for arm in rotated(arms, index):
             sample = measure(arm, index)
             if index >= WARM_UP_ROUNDS:
                 for name, value in sample.items():
@@ -50,5 +50,5 @@ def wait_for_quiet(processes: Sequence[Process]) -> None:
     raise BenchError(f"the arms still use the CPU after {_QUIET_TIMEOUT_S} s without a request")
 
 
-def _rotated(arms: Sequence[str], index: int) -> Iterator[str]:
+def rotated(arms: Sequence[str], index: int) -> Iterator[str]:
     return (arms[(index + offset) % len(arms)] for offset in range(len(arms)))

@@ -10,7 +10,7 @@ from benches.blowup.prompts import Prompts
 from benches.blowup.records import ABANDONED, Batch, Section
 from benches.blowup.results import Results
 from benches.blowup.target import Target
-from benches.sampling import wait_for_quiet
+from benches.sampling import rotated, wait_for_quiet
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ def play(
     section.cut_short = True
     with tqdm(total=turns, desc=title, unit="turn") as progress:
         for index, round_ in enumerate(rounds):
-            first = index % len(round_.arms)
-            for arm in [*round_.arms[first:], *round_.arms[:first]]:
+            for arm in rotated(round_.arms, index):
                 _discard(section, round_.name, arm)
                 progress.set_postfix_str(f"{round_.name}, {arm}")
                 settle()

@@ -15,7 +15,7 @@ const ENGINE_CONTEXT_BYTES: u64 = 2 << 30;
 #[derive(Debug)]
 pub(crate) struct GpuPool {
     pub uuid: String,
-    pub segments: Vec<Arc<HbmSegment>>,
+    pub segments: Vec<HbmSegment>,
 }
 
 /// `size` on each of the GPUs that `wanted` names, or on all if it names none.
@@ -50,7 +50,7 @@ fn allocate_on(driver: &Arc<Driver>, gpu: &GpuInfo, size: ByteSize) -> Result<Gp
     let bytes = size.0 / step * step;
     let segments = (0..bytes).step_by(SEGMENT_BYTES as usize).map(|start| {
         let len = (bytes - start).min(SEGMENT_BYTES) as usize;
-        HbmSegment::create(&device, len, rand::random()).map(Arc::new)
+        HbmSegment::create(&device, len, rand::random())
     });
     let segments = (segments.collect::<Result<_, _>>())
         .map_err(|error| GpuError::Unusable(format!("{room}, but {error}")))?;

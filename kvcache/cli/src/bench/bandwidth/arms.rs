@@ -13,8 +13,15 @@ use rand::seq::SliceRandom;
 
 use crate::bench::rig::{Rank, Rig};
 
-fn gbps(bytes: usize, started: Instant) -> f64 {
+pub fn gbps(bytes: usize, started: Instant) -> f64 {
     bytes as f64 / started.elapsed().as_secs_f64() / 1e9
+}
+
+/// Memory of the pool's kind, with every page fault taken.
+pub fn pool_memory(bytes: usize) -> anyhow::Result<Arc<Memory>> {
+    let memory = Memory::map_segment(Segment::create(bytes)?.as_fd())?;
+    memory.prefault()?;
+    Ok(memory.into())
 }
 
 /// One copy of the whole working set, with no daemon, to or from memory of the pool's kind.
@@ -32,9 +39,8 @@ pub struct Method {
 impl Contiguous {
     pub fn new(bytes: usize, threads: NonZeroUsize) -> anyhow::Result<Self> {
         let engine_memory = Arc::new(Memory::anonymous(bytes)?);
-        let memory = Arc::new(Memory::map_segment(Segment::create(bytes)?.as_fd())?);
+        let memory = pool_memory(bytes)?;
         engine_memory.prefault()?;
-        memory.prefault()?;
         // The C library changes its method for a copy larger than the CPU's caches.
         let slice = NonZeroUsize::new(bytes.div_ceil(threads.get())).unwrap_or(NonZeroUsize::MIN);
         let mut methods = Vec::new();

@@ -9,7 +9,8 @@ use kvcache_transfer::gpu::{Device, Driver, Method, Paths, Workload};
 use kvcache_transfer::{Direction, Layout, Memory};
 use serde::Serialize;
 
-use super::gpu_arms::{Arm, pool_memory};
+use super::arms::pool_memory;
+use super::gpu_arms::Arm;
 use super::{Options, WARM_UP_ROUNDS};
 use crate::bench::host::Host;
 use crate::bench::plot::Plot;

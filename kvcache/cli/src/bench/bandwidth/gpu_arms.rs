@@ -1,20 +1,15 @@
 //! The copies that the GPU benchmark compares. They use the copy engines, without a daemon.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use kvcache_transfer::gpu::{GpuEngine, Paths, Workload};
-use kvcache_transfer::{CopyEngine, Direction, Layout, Memory, Plan, Segment, Span};
+use kvcache_transfer::{CopyEngine, Direction, Layout, Memory, Plan, Span};
 use rand::seq::SliceRandom;
 
-pub fn pool_memory(bytes: usize) -> anyhow::Result<Arc<Memory>> {
-    let memory = Memory::map_segment(Segment::create(bytes)?.as_fd())?;
-    memory.prefault()?;
-    Ok(memory.into())
-}
+use super::arms::gbps;
 
 /// Directions that run at once share the pages and the pool equally.
 pub struct Arm {
@@ -41,7 +36,7 @@ impl Arm {
         let plans = self.plans()?;
         let (bytes, started) = (plans.iter().map(Plan::bytes).sum::<usize>(), Instant::now());
         self.copy(plans)?;
-        Ok(bytes as f64 / started.elapsed().as_secs_f64() / 1e9)
+        Ok(gbps(bytes, started))
     }
 
     /// How long the model's kernel takes while this arm copies without a break.
