@@ -10,7 +10,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".");
-    for message in ["StatusResponse", "Tier", "Model", "Client"] {
+    for message in ["StatusResponse", "Tier", "Model", "Client", "Eviction", "SizeEstimate"] {
         builder =
             builder.type_attribute(format!(".kvcache.v1.{message}"), "#[derive(serde::Serialize)]");
     }

@@ -28,12 +28,14 @@ pub struct ChildDaemon(Child);
 impl ChildDaemon {
     /// Returns once a daemon answers on the socket.
     pub fn start(launcher: &Launcher, settings: &Settings, log: Stdio) -> anyhow::Result<Self> {
-        let mut socket_flag = OsString::from("--socket=");
-        socket_flag.push(&settings.socket);
+        let path_flag =
+            |flag: &str, path: &PathBuf| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
         let child = Command::new(&launcher.program)
             .args(&launcher.args)
             .args(["serve", "--until-stdin-closes", "--dram", &format!("{}B", settings.dram.0)])
-            .arg(socket_flag)
+            .arg(path_flag("--socket=", &settings.socket))
+            .arg(format!("--policy={}", settings.policy))
+            .args(settings.record_trace.iter().map(|path| path_flag("--record-trace=", path)))
             .args(settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}")))
             .args(settings.hbm.map(|size| format!("--hbm={}B", size.0)))
             .args(settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}")))

@@ -20,6 +20,10 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     table.trim_fmt()
 }
 
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
 /// Prints `report` as JSON, or as `describe` words it.
 pub fn print<T: Serialize>(
     report: &T,

@@ -38,10 +38,15 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
-        for (flag, size) in [("--dram", options.daemon.dram), ("--hbm", options.daemon.hbm)] {
-            if let Some(size) = size {
-                tracing::warn!("{flag} {size} has no effect: that daemon has its pool already");
-            }
+        let DaemonFlags { dram, hbm, policy, record_trace, .. } = &options.daemon;
+        let unused = [
+            dram.map(|size| format!("--dram {size}")),
+            hbm.map(|size| format!("--hbm {size}")),
+            policy.map(|policy| format!("--policy {policy}")),
+            record_trace.as_ref().map(|path| format!("--record-trace {path:?}")),
+        ];
+        for flag in unused.into_iter().flatten() {
+            tracing::warn!("{flag} has no effect: that daemon has its pool already");
         }
         None
     } else {

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use clap::Args;
-use kvcache_core::ByteSize;
+use kvcache_core::{ByteSize, Policy};
 use kvcache_daemon::{Daemon, Settings, default_pool_size};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -31,6 +32,12 @@ pub struct DaemonFlags {
     /// Serve Prometheus metrics on this address, such as 127.0.0.1:9400
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
+    /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
+    #[arg(long)]
+    pub policy: Option<Policy>,
+    /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
+    #[arg(long, value_name = "FILE")]
+    pub record_trace: Option<PathBuf>,
 }
 
 impl DaemonFlags {
@@ -42,6 +49,8 @@ impl DaemonFlags {
             hbm: self.hbm,
             hbm_gpus: self.hbm_gpus.clone(),
             http: self.http,
+            policy: self.policy.unwrap_or_default(),
+            record_trace: self.record_trace.clone(),
         }
     }
 }

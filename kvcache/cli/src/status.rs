@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::Args;
 use kvcache_core::ByteSize;
-use kvcache_proto::v1::{Client, Model, StatusResponse, Tier};
+use kvcache_proto::v1::{Client, Eviction, Model, StatusResponse, Tier};
 
 use crate::Socket;
 use crate::output::{self, table};
@@ -46,6 +46,7 @@ fn describe(status: &StatusResponse) -> String {
             ]],
         ),
     ];
+    parts.extend(status.eviction.as_ref().map(describe_eviction));
     if !status.models.is_empty() {
         let header = ["MODEL", "NAMESPACE", "ENGINES", "BYTES/TOKEN", "TOKENS", "CAPACITY"];
         parts.push(table(&header, status.models.iter().map(model_row)));
@@ -54,6 +55,25 @@ fn describe(status: &StatusResponse) -> String {
         parts.push(table(&["CLIENT", "PID"], status.clients.iter().map(client_row)));
     }
     parts.join("\n\n")
+}
+
+fn describe_eviction(eviction: &Eviction) -> String {
+    let Eviction { policy, leader, declined_blocks, estimates, .. } = eviction;
+    let mut text = format!("Eviction: {policy}");
+    if policy != leader {
+        text += &format!(", which follows {leader} until it can do better");
+    }
+    if *declined_blocks > 0 {
+        text += &format!("; {declined_blocks} blocks were not worth storing");
+    }
+    if !estimates.is_empty() {
+        let rows = estimates.iter().map(|estimate| {
+            let size = ByteSize(estimate.capacity_bytes).to_string();
+            vec![format!("{}x", estimate.scale), size, output::percent(estimate.hit_rate)]
+        });
+        text += &format!("\n{}", table(&["POOL", "DRAM", "HIT RATE (MODELLED)"], rows));
+    }
+    text
 }
 
 fn tier_row((name, tier): (&String, &Tier)) -> Vec<String> {

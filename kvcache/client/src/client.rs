@@ -65,7 +65,8 @@ impl Client {
             Err(error) => lookup.answer(Err(error)),
             Ok(session) => {
                 let keys = &keys[..keys.len().min(KEYS_PER_CALL_MAX)];
-                let request = v1::LookupRequest { keys: keys.as_flattened().to_vec().into() };
+                let joined = keys.as_flattened().to_vec().into();
+                let request = v1::LookupRequest { keys: joined, ..Default::default() };
                 let (pending, asked) = (lookup.clone(), keys.len());
                 self.runtime.spawn(async move {
                     let reply = session.call(async move |mut rpc| rpc.lookup(request).await).await;

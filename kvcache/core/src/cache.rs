@@ -3,18 +3,21 @@
 //! A shard of a block is empty, being written, or committed and immutable. It is committed only
 //! after the same shard of its parent, so the blocks that are hits always form whole prefixes.
 
+mod room;
+
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
-use crate::allocator::{Slot, append_slot};
+use crate::allocator::append_slot;
 use crate::arenas::Arenas;
+use crate::eviction::Advisor;
 use crate::hbm::{GpuId, Hbm, HbmUsage, Use};
 use crate::hints::Hints;
 use crate::index::{Block, BlockId, Index};
 use crate::lease::{Access, Lease, Leases};
 use crate::namespace::{NamespaceId, Namespaces};
-use crate::{ClientId, Error, Grant, Key, LeaseId, Namespace, NamespaceUsage};
+use crate::{
+    ClientId, Error, Grant, Key, LeaseId, Namespace, NamespaceUsage, Policy, SizeEstimate,
+};
 
 /// Totals since the cache was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub struct Counters {
     pub loaded_bytes: u64,
     pub stored_bytes: u64,
     pub evicted_blocks: u64,
+    /// Not stored, since all that could have made room for them was worth more.
+    pub declined_blocks: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -36,12 +41,19 @@ pub struct Usage {
     pub counters: Counters,
     pub namespaces: Vec<NamespaceUsage>,
     pub gpus: Vec<HbmUsage>,
+    pub policy: Policy,
+    /// The order that evicts just now: LRU, unless the learned one is ahead of it.
+    pub leader: Policy,
+    pub remembered_blocks: u64,
+    /// Smallest first. The real size is among them.
+    pub estimates: Vec<SizeEstimate>,
 }
 
 /// Each `now` is the time since any fixed moment of the caller's choice.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Cache {
     index: Index,
+    advisor: Advisor,
     allocator: Arenas,
     gpus: Vec<Hbm>,
     namespaces: Namespaces,
@@ -50,7 +62,26 @@ pub struct Cache {
     counters: Counters,
 }
 
+impl Default for Cache {
+    fn default() -> Self {
+        Self::new(Policy::default())
+    }
+}
+
 impl Cache {
+    pub fn new(policy: Policy) -> Self {
+        let (index, advisor) = (Index::new(policy), Advisor::new(policy));
+        let (allocator, gpus, namespaces, leases, hints, counters) = Default::default();
+        Self { index, advisor, allocator, gpus, namespaces, leases, hints, counters }
+    }
+
+    /// The same, but it also works out what half, twice and four times its pool would hit.
+    pub fn with_estimates(policy: Policy) -> Self {
+        let mut cache = Self::new(policy);
+        cache.advisor.try_other_sizes();
+        cache
+    }
+
     /// Grows the pool. Segments are numbered from zero in the order added.
     pub fn add_segment(&mut self, bytes: u32) {
         self.add_segment_on(bytes, None);
@@ -80,6 +111,16 @@ impl Cache {
 
     /// How many leading `keys` can be loaded. Refreshes them, and keeps them for a moment.
     pub fn lookup(&mut self, keys: &[Key], now: Duration) -> usize {
+        self.advisor.observe(keys, now);
+        if let Some((held, tip)) = self.index.longest_prefix(keys, |_| true) {
+            self.index.get_mut(tip).place = self.advisor.place_of_last(&keys[..held]);
+        }
+        self.index.rank(&self.advisor, 0);
+        self.lookup_again(keys, now)
+    }
+
+    /// The same for a request that has asked before, which must not count as a prompt's return.
+    pub fn lookup_again(&mut self, keys: &[Key], now: Duration) -> usize {
         self.counters.lookups += 1;
         self.counters.looked_up_blocks += keys.len() as u64;
         let Some((hit, tip)) = self.index.longest_prefix(keys, Block::is_complete) else {
@@ -125,8 +166,8 @@ impl Cache {
     /// Leases one shard of the blocks that lack it, for writing. `parent` is the key before
     /// `keys`: the namespace digest at the start of a sequence.
     ///
-    /// The grant stops short where nothing more can be evicted or another client is writing. It
-    /// is empty if `parent` is gone, since a block without its prefix could never be hit.
+    /// The grant stops short where nothing of less worth can be evicted or another client is
+    /// writing. It is empty if `parent` is gone: a block without its prefix could never be hit.
     pub fn begin_store(
         &mut self,
         client: ClientId,
@@ -182,6 +223,10 @@ impl Cache {
             counters: self.counters,
             namespaces: self.namespaces.usage(),
             gpus: self.gpus.iter().map(Hbm::usage).collect(),
+            policy: self.advisor.policy(),
+            leader: self.advisor.leader(),
+            remembered_blocks: self.advisor.remembered_blocks() as u64,
+            estimates: self.advisor.estimates(),
         }
     }
 
@@ -209,108 +254,6 @@ impl Cache {
         } else {
             Err(Error::BrokenChain)
         }
-    }
-
-    /// Marks the shard of a leading run of `keys` as being written. Returns the run's last block
-    /// (or `base`, if it is empty) with a hold on it, and its length.
-    fn claim_run(
-        &mut self,
-        namespace: &Namespace,
-        shard: usize,
-        base: Option<BlockId>,
-        keys: &[Key],
-    ) -> (Option<BlockId>, usize) {
-        base.inspect(|&base| self.index.hold(base));
-        let mut tip = base;
-        let mut evicted = false;
-        for (claimed, key) in keys.iter().enumerate() {
-            let block = match self.index.find(key) {
-                Some(existing) => self.join_block(existing, namespace, shard, tip),
-                None => {
-                    // Evicting for the whole run at once lets the freed slots merge.
-                    if !std::mem::replace(&mut evicted, true) {
-                        self.make_room(namespace, keys.len() - claimed);
-                    }
-                    self.create_block(*key, namespace, tip)
-                }
-            };
-            let Some(block) = block else { return (tip, claimed) };
-            self.index.get_mut(block).writing.insert(shard);
-            tip = Some(block);
-        }
-        (tip, keys.len())
-    }
-
-    /// Moves the hold on `parent` to a block that another rank made, if its shard is empty.
-    fn join_block(
-        &mut self,
-        id: BlockId,
-        namespace: &Namespace,
-        shard: usize,
-        parent: Option<BlockId>,
-    ) -> Option<BlockId> {
-        let block = self.index.get(id);
-        let same_place = block.parent == parent
-            && self.namespaces.get(block.namespace).digest == namespace.digest;
-        if !same_place || block.committed.contains(shard) || block.writing.contains(shard) {
-            return None;
-        }
-        self.index.hold(id);
-        parent.inspect(|&parent| self.index.release(parent));
-        Some(id)
-    }
-
-    /// Takes the slots of all shards at once, so that every rank finds room or none does.
-    fn create_block(
-        &mut self,
-        key: Key,
-        namespace: &Namespace,
-        parent: Option<BlockId>,
-    ) -> Option<BlockId> {
-        if !self.can_hold(namespace) || (self.index.is_full() && !self.evict_one()) {
-            return None;
-        }
-        let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
-        while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
-            let node = namespace.shard_nodes.get(slots.len()).copied().flatten();
-            if let Some(slot) = self.allocator.allocate(bytes, node) {
-                slots.push(slot);
-            } else if !self.evict_one() {
-                slots.iter().for_each(|slot| self.allocator.free(slot));
-                return None;
-            }
-        }
-        let namespace = self.namespaces.add_block(namespace);
-        Some(self.index.insert_held(key, parent, namespace, slots))
-    }
-
-    /// A block larger than the pool must not empty the pool in vain.
-    fn can_hold(&self, namespace: &Namespace) -> bool {
-        namespace.block_footprint() <= self.allocator.total_bytes()
-    }
-
-    fn make_room(&mut self, namespace: &Namespace, blocks: usize) {
-        if self.can_hold(namespace) {
-            let wanted = namespace.block_footprint().saturating_mul(blocks as u64);
-            while self.allocator.free_bytes() < wanted && self.evict_one() {}
-        }
-    }
-
-    fn evict_one(&mut self) -> bool {
-        let Some(victim) = self.index.next_victim() else { return false };
-        self.remove_block(victim);
-        self.counters.evicted_blocks += 1;
-        true
-    }
-
-    fn remove_block(&mut self, id: BlockId) -> Option<BlockId> {
-        let block = self.index.remove(id);
-        block.slots.iter().for_each(|slot| self.allocator.free(slot));
-        for hbm in &mut self.gpus {
-            (0..block.slots.len()).for_each(|shard| hbm.forget(id, shard));
-        }
-        self.namespaces.remove_block(block.namespace);
-        block.parent
     }
 
     fn shard_bytes(&self, lease: &Lease) -> u32 {
@@ -359,7 +302,12 @@ impl Cache {
             if copied {
                 block.committed.insert(lease.shard);
             }
-            next = if block.is_unused() { self.remove_block(id) } else { block.parent };
+            next = block.parent;
+            if block.is_unused() {
+                self.index.hold(id);
+                self.remove_held(id);
+                next.inspect(|&parent| self.index.release(parent));
+            }
         }
     }
 }

@@ -1,18 +1,19 @@
-//! The tree of cached blocks, and the order in which they are evicted.
+//! The tree of cached blocks.
 //!
 //! Invariant: a block's parent is in the index for as long as the block is. So only leaves can be
 //! evicted, holding a block protects its whole prefix, and using one refreshes its whole prefix.
 
-use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::Key;
 use crate::allocator::Slot;
+use crate::candidates::Candidates;
+use crate::eviction::{Advisor, Place, Rank, Worth};
 use crate::namespace::NamespaceId;
+use crate::{Key, Policy};
 
 /// Growing a table stops the daemon while it rehashes; many small ones keep that pause short.
 const TABLES: usize = 256;
@@ -49,6 +50,8 @@ pub(crate) struct Block {
     pub slots: SmallVec<[Slot; 1]>,
     pub committed: Shards,
     pub writing: Shards,
+    /// Where the history has it. Kept right only for a leaf, which passes it up as it goes.
+    pub place: Place,
     /// Children, leases and hints. A block with none is evictable.
     holds: u32,
     last_used: u64,
@@ -70,24 +73,22 @@ pub(crate) struct Index {
     blocks: Slab<Block>,
     tables: Vec<HashTable<BlockId>>,
     hasher: DefaultHashBuilder,
-    /// Blocks without holds, least recently used first.
-    evictable: BTreeSet<(u64, BlockId)>,
+    /// Blocks without holds.
+    evictable: Candidates,
     uses: u64,
 }
 
-impl Default for Index {
-    fn default() -> Self {
+impl Index {
+    pub fn new(policy: Policy) -> Self {
         Self {
             blocks: Slab::new(),
             tables: vec![HashTable::new(); TABLES],
             hasher: DefaultHashBuilder::default(),
-            evictable: BTreeSet::new(),
+            evictable: Candidates::new(policy),
             uses: 0,
         }
     }
-}
 
-impl Index {
     pub fn len(&self) -> usize {
         self.blocks.len()
     }
@@ -141,10 +142,11 @@ impl Index {
         parent: Option<BlockId>,
         namespace: NamespaceId,
         slots: SmallVec<[Slot; 1]>,
+        place: Place,
     ) -> BlockId {
-        let (committed, writing) = Default::default();
+        let (committed, writing, last_used) = Default::default();
         let block =
-            Block { key, parent, namespace, slots, committed, writing, holds: 1, last_used: 0 };
+            Block { key, parent, namespace, slots, committed, writing, place, holds: 1, last_used };
         let id = self.blocks.insert(block) as BlockId;
         let (table, hash) = self.locate(&key);
         let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
@@ -155,7 +157,7 @@ impl Index {
     pub fn hold(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.holds == 0 {
-            self.evictable.remove(&(block.last_used, id));
+            self.evictable.remove(id, block.last_used);
         }
         block.holds += 1;
     }
@@ -164,7 +166,7 @@ impl Index {
         let block = &mut self.blocks[id as usize];
         block.holds -= 1;
         if block.holds == 0 {
-            self.evictable.insert((block.last_used, id));
+            self.evictable.insert(id, block.last_used);
         }
     }
 
@@ -176,24 +178,38 @@ impl Index {
         self.release(id);
     }
 
-    pub fn next_victim(&self) -> Option<BlockId> {
-        self.evictable.first().map(|&(_, id)| id)
+    /// Ranks the blocks that have become evictable, and `others` of the rest.
+    pub fn rank(&mut self, advisor: &Advisor, others: usize) {
+        self.evictable.rank(others, |id| {
+            let block = &self.blocks[id as usize];
+            Rank { worth: advisor.worth(block.place), used: block.last_used }
+        });
     }
 
-    /// Removes a block that has no holds.
-    pub fn remove(&mut self, id: BlockId) -> Block {
+    pub fn next_victim(&mut self, advisor: &Advisor) -> Option<(Worth, BlockId)> {
+        self.rank(advisor, 0);
+        self.evictable.first(advisor.leader())
+    }
+
+    /// Whether `parent`, which only the caller holds, ranks as its last child did.
+    pub fn goes_with(&self, parent: BlockId, child: &Block) -> bool {
+        let parent = self.get(parent);
+        (parent.holds, parent.last_used, parent.place) == (1, child.last_used, child.place)
+    }
+
+    /// Removes a block that only the caller holds. Its hold on its parent becomes the caller's.
+    pub fn remove_held(&mut self, id: BlockId, advisor: &Advisor) -> Block {
         let block = self.blocks.remove(id as usize);
-        let was_evictable = self.evictable.remove(&(block.last_used, id));
-        debug_assert!(was_evictable);
+        debug_assert_eq!(block.holds, 1);
         let (table, hash) = self.locate(&block.key);
         if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
             entry.remove();
         }
         if let Some(parent) = block.parent {
             // Every use of a child was a use of its parent too.
-            let last_used = &mut self.get_mut(parent).last_used;
-            *last_used = block.last_used.max(*last_used);
-            self.release(parent);
+            let parent = self.get_mut(parent);
+            parent.last_used = block.last_used.max(parent.last_used);
+            parent.place = advisor.place_before(block.place, &block.key).unwrap_or(parent.place);
         }
         block
     }

@@ -6,7 +6,9 @@
 mod allocator;
 mod arenas;
 mod cache;
+mod candidates;
 mod error;
+mod eviction;
 mod hbm;
 mod hints;
 mod index;
@@ -18,6 +20,7 @@ mod size;
 pub use allocator::Extent;
 pub use cache::{Cache, Counters, Usage};
 pub use error::Error;
+pub use eviction::{Policy, SizeEstimate, UnknownPolicy};
 pub use hbm::{FIRST_HBM_SEGMENT, GpuId, HbmUsage};
 pub use hints::HINT_LIFETIME;
 pub use key::{Extra, ExtraTag, KEY_BYTES, Key, KeyChain};

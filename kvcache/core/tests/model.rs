@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use common::{keys, namespace};
-use kvcache_core::{Cache, ClientId, Grant, HINT_LIFETIME, Key, Namespace};
+use kvcache_core::{Cache, ClientId, Grant, HINT_LIFETIME, Key, Namespace, Policy};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -211,7 +211,7 @@ proptest! {
         steps in prop::collection::vec((any::<bool>(), prompt()), 1..100),
     ) {
         let model = namespace(1, &[64]);
-        let (mut cache, mut list) = (Cache::default(), ListLru::default());
+        let (mut cache, mut list) = (Cache::new(Policy::Lru), ListLru::default());
         cache.add_segment(capacity as u32 * 64);
         cache.add_client(0);
         for (time, (store, tokens)) in (0u32..).zip(steps) {

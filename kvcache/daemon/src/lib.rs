@@ -5,6 +5,7 @@ mod listener;
 mod memory_limit;
 mod metrics;
 mod pool;
+mod recorder;
 mod server;
 mod service;
 mod session;
@@ -15,7 +16,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use kvcache_core::ByteSize;
+use kvcache_core::{ByteSize, Policy};
 use kvcache_transfer::gpu::GpuError;
 
 pub use listener::is_listening;
@@ -35,12 +36,16 @@ pub struct Settings {
     pub hbm_gpus: Vec<String>,
     /// Where to serve metrics.
     pub http: Option<SocketAddr>,
+    pub policy: Policy,
+    /// A new file in which to record the prompts that are looked up.
+    pub record_trace: Option<PathBuf>,
 }
 
 impl Settings {
     /// With a DRAM tier alone.
     pub fn new(socket: PathBuf, dram: ByteSize) -> Self {
-        Self { socket, dram, numa_nodes: Vec::new(), hbm: None, hbm_gpus: Vec::new(), http: None }
+        let (numa_nodes, hbm, hbm_gpus, http, policy, record_trace) = Default::default();
+        Self { socket, dram, numa_nodes, hbm, hbm_gpus, http, policy, record_trace }
     }
 }
 
@@ -68,6 +73,8 @@ pub enum Error {
     Listen(PathBuf, io::Error),
     #[error("cannot serve HTTP on {0}: {1}")]
     Http(SocketAddr, io::Error),
+    #[error("cannot record a trace in {0}: {1}")]
+    Record(PathBuf, io::Error),
     #[error("the server failed: {0}")]
     Serve(Box<dyn std::error::Error + Send + Sync>),
 }

@@ -15,6 +15,7 @@ use tokio::net::UnixListener;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::listener::Listener;
+use crate::recorder::Recorder;
 use crate::service::Service;
 use crate::state::State;
 use crate::{Error, Settings, hbm, memory_limit, metrics, pool, session};
@@ -42,10 +43,11 @@ impl Daemon {
         let (grpc, pool) = Listener::bind_pair(&settings.socket)?;
         tracing::info!(
             "kvcache {} (protocol {PROTOCOL_VERSION}): socket {}, dram {dram} ({} bytes), \
-             eviction lru, tails first",
+             eviction {}, tails first",
             env!("CARGO_PKG_VERSION"),
             settings.socket.display(),
             dram.0,
+            settings.policy,
         );
         let listen = |address| TcpListener::bind(address).map_err(|e| Error::Http(address, e));
         let http = settings.http.map(listen).transpose()?;
@@ -53,7 +55,8 @@ impl Daemon {
             tracing::info!("metrics are at http://{address}/metrics");
         }
         let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
-        let state = Arc::new(State::new(dram, gpus.unwrap_or_default()));
+        let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
+        let state = Arc::new(State::new(dram, gpus.unwrap_or_default(), settings.policy, recorder));
         pool::start_filling(&state, &nodes)?;
         Ok(Self { state, grpc, pool, http })
     }

@@ -94,9 +94,18 @@ impl KvCache for Service {
     }
 
     async fn lookup(&self, request: Request<v1::LookupRequest>) -> Reply<v1::LookupResponse> {
-        let keys = parse_keys(&request.get_ref().keys)?;
-        let hit_blocks = self.0.cache.lock().lookup(keys, self.0.uptime()) as u32;
-        Ok(Response::new(v1::LookupResponse { hit_blocks }))
+        let (state, request) = (&self.0, request.get_ref());
+        let (keys, now) = (parse_keys(&request.keys)?, state.uptime());
+        let hit = if request.repeated {
+            state.cache.lock().lookup_again(keys, now)
+        } else {
+            if let Some(recorder) = &state.recorder {
+                let stated = Some(request.block_tokens).filter(|&tokens| tokens > 0);
+                recorder.record(keys, stated.or_else(|| state.usual_block_tokens()));
+            }
+            state.cache.lock().lookup(keys, now)
+        };
+        Ok(Response::new(v1::LookupResponse { hit_blocks: hit as u32 }))
     }
 
     async fn begin_load(&self, request: Request<v1::BeginRequest>) -> Reply<v1::BeginResponse> {

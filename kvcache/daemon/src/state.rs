@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use kvcache_core::{ByteSize, Cache, ClientId, GpuId, Namespace};
+use kvcache_core::{ByteSize, Cache, ClientId, GpuId, Namespace, Policy};
 use kvcache_transfer::Segment;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, watch};
 
 use crate::hbm::GpuPool;
+use crate::recorder::Recorder;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ClientInfo {
@@ -31,12 +32,18 @@ pub(crate) struct State {
     /// In the cache's order.
     pub gpus: Vec<GpuPool>,
     pub clients: DashMap<ClientId, ClientInfo>,
+    pub recorder: Option<Recorder>,
     started: Instant,
 }
 
 impl State {
-    pub fn new(dram: ByteSize, gpus: Vec<GpuPool>) -> Self {
-        let mut cache = Cache::default();
+    pub fn new(
+        dram: ByteSize,
+        gpus: Vec<GpuPool>,
+        policy: Policy,
+        recorder: Option<Recorder>,
+    ) -> Self {
+        let mut cache = Cache::with_estimates(policy);
         for gpu in &gpus {
             let sizes: Vec<_> = gpu.segments.iter().map(|s| s.usable_bytes() as u32).collect();
             cache.add_gpu(&sizes);
@@ -48,12 +55,18 @@ impl State {
             gpus,
             segments: watch::Sender::default(),
             clients: DashMap::new(),
+            recorder,
             started: Instant::now(),
         }
     }
 
     pub fn gpu(&self, uuid: &str) -> Option<GpuId> {
         self.gpus.iter().position(|gpu| gpu.uuid == uuid)
+    }
+
+    /// For a client that does not say.
+    pub fn usual_block_tokens(&self) -> Option<u32> {
+        self.clients.iter().find_map(|client| Some(client.namespace.as_ref()?.block_tokens))
     }
 
     pub fn uptime(&self) -> Duration {

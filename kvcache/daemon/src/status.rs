@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvcache_core::{HbmUsage, Key, Namespace};
+use kvcache_core::{HbmUsage, Key, Namespace, SizeEstimate, Usage};
 use kvcache_proto::{PROTOCOL_VERSION, v1};
 
 use crate::state::State;
@@ -37,6 +37,7 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
     }
     clients.sort_by(|a, b| a.name.cmp(&b.name));
 
+    let eviction = Some(eviction(&usage, state.dram.0));
     let hbm = hbm_tier(&usage.gpus);
     let dram = v1::Tier {
         capacity_bytes: state.dram.0,
@@ -65,6 +66,23 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
         evicted_blocks: usage.counters.evicted_blocks,
         models: models.into_values().collect(),
         clients,
+        eviction,
+    }
+}
+
+fn eviction(usage: &Usage, pool_bytes: u64) -> v1::Eviction {
+    let describe = |estimate: &SizeEstimate| v1::SizeEstimate {
+        scale: estimate.scale,
+        capacity_bytes: (pool_bytes as f64 * estimate.scale) as u64,
+        hit_rate: estimate.hit_blocks as f64 / estimate.looked_up_blocks as f64,
+    };
+    let estimates = usage.estimates.iter().filter(|estimate| estimate.looked_up_blocks > 0);
+    v1::Eviction {
+        policy: usage.policy.to_string(),
+        leader: usage.leader.to_string(),
+        declined_blocks: usage.counters.declined_blocks,
+        remembered_blocks: usage.remembered_blocks,
+        estimates: estimates.map(describe).collect(),
     }
 }
 

@@ -70,7 +70,7 @@ async fn bad_calls_name_their_cause_and_change_nothing() {
         (9 << 20, "exceed the limit of 262144"),
         (REQUEST_BYTES_MAX + 32, "too large"),
     ] {
-        let request = v1::LookupRequest { keys: vec![0; bytes].into() };
+        let request = v1::LookupRequest { keys: vec![0; bytes].into(), ..Default::default() };
         names(rpc.lookup(request).await.unwrap_err(), cause);
     }
     let good = || begin(&engine, session, &keys);

@@ -1,0 +1,152 @@
+//! Finds room for the blocks of a store, by evicting those that are worth less.
+
+use smallvec::SmallVec;
+
+use super::Cache;
+use crate::allocator::Slot;
+use crate::eviction::{Place, Worth};
+use crate::index::{Block, BlockId};
+use crate::{Key, Namespace};
+
+/// A block's worth changes with its age, so each store looks at some of them again.
+const RANKS_REFRESHED: usize = 32;
+
+impl Cache {
+    /// Marks the shard of a leading run of `keys` as being written. Returns the run's last block
+    /// (or `base`, if it is empty) with a hold on it, and its length.
+    pub(super) fn claim_run(
+        &mut self,
+        namespace: &Namespace,
+        shard: usize,
+        base: Option<BlockId>,
+        keys: &[Key],
+    ) -> (Option<BlockId>, usize) {
+        base.inspect(|&base| self.index.hold(base));
+        self.advisor.set_pool_blocks(self.pool_blocks(namespace));
+        let parent = base.map(|base| self.index.get(base)).map(|block| (block.place, &block.key));
+        let places = self.advisor.places(parent, keys);
+        self.index.rank(&self.advisor, RANKS_REFRESHED);
+
+        let mut tip = base;
+        let (mut room_for, mut worth) = (None, Worth::MAX);
+        for (claimed, (key, &place)) in keys.iter().zip(&places).enumerate() {
+            let block = match self.index.find(key) {
+                Some(existing) => self.join_block(existing, namespace, shard, tip),
+                None => {
+                    // Evicting for a whole stretch at once lets the freed slots merge.
+                    if room_for.replace(place) != Some(place) {
+                        let alike = places[claimed..].iter().take_while(|&&other| other == place);
+                        worth = self.advisor.bid(place);
+                        self.make_room(namespace, alike.count(), worth);
+                    }
+                    let block = self.create_block(*key, namespace, tip, place, worth);
+                    if block.is_none() && self.next_victim_is_worth_more(worth) {
+                        self.counters.declined_blocks += (keys.len() - claimed) as u64;
+                    }
+                    block
+                }
+            };
+            let Some(block) = block else { return (tip, claimed) };
+            self.index.get_mut(block).writing.insert(shard);
+            tip = Some(block);
+        }
+        (tip, keys.len())
+    }
+
+    /// Removes a block that only the caller holds, who then holds its parent instead.
+    pub(super) fn remove_held(&mut self, id: BlockId) -> Block {
+        let block = self.index.remove_held(id, &self.advisor);
+        block.slots.iter().for_each(|slot| self.allocator.free(slot));
+        for hbm in &mut self.gpus {
+            (0..block.slots.len()).for_each(|shard| hbm.forget(id, shard));
+        }
+        self.namespaces.remove_block(block.namespace);
+        block
+    }
+
+    /// How many blocks the pool would hold at their present mean size.
+    fn pool_blocks(&self, namespace: &Namespace) -> usize {
+        let total = self.allocator.total_bytes();
+        let used = total - self.allocator.free_bytes() + namespace.block_footprint();
+        (total / (used / (self.index.len() as u64 + 1))) as usize
+    }
+
+    /// Moves the hold on `parent` to a block that another rank made, if its shard is empty.
+    fn join_block(
+        &mut self,
+        id: BlockId,
+        namespace: &Namespace,
+        shard: usize,
+        parent: Option<BlockId>,
+    ) -> Option<BlockId> {
+        let block = self.index.get(id);
+        let same_place = block.parent == parent
+            && self.namespaces.get(block.namespace).digest == namespace.digest;
+        if !same_place || block.committed.contains(shard) || block.writing.contains(shard) {
+            return None;
+        }
+        self.index.hold(id);
+        parent.inspect(|&parent| self.index.release(parent));
+        Some(id)
+    }
+
+    /// Takes the slots of all shards at once, so that every rank finds room or none does.
+    fn create_block(
+        &mut self,
+        key: Key,
+        namespace: &Namespace,
+        parent: Option<BlockId>,
+        place: Place,
+        worth: Worth,
+    ) -> Option<BlockId> {
+        if !self.can_hold(namespace) || (self.index.is_full() && !self.evict(0, worth)) {
+            return None;
+        }
+        let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
+        while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
+            let node = namespace.shard_nodes.get(slots.len()).copied().flatten();
+            if let Some(slot) = self.allocator.allocate(bytes, node) {
+                slots.push(slot);
+            } else if !self.evict(0, worth) {
+                slots.iter().for_each(|slot| self.allocator.free(slot));
+                return None;
+            }
+        }
+        let namespace = self.namespaces.add_block(namespace);
+        Some(self.index.insert_held(key, parent, namespace, slots, place))
+    }
+
+    /// A block larger than the pool must not empty the pool in vain.
+    fn can_hold(&self, namespace: &Namespace) -> bool {
+        namespace.block_footprint() <= self.allocator.total_bytes()
+    }
+
+    fn make_room(&mut self, namespace: &Namespace, blocks: usize, worth: Worth) {
+        if self.can_hold(namespace) {
+            let wanted = namespace.block_footprint().saturating_mul(blocks as u64);
+            while self.allocator.free_bytes() < wanted && self.evict(wanted, worth) {}
+        }
+    }
+
+    fn next_victim_is_worth_more(&mut self, worth: Worth) -> bool {
+        self.index.next_victim(&self.advisor).is_some_and(|(own, _)| own > worth)
+    }
+
+    /// Evicts a block, if one is worth no more than `worth`, and then those before it that rank
+    /// alike, until `wanted` bytes are free.
+    fn evict(&mut self, wanted: u64, worth: Worth) -> bool {
+        let victim = self.index.next_victim(&self.advisor).filter(|&(own, _)| own <= worth);
+        let Some((_, mut victim)) = victim else { return false };
+        self.index.hold(victim);
+        loop {
+            let block = self.remove_held(victim);
+            self.counters.evicted_blocks += 1;
+            let Some(parent) = block.parent else { return true };
+            if self.allocator.free_bytes() >= wanted || !self.index.goes_with(parent, &block) {
+                self.index.release(parent);
+                return true;
+            }
+            victim = parent;
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The blocks that may be evicted, in the order of each policy.
+
+use std::collections::BTreeSet;
+
+use crate::Policy;
+use crate::eviction::{Rank, Ranking, Worth};
+use crate::index::BlockId;
+
+#[derive(Debug)]
+pub(crate) struct Candidates {
+    policy: Policy,
+    by_recency: BTreeSet<(u64, BlockId)>,
+    by_worth: Ranking,
+    /// Most of them are held again before their worth is needed.
+    unranked: BTreeSet<BlockId>,
+}
+
+impl Candidates {
+    pub fn new(policy: Policy) -> Self {
+        let (by_recency, by_worth, unranked) = Default::default();
+        Self { policy, by_recency, by_worth, unranked }
+    }
+
+    pub fn insert(&mut self, id: BlockId, last_used: u64) {
+        self.by_recency.insert((last_used, id));
+        if self.policy == Policy::Learned {
+            self.unranked.insert(id);
+        }
+    }
+
+    pub fn remove(&mut self, id: BlockId, last_used: u64) {
+        self.by_recency.remove(&(last_used, id));
+        if !self.unranked.remove(&id) {
+            self.by_worth.remove(id);
+        }
+    }
+
+    /// Ranks the new ones, and `others` of the rest.
+    pub fn rank(&mut self, others: usize, rank_of: impl Fn(BlockId) -> Rank) {
+        self.by_worth.refresh(others, &rank_of);
+        while let Some(id) = self.unranked.pop_first() {
+            self.by_worth.set(id, rank_of(id));
+        }
+    }
+
+    /// The next to go, of those that are ranked. To LRU none is worth anything.
+    pub fn first(&self, order: Policy) -> Option<(Worth, BlockId)> {
+        match order {
+            Policy::Learned => self.by_worth.lowest().map(|(rank, id)| (rank.worth, id)),
+            Policy::Lru => self.by_recency.first().map(|&(_, id)| (Worth::default(), id)),
+        }
+    }
+}
