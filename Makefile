@@ -5,7 +5,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
-.PHONY: bench blowup blowup-full format
+.PHONY: bench blowup blowup-full gpu-mem-sweep format
 
 setup:
 	@sh scripts/setup.sh
@@ -68,6 +68,10 @@ blowup-full: setup
 	$(FULL) --model thin $(OVERFLOW) --pool-prompts 4 $(ARGS)
 	$(FULL) --model wide --only published,controlled,interference,load $(ARGS)
 	$(FULL) --model wide $(OVERFLOW) $(ARGS)
+
+# docs/planner.md. About a quarter of an hour on two cores, which it needs to itself.
+gpu-mem-sweep: setup
+	$(BIN)/python -m benches.sweep $(ARGS)
 
 format: setup
 	cargo fmt --all

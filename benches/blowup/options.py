@@ -1,7 +1,6 @@
 """The command line."""
 
 import argparse
-import math
 import re
 import shlex
 import time
@@ -10,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benches import arms
+from benches import arms, flags
 from benches.blowup import reference
 from benches.blowup.target import ENGINE, KVCACHE, STARTABLE_ARMS, UNNAMED
-from kvcache_connector import _native
 
 MODULE = "benches.blowup"
 EXPERIMENTS = (
@@ -115,17 +113,21 @@ def _parser() -> argparse.ArgumentParser:
         type=_names(STARTABLE_ARMS),
         help=f"from {','.join(STARTABLE_ARMS)} (default: all that this device can run)",
     )
-    add("--tokens", type=_number(int, 2_000, 4_000_000), help="the long prompt (default: 100000)")
+    add(
+        "--tokens",
+        type=flags.number(int, 2_000, 4_000_000),
+        help="the long prompt (default: 100000)",
+    )
     add("--rounds", type=_count, help="of kvcache's cold bursts (default: 6)")
     add("--warm-rounds", type=_count, help="of the other cases (default: 12)")
     add("--overflow", type=_factors, help="working sets, in engine pools (default: 0.5,2,4)")
     add("--overflow-passes", type=_count, default=1, help="by an engine alone at 4x (default: 1)")
     add("--past-dram", action="store_true", help="add a working set larger than the DRAM pool")
-    add("--load-seconds", type=_number(float, 0.1, 86_400), help="(default: as published)")
+    add("--load-seconds", type=flags.number(float, 0.1, 86_400), help="(default: as published)")
     add("--tokenizer", default=arms.MODEL, help="for components (default: %(default)s)")
     add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
-    add("--trace-requests", type=_number(int, 1, 10**9), metavar="N", help="only the first N")
-    add("--trace-speed", type=_number(float, 1e-3, 1e9), default=1, help="2 halves every gap")
+    add("--trace-requests", type=flags.number(int, 1, 10**9), metavar="N", help="only the first N")
+    add("--trace-speed", type=flags.number(float, 1e-3, 1e9), default=1, help="2 halves every gap")
 
     add = parser.add_argument_group("engines").add_argument
     add("--model", help="thin (default), wide, a folder or a Hugging Face id; a label with --url")
@@ -142,8 +144,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpu-mem", type=_share, help="vLLM's gpu-memory-utilization (default: 0.85)")
     add("--dram-gpu-mem", type=_share, help="the same for arms with a DRAM tier, if it differs")
     add("--pool-prompts", type=_count, help="CPU pool, in long prompts (default: 4; 2 in overflow)")
-    add("--dram", type=_size, metavar="SIZE", help="each DRAM tier (default: room for the run)")
-    add("--hbm", type=_size, metavar="SIZE", help="adds kvcache-hbm, with this HBM tier a GPU")
+    add(
+        "--dram", type=flags.size, metavar="SIZE", help="each DRAM tier (default: room for the run)"
+    )
+    add("--hbm", type=flags.size, metavar="SIZE", help="adds kvcache-hbm, with this HBM tier a GPU")
     add("--attention-backend", help="for every arm (default: CPU_ATTN, FLASH_ATTN, TRITON_ATTN)")
     add("--vllm-args", type=shlex.split, default=[], help="as in --vllm-args='--a --b 1'")
 
@@ -164,33 +168,14 @@ def _names(known: Sequence[str]) -> Callable[[str], list[str]]:
     return parse_names
 
 
-def _number(kind: type[float], least: float, most: float) -> Callable[[str], float]:
-    def parse_number(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most:
-            noun = "a whole number" if kind is int else "a number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {least:,} to {most:,}")
-        return value
-
-    return parse_number
-
-
-_count = _number(int, 1, 1_000)
-_share = _number(float, 0.01, 1)
+_count = flags.number(int, 1, 1_000)
+_share = flags.number(float, 0.01, 1)
 
 
 def _factors(text: str) -> list[float]:
-    return sorted({_number(float, 0.01, 64)(part.lower().rstrip("x ")) for part in text.split(",")})
-
-
-def _size(text: str) -> int:
-    try:
-        return _native.parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    return sorted(
+        {flags.number(float, 0.01, 64)(part.lower().rstrip("x ")) for part in text.split(",")}
+    )
 
 
 def _url(text: str) -> tuple[str, str]:

@@ -13,13 +13,13 @@ from benches.blowup.findings import Plot, number
 from benches.blowup.target import STARTABLE_ARMS
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#555555", "#0072b2", "#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+COLOURS = ("#555555", "#0072b2", "#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 _MARKERS = "soDv^PX"
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "blowup", "text.parse_math": False}
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "blowup", "text.parse_math": False}
 
 
 def svg(plot: Plot) -> str:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8.5, 4.2), layout="constrained")
         axes = figure.subplots()
         axes.set_yscale("log")
@@ -65,7 +65,7 @@ def _draw(
 ) -> None:
     if not (points := [(x, samples) for x, samples in points if samples]):
         return
-    style = list(dict.fromkeys([*STARTABLE_ARMS, *plot.series])).index(arm) % len(_COLOURS)
+    style = list(dict.fromkeys([*STARTABLE_ARMS, *plot.series])).index(arm) % len(COLOURS)
     medians = [statistics.median(samples) for _, samples in points]
     ranges = [(m - min(s), max(s) - m) for m, (_, s) in zip(medians, points, strict=True)]
     axes.errorbar(
@@ -73,7 +73,7 @@ def _draw(
         medians,
         list(zip(*ranges, strict=True)),
         label=arm,
-        color=_COLOURS[style],
+        color=COLOURS[style],
         marker=_MARKERS[style],
         linestyle=line,
         capsize=3,

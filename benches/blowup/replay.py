@@ -23,7 +23,7 @@ def plan(options: Options) -> Iterator[Round]:
     entries = trace.read(options.trace, options.trace_requests)
 
     def play(turn: Turn) -> Iterator[Batch]:
-        drive = functools.partial(_replay, entries, options.trace_speed, turn.prompts)
+        drive = functools.partial(send, entries, options.trace_speed, turn.prompts)
         yield turn.target.measure("replay", drive)
 
     yield Round("trace", [arm for arm in options.arms if arm != HOLD], play)
@@ -34,9 +34,7 @@ def prompt(entry: trace.Entry, prompts: Prompts) -> list[int]:
     return list(itertools.chain.from_iterable(blocks))[: entry.input_length]
 
 
-async def _replay(
-    entries: list[trace.Entry], speed: float, prompts: Prompts, client: Client
-) -> None:
+async def send(entries: list[trace.Entry], speed: float, prompts: Prompts, client: Client) -> None:
     sending, dues = [], []
     for entry in entries:
         call = client.prepare(prompt(entry, prompts), max(1, entry.output_length))

@@ -5,6 +5,7 @@ mod child_daemon;
 mod doctor;
 mod engine_command;
 mod output;
+mod plan;
 mod procfs;
 mod run;
 mod serve;
@@ -29,6 +30,8 @@ enum Command {
     Run(run::Options),
     /// Show what a daemon holds, and who uses it
     Status(status::Options),
+    /// Predict hit rates and times to first token, and choose the gpu-mem fraction and pool sizes
+    Plan(Box<plan::Options>),
     /// Check that this host can run kvcache at full speed, and say how to mend it
     Doctor(doctor::Options),
     /// Measure this host, with a daemon of the benchmark's own
@@ -72,6 +75,7 @@ pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8
         Command::Serve(options) => serve::serve(&options).map(succeeded),
         Command::Run(options) => run::run(launcher, &options),
         Command::Status(options) => status::show(&options).map(succeeded),
+        Command::Plan(options) => plan::run(&options).map(succeeded),
         Command::Doctor(options) => doctor::run(launcher, &options),
         Command::Bench(Benchmark::Bandwidth(options)) => {
             bench::bandwidth::run(launcher, &options).map(succeeded)

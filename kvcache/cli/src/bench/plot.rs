@@ -7,17 +7,11 @@ use anyhow::Context;
 use kvcache_core::ByteSize;
 use plotters::prelude::*;
 
+use crate::output::COLOURS;
+
 const COLUMNS: usize = 3;
 const PANEL_PIXELS: (u32, u32) = (480, 360);
 const TITLE_PIXELS: u32 = 40;
-/// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 5] = [
-    RGBColor(0, 114, 178),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
-];
 const CEILING: &str = "ceiling";
 
 /// GB/s by panel, line and page size.

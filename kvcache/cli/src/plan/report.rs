@@ -1,0 +1,250 @@
+//! All that `kvcache plan` finds. Its fields are those of the JSON.
+
+use anyhow::{Context, ensure};
+use kvcache_core::{ByteSize, Policy};
+use kvcache_plan::{
+    Deployment, EngineMemory, EngineSize, Gpu, Grid, KvDtype, Measurements, Model, ModelDtype,
+    Point, Recommendation, Scenario, Scheduling, Setting, Speeds, StartupLog, Target, Users,
+    Workload,
+};
+use serde::Serialize;
+
+use super::options::{Options, SweepFlags, WorkloadFlags};
+use crate::output;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub basis: &'static str,
+    pub model_name: String,
+    pub kv_bytes_per_token: u64,
+    /// At the first size of the engine that fits.
+    pub engine_capacity_tokens: u64,
+    pub model: Model,
+    pub gpu: Option<Gpu>,
+    pub memory: EngineMemory,
+    pub scheduling: Scheduling,
+    pub notes: Vec<String>,
+    pub capacities: Vec<Setting>,
+    /// Only with a workload.
+    #[serde(flatten)]
+    pub forecast: Option<Forecast>,
+}
+
+#[derive(Serialize)]
+pub struct Forecast {
+    pub speeds: Speeds,
+    pub workload: WorkloadSummary,
+    pub points: Vec<Point>,
+    pub target: Option<Target>,
+    pub recommendation: Recommendation,
+    /// `None` if it needs a disk tier, which `kvcache serve` does not have.
+    pub flags: Option<Flags>,
+}
+
+#[derive(Serialize)]
+pub struct WorkloadSummary {
+    pub requests: usize,
+    pub mean_prompt_tokens: u64,
+    pub distinct_tokens: u64,
+    /// Of a prompt of the mean length, on an idle engine.
+    pub cold_ttft_seconds: f64,
+}
+
+#[derive(Serialize)]
+pub struct Flags {
+    /// `None` for vLLM alone.
+    pub kvcache: Option<String>,
+    pub vllm: String,
+}
+
+impl Report {
+    pub fn make(options: &Options) -> anyhow::Result<Self> {
+        let Options { deployment: flags, calibration, .. } = options;
+        let (name, gpu) =
+            flags.model.as_ref().zip(flags.gpu.as_ref()).context("give --model and --gpu")?;
+        let gpu = Gpu::find(gpu)?;
+        let (tp, dtype, kv_dtype, weights) = (flags.tp, flags.dtype, flags.kv_dtype, flags.weights);
+        let model = Model::find(name, Deployment { tp, dtype, kv_dtype, weights })?;
+        let log = calibration.vllm_log.as_deref().map(StartupLog::read).transpose()?;
+        let memory = EngineMemory::new(&model, gpu.as_ref(), log)?;
+        let mut measured = Measurements::default();
+        calibration.files.iter().try_for_each(|file| measured.read(file, &model))?;
+        let mut scheduling = Scheduling::default_on(gpu.as_ref(), tp);
+        scheduling.step_tokens = flags.max_num_batched_tokens.unwrap_or(scheduling.step_tokens);
+        scheduling.sequences = flags.max_num_seqs.unwrap_or(scheduling.sequences);
+
+        let mut notes = Vec::new();
+        let workload = workload(&options.workload, &mut notes)?;
+        ensure!(
+            workload.is_some() || options.sweep.target_ttft.is_none(),
+            "--target-ttft needs a workload: give --trace, or --users and --context"
+        );
+        let (capacities, left_out) =
+            grid(&options.sweep).settings(&model, &memory, scheduling, workload.as_ref())?;
+        notes.extend(left_out.iter().map(|reason| format!("Left out: {reason}.")));
+        notes.extend(cautions(&model, workload.as_ref(), &capacities, calibration.disk_gbps));
+        let forecast = workload.map(|workload| {
+            let speeds = Speeds::new(
+                &model,
+                gpu.as_ref(),
+                &measured,
+                scheduling.step_tokens,
+                calibration.disk_gbps,
+            )?;
+            let scenario = Scenario {
+                model: model.clone(),
+                speeds,
+                scheduling,
+                policy: flags.policy,
+                workload,
+            };
+            Forecast::make(&scenario, &capacities, options)
+        });
+        Ok(Self {
+            basis: "modelled",
+            model_name: name.clone(),
+            kv_bytes_per_token: model.kv_bytes_per_token,
+            engine_capacity_tokens: capacities.first().map_or(0, |setting| setting.engine_tokens),
+            forecast: forecast.transpose()?,
+            model,
+            gpu,
+            memory,
+            scheduling,
+            notes,
+            capacities,
+        })
+    }
+}
+
+impl Forecast {
+    fn make(scenario: &Scenario, settings: &[Setting], options: &Options) -> anyhow::Result<Self> {
+        let Scenario { model, speeds, scheduling, workload, .. } = scenario;
+        let bar = output::progress("simulating".into(), settings.len())?;
+        let points = kvcache_plan::sweep(scenario, settings, || bar.inc(1));
+        let statistic = options.sweep.target_stat;
+        let target = options.sweep.target_ttft.map(|seconds| Target { seconds, statistic });
+        let recommendation = kvcache_plan::recommend(&points, target).context("no setting fits")?;
+        let mean_prompt_tokens = workload.mean_prompt_tokens();
+        Ok(Self {
+            speeds: *speeds,
+            workload: WorkloadSummary {
+                requests: workload.requests(),
+                mean_prompt_tokens,
+                distinct_tokens: workload.distinct_tokens(),
+                cold_ttft_seconds: speeds.cold_seconds(
+                    model,
+                    scheduling.step_tokens,
+                    mean_prompt_tokens,
+                ),
+            },
+            flags: Flags::of(&recommendation.point.setting, options),
+            points,
+            target,
+            recommendation,
+        })
+    }
+}
+
+impl Flags {
+    fn of(setting: &Setting, Options { deployment, .. }: &Options) -> Option<Self> {
+        let kvcache = [
+            Some(format!("--dram {}", exact(setting.dram_bytes))),
+            (setting.hbm_bytes > 0).then(|| format!("--hbm {}", exact(setting.hbm_bytes))),
+            (deployment.policy != Policy::default())
+                .then(|| format!("--policy {}", deployment.policy)),
+        ];
+        let vllm = [
+            Some(setting.engine.flag()),
+            (deployment.tp > 1).then(|| format!("--tensor-parallel-size {}", deployment.tp)),
+            (deployment.dtype == ModelDtype::Float32).then(|| "--dtype float32".into()),
+            (deployment.kv_dtype == KvDtype::Fp8).then(|| "--kv-cache-dtype fp8".into()),
+            deployment.max_num_batched_tokens.map(|n| format!("--max-num-batched-tokens {n}")),
+            deployment.max_num_seqs.map(|n| format!("--max-num-seqs {n}")),
+        ];
+        let join = |flags: &[Option<String>]| {
+            flags.iter().flatten().cloned().collect::<Vec<_>>().join(" ")
+        };
+        let kvcache = (setting.dram_bytes > 0).then(|| join(&kvcache));
+        (setting.disk_bytes == 0).then(|| Self { kvcache, vllm: join(&vllm) })
+    }
+}
+
+/// In the largest unit that loses nothing.
+fn exact(bytes: u64) -> String {
+    let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20)];
+    let (unit, size) =
+        units.into_iter().find(|(_, size)| bytes.is_multiple_of(*size)).unwrap_or(("B", 1));
+    format!("{}{unit}", bytes / size)
+}
+
+fn workload(flags: &WorkloadFlags, notes: &mut Vec<String>) -> anyhow::Result<Option<Workload>> {
+    let mut workload = match (&flags.trace, flags.users.zip(flags.context)) {
+        (Some(trace), _) => Workload::read_trace(trace)?,
+        (None, Some((users, context))) => {
+            let &WorkloadFlags { shared_fraction, question_tokens, turns, think_time, .. } = flags;
+            notes.push(format!(
+                "Each of {users} users asks {turns} questions of {question_tokens} tokens, a mean of \
+                 {think_time} s after each answer. A first, cold request of each is not counted."
+            ));
+            let think_seconds = think_time;
+            Workload::of_users(Users {
+                users,
+                context,
+                shared_fraction,
+                question_tokens,
+                turns,
+                think_seconds,
+            })?
+        }
+        (None, None) => return Ok(None),
+    };
+    workload.speed_up(flags.trace_speed);
+    if let unknown @ 1.. = workload.assume_output_tokens(flags.output_tokens) {
+        notes.push(format!("{unknown} answers are taken to have {} tokens.", flags.output_tokens));
+    }
+    Ok(Some(workload))
+}
+
+fn grid(flags: &SweepFlags) -> Grid {
+    let pools = flags.kv_cache_memory.iter().map(|size| EngineSize::KvCacheMemoryBytes(size.0));
+    let shares = flags.gpu_mem.iter().filter(|_| flags.kv_cache_memory.is_empty());
+    let mut engines = Vec::new();
+    for engine in pools.chain(shares.copied().map(EngineSize::GpuMem)) {
+        engines.extend((!engines.contains(&engine)).then_some(engine));
+    }
+    Grid { engines, hbm: flags.hbm.clone(), dram: flags.dram.clone(), disk: flags.disk.clone() }
+}
+
+fn cautions(
+    model: &Model,
+    workload: Option<&Workload>,
+    settings: &[Setting],
+    disk_gbps: f64,
+) -> Vec<String> {
+    let longest = workload.map_or(0, Workload::longest_request_tokens);
+    let too_long = model.context_tokens_max.filter(|&most| most < longest);
+    let uses_disk = settings.iter().any(|setting| setting.disk_bytes > 0);
+    let notes = [
+        too_long.map(|most| {
+            format!(
+                "The longest request has {longest} tokens, and the model's config allows {most}."
+            )
+        }),
+        model.is_hybrid().then(|| {
+            let context =
+                if workload.is_some() { "the mean prompt" } else { "the longest context" };
+            format!(
+                "Windows of {} tokens and {} of state on each GPU do not grow with a request, so \
+                 the engine's capacity is given for {context}, and is approximate.",
+                model.window_tokens,
+                ByteSize(model.state_bytes_per_gpu)
+            )
+        }),
+        uses_disk.then(|| {
+            format!(
+                "`kvcache serve` has no disk tier. One is modelled here, reading {disk_gbps} GB/s."
+            )
+        }),
+    ];
+    notes.into_iter().flatten().collect()
+}

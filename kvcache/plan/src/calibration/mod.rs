@@ -1,0 +1,143 @@
+//! Fits speeds to requests that ran alone. What the measurements leave open stays as assumed.
+
+mod files;
+mod least_squares;
+
+use std::collections::BTreeMap;
+
+pub use self::files::Measurements;
+use self::files::Single;
+use self::least_squares::{Row, fit};
+use crate::Model;
+use crate::speeds::{self, Decode, FITTED, Link, Prefill};
+
+/// vLLM's page on a GPU.
+const PAGE_TOKENS: u64 = 16;
+
+pub(crate) fn decode(
+    measured: &Measurements,
+    model: &Model,
+    assumed: Option<Decode>,
+) -> Option<Decode> {
+    let decoded =
+        measured.singles.iter().filter(|one| one.output_tokens > 1 && one.decode_ms > 0.0);
+    let steps = medians(decoded.map(|one| {
+        (
+            one.prompt_tokens + one.output_tokens / 2,
+            one.decode_ms / 1e3 / (one.output_tokens - 1) as f64,
+        )
+    }));
+    // One length cannot tell the step's cost from the context's.
+    let known =
+        assumed.filter(|_| steps.len() == 1).map_or(0.0, |assumed| assumed.per_context_token);
+    let row = |(context, whole): (u64, f64)| {
+        let context = model.attended(context as f64);
+        Row { amounts: [1.0, context], seconds: whole - known * context, whole }
+    };
+    let Some([step, context]) = fit(&steps.into_iter().map(row).collect::<Vec<_>>()) else {
+        return assumed;
+    };
+    let all_experts = assumed.map_or(0.0, |assumed| assumed.all_experts);
+    let per_step = (step - all_experts * model.work.active_share).max(0.0);
+    Some(Decode { per_step, all_experts, per_context_token: known + context, source: FITTED })
+}
+
+pub(crate) fn prefill(
+    measured: &Measurements,
+    model: &Model,
+    step_tokens: u64,
+    decode: &Decode,
+    assumed: Option<Prefill>,
+) -> Option<Prefill> {
+    let computed = measured.singles.iter().filter(|one| one.loaded_tokens == 0);
+    let times =
+        medians(computed.map(|one| ((one.cached_tokens, one.prompt_tokens), one.ttft_ms / 1e3)));
+    // Hits alone say nothing of what computing costs.
+    let cold: Vec<_> = times.iter().filter(|&(&(from, to), _)| 2 * (to - from) >= to).collect();
+    if let [(&(from, to), &seconds)] = cold[..] {
+        let assumed = assumed?;
+        let scale = seconds / assumed.alone(decode, model, step_tokens, from, to);
+        let (per_new_token, per_pair) = (assumed.per_new_token * scale, assumed.per_pair * scale);
+        return Some(Prefill {
+            per_new_token,
+            per_pair,
+            source: "scaled to one measured length",
+            ..assumed
+        });
+    }
+    if cold.is_empty() {
+        return assumed;
+    }
+    // A chunk too short to hide the reading of its context is charged for that instead of pairs.
+    let refit = |per_pair: f64| {
+        let row = |(&(from, to), &whole): (&(u64, u64), &f64)| {
+            let (mut pairs, mut seconds) = (0.0, whole);
+            for (from, to) in speeds::chunks(from, to, step_tokens) {
+                let (tokens, context) =
+                    ((to - from) as f64, model.attended((from + to) as f64 / 2.0));
+                seconds -= decode.step(model, to - from);
+                if tokens * per_pair < decode.per_context_token {
+                    seconds -= context * decode.per_context_token;
+                } else {
+                    pairs += tokens * context;
+                }
+            }
+            Row { amounts: [(to - from) as f64, pairs, 1.0, to as f64], seconds, whole }
+        };
+        fit(&times.iter().map(row).collect::<Vec<_>>())
+    };
+    let Some([per_new_token, per_pair, per_request, per_prompt_token]) =
+        refit(f64::INFINITY).and_then(|[_, per_pair, ..]| refit(per_pair))
+    else {
+        return assumed;
+    };
+    Some(Prefill { per_request, per_prompt_token, per_new_token, per_pair, source: FITTED })
+}
+
+/// `alone` is the time to first token if the tokens before its first argument need no load.
+pub(crate) fn link(
+    measured: &Measurements,
+    model: &Model,
+    alone: impl Fn(u64, u64) -> f64,
+    assumed: Option<Link>,
+) -> Option<Link> {
+    let page = (model.kv_bytes_per_token_per_gpu * PAGE_TOKENS).max(1) as f64;
+    let copying = |hbm: bool| {
+        let rows = measured.loads.iter().filter(|row| (row.tier.as_deref() == Some("hbm")) == hbm);
+        let distance = |bytes: u64| (bytes as f64 / page).ln().abs();
+        rows.min_by(|a, b| distance(a.page_bytes).total_cmp(&distance(b.page_bytes)))
+            .map(|row| row.gbps)
+    };
+    let loaded = measured.singles.iter().filter(|one| one.loaded_tokens > 0);
+    let tokens = |one: &Single| (one.cached_tokens, one.loaded_tokens, one.prompt_tokens);
+    let row = |((cached, loaded, prompt), whole)| Row {
+        amounts: [model.request_bytes_per_gpu(loaded), 1.0],
+        seconds: whole - alone(cached + loaded, prompt),
+        whole,
+    };
+    let times = medians(loaded.map(|one| (tokens(one), one.ttft_ms / 1e3)));
+    let [per_byte, per_load] =
+        fit(&times.into_iter().map(row).collect::<Vec<_>>()).unwrap_or_default();
+
+    // Requests show what the engine gets of the link, so they come before a bare copy.
+    let measured_gbps = (per_byte > 0.0).then(|| 1e-9 / per_byte).or(copying(false));
+    let gbps = measured_gbps.or(assumed.map(|assumed| assumed.gbps))?;
+    Some(Link {
+        per_load: assumed
+            .filter(|_| per_byte + per_load == 0.0)
+            .map_or(per_load, |link| link.per_load),
+        gbps,
+        hbm_gbps: copying(true).or(assumed.map(|assumed| assumed.hbm_gbps)).unwrap_or(gbps),
+        source: if measured_gbps.is_some() { FITTED } else { speeds::DATASHEET },
+    })
+}
+
+fn medians<K: Ord>(samples: impl Iterator<Item = (K, f64)>) -> BTreeMap<K, f64> {
+    let mut groups = BTreeMap::<K, Vec<f64>>::new();
+    samples.for_each(|(key, sample)| groups.entry(key).or_default().push(sample));
+    let median = |mut group: Vec<f64>| {
+        group.sort_by(f64::total_cmp);
+        (group[group.len() / 2] + group[(group.len() - 1) / 2]) / 2.0
+    };
+    groups.into_iter().map(|(key, group)| (key, median(group))).collect()
+}

@@ -1,0 +1,104 @@
+//! The daemon's own cache, with a token slot for each block of a workload and no bytes behind it.
+
+use std::time::Duration;
+
+use kvcache_core::{Cache, ClientId, FIRST_HBM_SEGMENT, GpuId, Key, LeaseId, Namespace, Policy};
+
+use crate::trace::BLOCK_TOKENS;
+use crate::workload::Block;
+
+const CLIENT: ClientId = 0;
+/// The smallest slot.
+const BLOCK_BYTES: u32 = 64;
+const SEGMENT_BLOCKS: u64 = 1 << 24;
+/// More than any workload has, so a larger pool would behave no differently.
+const BLOCKS_MAX: u64 = 1 << 28;
+
+pub(crate) fn keys(blocks: &[Block]) -> Vec<Key> {
+    let key = |block: &Block| {
+        let mut key = Key::default();
+        key[..size_of::<Block>()].copy_from_slice(&block.to_le_bytes());
+        key
+    };
+    blocks.iter().map(key).collect()
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Load {
+    pub lease: Option<LeaseId>,
+    pub blocks: usize,
+    /// Those of them that come from the HBM tier.
+    pub hbm_blocks: usize,
+}
+
+pub(crate) struct Pool {
+    cache: Cache,
+    namespace: Namespace,
+    gpu: Option<GpuId>,
+}
+
+impl Pool {
+    pub fn new(policy: Policy, tokens: u64, hbm_tokens: u64) -> Self {
+        let mut cache = Cache::new(policy);
+        segments(tokens).into_iter().for_each(|bytes| cache.add_segment(bytes));
+        let gpu = (hbm_tokens > 0).then(|| cache.add_gpu(&segments(hbm_tokens)));
+        cache.add_client(CLIENT);
+        let namespace = Namespace {
+            digest: [u8::MAX; _],
+            model: String::new(),
+            block_tokens: BLOCK_TOKENS as u32,
+            shard_bytes: vec![BLOCK_BYTES],
+            shard_nodes: Vec::new(),
+        };
+        Self { cache, namespace, gpu }
+    }
+
+    pub fn lookup(&mut self, keys: &[Key], seconds: f64) -> usize {
+        self.cache.lookup(keys, time(seconds))
+    }
+
+    pub fn lookup_again(&mut self, keys: &[Key], seconds: f64) -> usize {
+        self.cache.lookup_again(keys, time(seconds))
+    }
+
+    /// Has no blocks if the daemon would refuse it.
+    pub fn begin_load(&mut self, keys: &[Key]) -> Load {
+        let grant = self.cache.begin_load_on(self.gpu, CLIENT, &self.namespace, 0, keys);
+        let grant = grant.unwrap_or_default();
+        let in_hbm = grant.extents.iter().filter(|extent| extent.segment >= FIRST_HBM_SEGMENT);
+        let hbm_blocks = in_hbm.map(|extent| (extent.len / BLOCK_BYTES) as usize).sum();
+        Load { lease: grant.lease, blocks: grant.blocks, hbm_blocks }
+    }
+
+    pub fn finish(&mut self, lease: Option<LeaseId>) {
+        let finished = lease.map(|lease| self.cache.finish(CLIENT, lease, true));
+        debug_assert!(!matches!(finished, Some(Err(_))));
+    }
+
+    /// Stores `keys[from..]`. Returns how many leading keys it now has, and how many it wrote.
+    pub fn store(&mut self, keys: &[Key], from: usize, seconds: f64) -> (usize, usize) {
+        let parent = keys[..from].last().unwrap_or(&self.namespace.digest);
+        let grant = self.cache.begin_store(
+            CLIENT,
+            &self.namespace,
+            0,
+            parent,
+            &keys[from..],
+            time(seconds),
+        );
+        let grant = grant.unwrap_or_default();
+        self.finish(grant.lease);
+        (from + grant.skipped + grant.blocks, grant.blocks)
+    }
+}
+
+fn segments(tokens: u64) -> Vec<u32> {
+    let blocks = (tokens / BLOCK_TOKENS).min(BLOCKS_MAX);
+    let starts = (0..blocks).step_by(SEGMENT_BLOCKS as usize);
+    starts.map(|start| (blocks - start).min(SEGMENT_BLOCKS) as u32 * BLOCK_BYTES).collect()
+}
+
+fn time(seconds: f64) -> Duration {
+    const LATEST: f64 = 1e15;
+    Duration::try_from_secs_f64(seconds.min(LATEST)).unwrap_or_default()
+}

@@ -1,0 +1,49 @@
+//! Requests on their way to the engine, through an API server that takes one at a time.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use crate::speeds::Prefill;
+use crate::workload::Request;
+
+pub(super) struct Arrival {
+    pub index: usize,
+    pub sent_at: f64,
+    pub at: f64,
+}
+
+pub(super) struct Arrivals<'a> {
+    requests: &'a [Request],
+    costs: Prefill,
+    /// By the bits of the time of sending, which sort as it does.
+    unsent: BinaryHeap<Reverse<(u64, usize)>>,
+    server_free_at: f64,
+}
+
+impl<'a> Arrivals<'a> {
+    pub fn new(requests: &'a [Request], costs: Prefill) -> Self {
+        let timed = requests.iter().enumerate().filter(|(_, request)| !request.follows);
+        let unsent = timed.map(|(index, request)| Reverse((request.at.abs().to_bits(), index)));
+        Self { requests, costs, unsent: unsent.collect(), server_free_at: 0.0 }
+    }
+
+    pub fn peek(&self) -> Option<Arrival> {
+        let &Reverse((bits, index)) = self.unsent.peek()?;
+        let (sent_at, tokens) = (f64::from_bits(bits), self.requests[index].prompt_tokens);
+        let handling = self.costs.per_request + self.costs.per_prompt_token * tokens as f64;
+        Some(Arrival { index, sent_at, at: sent_at.max(self.server_free_at) + handling })
+    }
+
+    pub fn pop_until(&mut self, now: f64) -> Option<Arrival> {
+        let arrival = self.peek().filter(|arrival| arrival.at <= now)?;
+        self.unsent.pop();
+        self.server_free_at = arrival.at;
+        Some(arrival)
+    }
+
+    pub fn ended(&mut self, index: usize, now: f64) {
+        if let Some(next) = self.requests.get(index + 1).filter(|next| next.follows) {
+            self.unsent.push(Reverse(((now + next.at).to_bits(), index + 1)));
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Sums up what happened to a simulation's requests.
+
+use serde::Serialize;
+
+use crate::BLOCK_TOKENS;
+
+/// Shares of all prompt tokens.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct HitRates {
+    pub total: f64,
+    /// vLLM's own cache.
+    pub engine: f64,
+    pub hbm: f64,
+    pub dram: f64,
+    pub disk: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Ttft {
+    pub mean: f64,
+    pub p95: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Prediction {
+    pub basis: &'static str,
+    pub hit_rate: HitRates,
+    pub ttft_seconds: Ttft,
+    pub requests_per_second: f64,
+    pub output_tokens_per_second: f64,
+    /// The share of the time for which each GPU's link to the host carries loads, and stores.
+    pub link_load_use: f64,
+    pub link_store_use: f64,
+    pub preemptions: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    pub ttfts: Vec<f64>,
+    pub prompt_tokens: u64,
+    /// From vLLM's own cache, HBM, DRAM and disk.
+    pub hit_blocks: [u64; 4],
+    /// From here on, of uncounted requests too.
+    pub requests: u64,
+    pub output_tokens: u64,
+    pub preemptions: u64,
+}
+
+impl Tally {
+    pub fn predict(mut self, seconds: f64, load_seconds: f64, store_seconds: f64) -> Prediction {
+        self.ttfts.sort_by(f64::total_cmp);
+        let count = self.ttfts.len();
+        let p95 = self.ttfts.get((count * 95).div_ceil(100).saturating_sub(1)).copied();
+        let share = |blocks| (blocks * BLOCK_TOKENS) as f64 / self.prompt_tokens as f64;
+        let [engine, hbm, dram, disk] = self.hit_blocks.map(share);
+        Prediction {
+            basis: "modelled",
+            hit_rate: HitRates { total: engine + hbm + dram + disk, engine, hbm, dram, disk },
+            ttft_seconds: Ttft {
+                mean: self.ttfts.iter().sum::<f64>() / count as f64,
+                p95: p95.unwrap_or_default(),
+            },
+            requests_per_second: self.requests as f64 / seconds,
+            output_tokens_per_second: self.output_tokens as f64 / seconds,
+            link_load_use: load_seconds / seconds,
+            link_store_use: store_seconds / seconds,
+            preemptions: self.preemptions,
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What a vLLM start-up log says of the engine's memory.
+
+use std::path::Path;
+
+use anyhow::Context;
+use kvcache_core::ByteSize;
+
+use crate::text;
+
+/// The start-up comes first, however long the engine then ran.
+const READ_BYTES: ByteSize = ByteSize(64 << 20);
+const GIB: f64 = (1u64 << 30) as f64;
+/// vLLM 0.32's, for a log that shows no other.
+const DEFAULT_GPU_MEM: f64 = 0.92;
+
+/// Sizes are bytes on each GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StartupLog {
+    pub gpu_mem: f64,
+    pub kv_bytes: f64,
+    pub weight_bytes: Option<f64>,
+    pub total_bytes: Option<f64>,
+    pub tp: Option<u32>,
+}
+
+impl StartupLog {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let (log, _) = text::read_start(path, READ_BYTES)?;
+        Self::parse(&log).with_context(|| format!("the vLLM log {path:?}"))
+    }
+
+    pub fn parse(log: &str) -> anyhow::Result<Self> {
+        let log = log.to_lowercase();
+        // A file can hold several starts. The last that got as far as its KV cache counts.
+        let sized = "available kv cache memory:";
+        let end = log.rfind(sized).context(
+            "it has no line \"Available KV cache memory\": give the whole log of a start on a \
+             GPU, without --kv-cache-memory-bytes",
+        )?;
+        let start =
+            ["non-default args", "initializing a v1"].iter().find_map(|s| log[..end].rfind(s));
+        let log = &log[start.unwrap_or(0)..];
+        let gpu_mem = [
+            "desired gpu memory utilization is (",
+            "'gpu_memory_utilization':",
+            "gpu_memory_utilization=",
+            "current --gpu-memory-utilization=",
+        ]
+        .iter()
+        .find_map(|label| numbers_after(log, label).next());
+        let gpu_mem = gpu_mem.or(log.starts_with("non-default args").then_some(DEFAULT_GPU_MEM));
+        // The GPU with the least room decides for all.
+        let kv_gib = numbers_after(log, sized).min_by(f64::total_cmp);
+        let device =
+            log.split_once("free memory on device (").and_then(|(_, rest)| rest.lines().next());
+        Ok(Self {
+            gpu_mem: gpu_mem.filter(|share| (0.0..=1.0).contains(share)).context(
+                "it does not give gpu_memory_utilization: keep its line \"non-default args\"",
+            )?,
+            kv_bytes: kv_gib.context("its \"Available KV cache memory\" has no number")? * GIB,
+            weight_bytes: numbers_after(log, "model loading took")
+                .max_by(f64::total_cmp)
+                .map(|gib| gib * GIB),
+            total_bytes: device
+                .and_then(|line| numbers_after(line, "/").next())
+                .map(|gib| gib * GIB),
+            tp: ["tensor_parallel_size=", "'tensor_parallel_size':"]
+                .iter()
+                .find_map(|label| numbers_after(log, label).next())
+                .map(|tp| tp as u32),
+        })
+    }
+}
+
+fn numbers_after(log: &str, label: &str) -> impl Iterator<Item = f64> {
+    log.split(label).skip(1).filter_map(|rest| {
+        let is_part = |c: char| c.is_ascii_digit() || ".-".contains(c);
+        let number = rest.trim_start().split(|c| !is_part(c)).next()?;
+        number.trim_end_matches('.').parse().ok().filter(|number: &f64| number.is_finite())
+    })
+}
