@@ -4,6 +4,7 @@
 //   fail-CALL     CALL fails                  corrupt-CALL  CALL succeeds, and copies nothing
 //   slow-CALL     CALL takes 30 ms longer     pin-limit     the bytes that may be pinned
 //   slow-pieces   a batch is slow by its length
+//   stall-CALL    CALL waits until the file is gone
 //   gpus, version, total-bytes                calls         is written: what was called
 #include <dlfcn.h>
 #include <fcntl.h>

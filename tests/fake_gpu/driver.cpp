@@ -37,6 +37,11 @@ int refusal(const std::string& call, bool needs_context) {
 
 void queue(Stream* stream, const std::string& call, std::function<void()> work) {
     if (is_set("slow-" + call)) stream->push([] { usleep(30000); });
+    if (is_set("stall-" + call)) {
+        stream->push([call] {
+            while (is_set("stall-" + call)) usleep(1000);
+        });
+    }
     if (!is_set("corrupt-" + call)) stream->push(std::move(work));
 }
 

@@ -25,10 +25,10 @@ fn queued_stores_that_continue_or_repeat_each_other_all_land() {
 }
 
 #[test]
-fn a_million_tokens_fit_in_one_call() {
+fn a_million_tokens_of_128_layers_fit_in_one_call() {
     let place = Place::new();
-    let _daemon = place.serve("8MiB");
-    let engine = Engine::attach(&place.socket(), 62_500, 64);
+    let _daemon = place.serve("32MiB");
+    let engine = Engine::layered(&place.socket(), 62_500, 128, 512);
     let keys = engine.keys(1, 62_500);
     assert_eq!(engine.store(&keys), Ok(62_500));
     assert_eq!(engine.worker.client().lookup(&keys).wait(PATIENCE), Some(Ok(62_500)));

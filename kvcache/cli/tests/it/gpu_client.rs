@@ -1,7 +1,10 @@
 //! Workers with pages on a fake GPU, against the real daemon: pinning and the HBM tier.
 
-use kvcache_client::Error;
-use kvcache_transfer::gpu::{Device, Method, Paths, Vendor};
+use std::time::Duration;
+
+use kvcache_client::{Direction, Error, Job};
+use kvcache_core::HINT_LIFETIME;
+use kvcache_transfer::gpu::{Device, Method, Paths, Vendor, Workload};
 use rustix::process::Signal;
 use serde_json::Value;
 
@@ -51,7 +54,7 @@ fn nothing_is_pinned_in_the_background_before_the_first_job() {
     let paths = fake.paths(Method::Dma);
     fake.forget_calls();
     let engine = Engine::on_gpu(&place.socket(), &paths, 4, PAGE_BYTES);
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(300));
     assert_eq!(fake.calls("pin"), [""; 0]);
     assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
     assert_eq!(fake.calls("pin").len(), 1);
@@ -70,7 +73,7 @@ fn nothing_is_released_before_the_engine_serves() {
     fake.forget_calls();
     drop(daemon);
     eventually(|| engine.worker.client().attached(PATIENCE).is_err());
-    std::thread::sleep(std::time::Duration::from_millis(300));
+    std::thread::sleep(Duration::from_millis(300));
     assert_eq!(fake.calls("unpin"), [""; 0]);
     engine.worker.begin_serving();
     eventually(|| fake.calls("unpin").len() == 1);
@@ -89,6 +92,50 @@ fn a_frozen_daemons_pool_stays_pinned() {
     daemon.signal(Signal::CONT);
     eventually(|| engine.load(&keys) == Ok(4));
     assert_eq!([fake.calls("unpin"), fake.calls("pin")], [[""; 0]; 2]);
+}
+
+#[test]
+fn a_load_that_outlasts_its_session_still_gets_its_own_bytes() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let daemon = place.serve("2MiB");
+    let paths = fake.paths(Method::Dma);
+    let (slow, other) = (engine(&place, &paths, 4), Engine::attach(&place.socket(), 4, PAGE_BYTES));
+    let keys = slow.keys(1, 4);
+    assert_eq!(slow.store(&keys), Ok(4));
+    slow.wipe();
+    let mut model = Workload::new(paths.device(), 1, Duration::from_millis(1)).unwrap();
+    fake.set("stall-compute", 1);
+    model.queue_compute().unwrap();
+    let after = Some(model.fence().unwrap().into());
+    slow.worker.submit(Job { after, ..slow.job(Direction::Load, &keys, 0..4) });
+    eventually(|| place.status().unwrap()["leases"] == 1);
+
+    daemon.signal(Signal::STOP);
+    assert_eq!(slow.worker.client().lookup(&keys).wait(PATIENCE), Some(Err(Error::Timeout)));
+    daemon.signal(Signal::CONT);
+    eventually(|| slow.worker.client().lookup(&[]).wait(PATIENCE) == Some(Ok(0)));
+    // Until any hint has lapsed, and then for three times the pool.
+    std::thread::sleep(HINT_LIFETIME);
+    (2..8).for_each(|prompt| assert_eq!(other.store(&other.keys(prompt, 4)), Ok(4)));
+    assert_eq!(slow.worker.take_outcomes(Duration::ZERO), []);
+
+    fake.unset("stall-compute");
+    assert_eq!(slow.worker.take_outcomes(PATIENCE).pop().unwrap().blocks, Ok(4));
+    slow.assert_holds(&keys);
+    eventually(|| place.status().unwrap()["leases"] == 0);
+}
+
+#[test]
+fn a_pool_is_pinned_in_pieces_by_a_daemon_that_touches_no_gpu() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let daemon = fake.serve(&place, &["--dram=132MiB"]);
+    eventually(|| place.log().contains("DRAM pool ready"));
+    let paths = fake.paths(Method::Dma);
+    fake.forget_calls();
+    let _engine = engine(&place, &paths, 4);
+    let size = |call: &String| call.split(' ').next().unwrap().parse::<usize>().unwrap() / MIB;
+    assert_eq!(fake.calls("pin").iter().map(size).collect::<Vec<_>>(), [128, 4]);
+    assert!(!daemon.file("maps").contains("libcuda"));
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! The real `kvcache` binary, as its users and clients meet it.
 #![cfg(test)]
 
+mod arbitrary;
 mod bench;
+mod by_hand;
 mod client;
+mod crowd;
 mod doctor;
 mod fake_gpu;
 mod gpu_client;
 mod gpu_engine;
+mod life_cycle;
 mod protocol;
 mod run;
 mod serve;

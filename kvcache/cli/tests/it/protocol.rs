@@ -1,6 +1,6 @@
 //! Clients written from docs/protocol.md, good and bad.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use kvcache_client::connect_grpc;
@@ -10,25 +10,8 @@ use kvcache_proto::{PROTOCOL_VERSION, REQUEST_BYTES_MAX, socket_path};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 use tonic_reflection::pb::v1 as reflection;
 
+use crate::by_hand::{begin, open_session};
 use crate::support::{Engine, Place, eventually};
-
-fn open_session(place: &Place) -> (UnixStream, u64) {
-    let mut stream = UnixStream::connect(socket_path::pool(&place.socket())).unwrap();
-    let mut greeting = [0; Greeting::BYTES];
-    stream.read_exact(&mut greeting).unwrap();
-    (stream, Greeting::decode(&greeting).unwrap().session)
-}
-
-fn begin(engine: &Engine, session: u64, keys: &[[u8; 32]]) -> v1::BeginRequest {
-    v1::BeginRequest {
-        session,
-        namespace: Some(engine.namespace.clone().into()),
-        shard: 0,
-        keys: keys.concat().into(),
-        parent: engine.namespace.digest.to_vec().into(),
-        gpu: String::new(),
-    }
-}
 
 #[tokio::test]
 async fn health_and_reflection_answer() {

@@ -1,4 +1,5 @@
 use std::fs::{self, File};
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
@@ -31,6 +32,16 @@ pub fn refusal(command: &mut Command) -> String {
 
 pub fn json(command: &mut Command) -> Option<Value> {
     serde_json::from_slice(&command.arg("--json").output().unwrap().stdout).ok()
+}
+
+/// Whether `command` works here. If not, says that the test is skipped.
+pub fn can_run(command: &mut Command) -> bool {
+    let works = command.output().is_ok_and(|output| output.status.success());
+    if !works {
+        // Past the test harness, which would hide it.
+        writeln!(std::io::stderr(), "SKIPPED: this host does not allow {command:?}").unwrap();
+    }
+    works
 }
 
 #[track_caller]
@@ -87,6 +98,17 @@ impl Place {
 pub struct Process(pub Child);
 
 impl Process {
+    /// One of its files under /proc.
+    pub fn file(&self, name: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
+    }
+
+    /// What each of its descriptors leads to.
+    pub fn descriptors(&self) -> Vec<PathBuf> {
+        let links = fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap();
+        links.filter_map(|link| link.ok()?.path().read_link().ok()).collect()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }
@@ -109,8 +131,12 @@ pub struct Engine {
 
 impl Engine {
     pub fn attach(socket: &Path, pages: usize, page_bytes: usize) -> Self {
+        Self::layered(socket, pages, 1, page_bytes)
+    }
+
+    pub fn layered(socket: &Path, pages: usize, layers: usize, page_bytes: usize) -> Self {
         let memory = Arc::new(Memory::anonymous(pages * page_bytes).unwrap());
-        let layout = Layout::layered(&memory, 1, page_bytes).unwrap().into();
+        let layout = Layout::layered(&memory, layers, page_bytes / layers).unwrap().into();
         let threads = NonZeroUsize::new(2).unwrap();
         let worker = Worker::new(socket, "test".into(), layout, 0, threads).unwrap();
         Self::new(worker, memory, page_bytes)
@@ -168,11 +194,19 @@ impl Engine {
 
     /// Also checks the bytes that arrive.
     pub fn load(&self, keys: &[Key]) -> Result<usize, Error> {
-        self.memory.upload(0, &vec![0; self.memory.size()]).unwrap();
+        self.wipe();
         let blocks = self.run(self.job(Direction::Load, keys, 0..keys.len()))?;
-        let found = self.memory.download(0, blocks * self.page_bytes).unwrap();
-        assert!(found == self.contents(&keys[..blocks]), "a load brought the wrong bytes");
+        self.assert_holds(&keys[..blocks]);
         Ok(blocks)
+    }
+
+    pub fn wipe(&self) {
+        self.memory.upload(0, &vec![0; self.memory.size()]).unwrap();
+    }
+
+    pub fn assert_holds(&self, keys: &[Key]) {
+        let found = self.memory.download(0, keys.len() * self.page_bytes).unwrap();
+        assert!(found == self.contents(keys), "a load brought the wrong bytes");
     }
 
     pub fn run(&self, job: Job) -> Result<usize, Error> {
@@ -180,7 +214,7 @@ impl Engine {
         self.worker.take_outcomes(PATIENCE).pop().unwrap().blocks
     }
 
-    fn contents(&self, keys: &[Key]) -> Vec<u8> {
+    pub fn contents(&self, keys: &[Key]) -> Vec<u8> {
         keys.iter().map(|key| key.repeat(self.page_bytes / key.len())).collect::<Vec<_>>().concat()
     }
 }

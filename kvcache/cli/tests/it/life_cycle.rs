@@ -1,0 +1,134 @@
+//! Either side dies, or runs in a tight place, and nothing is left behind or overdrawn.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::process::Command;
+
+use kvcache_client::{Client, Direction, Identity};
+use kvcache_core::Namespace;
+use kvcache_proto::v1;
+
+use crate::by_hand::{ByHand, begin};
+use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually};
+
+const KVCACHE: &str = env!("CARGO_BIN_EXE_kvcache");
+
+#[test]
+fn clients_killed_at_each_stage_leave_only_what_they_committed() {
+    let place = Place::new();
+    let daemon = place.serve("64KiB");
+    let engine = Engine::attach(&place.socket(), 16, 4096);
+    let kept = engine.keys(1, 8);
+    assert_eq!(engine.store(&kept), Ok(8));
+    let pool_mappings = || daemon.file("maps").matches("memfd:").count();
+    let (descriptors, mappings) = (daemon.descriptors().len(), pool_mappings());
+    for round in 0..12 {
+        let (client, unfinished) = (ByHand::connect(&place), engine.keys(2 + round, 8));
+        let leases = [(Direction::Load, &kept), (Direction::Store, &unfinished)];
+        for (direction, keys) in &leases[..round as usize % 3] {
+            assert_eq!(client.lease(*direction, &engine, keys).blocks, 8);
+        }
+        let session = OwnedFd::from(client.stream.try_clone().unwrap());
+        let holder = Process(Command::new("sleep").arg("600").stdin(session).spawn().unwrap());
+        drop(client);
+        assert_eq!(place.status().unwrap()["leases"], round % 3);
+
+        drop(holder);
+        eventually(|| place.status().unwrap()["clients"].as_array().unwrap().len() == 1);
+        let status = place.status().unwrap();
+        assert_eq!([&status["leases"], &status["tiers"]["dram"]["blocks"]], [0, 8]);
+        assert_eq!((engine.load(&kept), engine.load(&unfinished)), (Ok(8), Ok(0)));
+        eventually(|| place.status().unwrap()["leases"] == 0);
+    }
+    eventually(|| daemon.descriptors().len() <= descriptors);
+    assert_eq!(pool_mappings(), mappings);
+    assert_eq!(engine.store(&engine.keys(99, 16)), Ok(16));
+}
+
+#[test]
+fn ten_crashes_leave_no_file_and_no_dead_pool() {
+    // No other test has a pool of this size, so its mappings can be told from theirs.
+    const POOL_BYTES: u64 = 77 * 4096;
+    let mapped_pools = || {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let pools = maps.lines().filter(|line| line.contains("memfd:kvcache-pool"));
+        let ranges = pools.filter_map(|line| line.split_once(' ')?.0.split_once('-'));
+        let address = |text| u64::from_str_radix(text, 16).unwrap();
+        ranges.filter(|&(start, end)| address(end) - address(start) == POOL_BYTES).count()
+    };
+    let place = Place::new();
+    let serve = || place.serve(&format!("{POOL_BYTES}B"));
+    let mut daemon = serve();
+    let engine = Engine::attach(&place.socket(), 4, 4096);
+    for keys in (0..10).map(|round| engine.keys(round, 4)) {
+        eventually(|| engine.store(&keys) == Ok(4));
+        assert_eq!((engine.load(&keys), mapped_pools()), (Ok(4), 1));
+        assert!(!daemon.file("maps").contains("/dev/shm"));
+        drop(daemon);
+        eventually(|| mapped_pools() == 0);
+        daemon = serve();
+    }
+    let files = fs::read_dir(place.file("")).unwrap().map(|file| file.unwrap().file_name());
+    let mut names = Vec::from_iter(files);
+    names.sort();
+    assert_eq!(names, ["kvcache.sock", "kvcache.sock.pool", "log"]);
+}
+
+#[test]
+fn a_daemon_needs_no_shared_namespace_no_dev_shm_and_no_locked_memory() {
+    let confined = |program: &str| {
+        let script = "mount -t tmpfs -o size=64k none /dev/shm && ulimit -l 64 && exec \"$@\"";
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "--ipc", "--net", "--pid", "--kill-child"]);
+        command.args(["sh", "-c", script, "sh", program]);
+        command
+    };
+    if !can_run(&mut confined("true")) {
+        return;
+    }
+    let place = Place::new();
+    let _daemon = place
+        .start(confined(KVCACHE).args(["serve", "--dram=8MiB", "--socket"]).arg(place.socket()));
+    let engine = Engine::attach(&place.socket(), 8, 1 << 20);
+    let keys = engine.keys(1, 8);
+    assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(8), Ok(8)));
+    assert_eq!(place.status().unwrap()["clients"][0]["pid"], 0);
+}
+
+#[test]
+fn a_pool_that_two_ranks_fill_takes_its_size_and_holds_what_the_log_says() {
+    const POOL_BYTES: u64 = 1126 << 20;
+    const BLOCKS: usize = 20_000;
+    let place = Place::new();
+    let daemon = place.serve(&format!("{POOL_BYTES}B"));
+    let mut engine = Engine::attach(&place.socket(), 1, 4096);
+    engine.namespace = Namespace { shard_bytes: vec![48_000; 2], ..engine.namespace.clone() };
+    let namespace = Some(engine.namespace.clone());
+    let identity = Identity { name: "big".into(), namespace, engine_capacity_tokens: 200_000 };
+    let scheduler = Client::new(&place.socket(), identity).unwrap();
+    scheduler.attached(PATIENCE).unwrap();
+    let promised = POOL_BYTES / 96_000 * 16;
+    for text in [
+        "6000 bytes per token over 2 rank(s)",
+        &format!("the 1.1 GiB pool, for all ranks together, holds {promised} tokens"),
+        "than the own cache of engine \"big\" (200000)",
+        "DRAM pool ready",
+    ] {
+        eventually(|| place.log().contains(text));
+    }
+
+    let (rank, keys) = (ByHand::connect(&place), engine.keys(1, BLOCKS));
+    for shard in 0..2 {
+        let request = v1::BeginRequest { shard, ..begin(&engine, rank.session, &keys) };
+        rank.finish(&rank.call(Direction::Store, request));
+    }
+    let held = 16 * scheduler.lookup(&keys).wait(PATIENCE).unwrap().unwrap() as u64;
+    assert!((promised * 98 / 100..=promised).contains(&held), "{held} of {promised}");
+    let status = daemon.file("status");
+    let kib = |field: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or("0");
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    let resident = (kib("VmHWM:") + kib("HugetlbPages:")) << 10;
+    assert!((POOL_BYTES..POOL_BYTES + (64 << 20)).contains(&resident), "{resident}");
+}
