@@ -5,7 +5,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
-.PHONY: bench blowup blowup-full format
+.PHONY: soak bench blowup blowup-full format
 
 setup:
 	@sh scripts/setup.sh
@@ -31,6 +31,12 @@ test-vendor: setup
 test-python: setup
 	$(BIN)/pytest
 
+# docs/faults.md. A million simulated steps, then real vLLM under faults for MINUTES.
+MINUTES := 20
+soak: setup
+	cargo test --locked --release -p kvcache-core --test simulation -- --ignored --nocapture
+	$(BIN)/python -m benches.soak --minutes $(MINUTES) $(ARGS)
+
 # After a change to kernels.cu.
 ptx: setup
 	WRITE_PTX=1 REQUIRE_VENDOR=1 sh scripts/test-vendor.sh
@@ -47,12 +53,13 @@ gpu-bundle:
 gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
 	@sh scripts/gpu-test.sh
 
-# Every figure in docs/benchmarks.md. Takes about half an hour, and needs the host to itself.
+# Every figure in docs/benchmarks.md. Takes about 45 minutes, and needs the host to itself.
 bench: setup
 	$(BIN)/kvcache bench bandwidth --samples 100
 	$(BIN)/kvcache bench lookup
 	sh benches/install_peers.sh
 	$(BIN)/python -m benches.side_by_side --json results/side-by-side.json
+	$(BIN)/python -m benches.outage --json results/outage.json
 
 # docs/blowup.md. Within an hour on two cores, or five minutes with ARGS=--quick.
 blowup: setup

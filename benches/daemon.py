@@ -1,9 +1,14 @@
 """A real kvcache daemon, and the settings that connect vLLM to it."""
 
+import contextlib
 import json
+import mmap
+import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from socket import AF_UNIX, MSG_WAITALL, recv_fds
+from socket import socket as Socket
 from typing import Any
 
 from benches.process import Process, ProcessError, installed_program
@@ -26,11 +31,15 @@ def connector_config(socket: Path, **settings: object) -> dict[str, Any]:
 class Daemon(Process):
     """`kvcache serve`. The constructor returns once the whole DRAM pool is populated."""
 
-    def __init__(self, socket: Path, dram: str, log: Path, *, args: Sequence[str] = ()) -> None:
+    def __init__(
+        self, socket: Path, dram: str, log: Path, *, args: Sequence[str] = (), wait: bool = True
+    ) -> None:
+        """Without `wait` it returns at once."""
         self.socket = socket
         program = installed_program("kvcache")
         super().__init__([program, "serve", "--socket", socket, "--dram", dram, *args], log)
-        self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
+        if wait:
+            self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
 
     def status(self) -> dict[str, Any]:
         result = subprocess.run(
@@ -51,3 +60,15 @@ class Daemon(Process):
         except ProcessError:
             return False
         return bool(dram["ready_bytes"] == dram["capacity_bytes"])
+
+
+@contextlib.contextmanager
+def mapped_pool(daemon: Daemon) -> Iterator[mmap.mmap]:
+    """The first segment, by way of the pool socket as docs/protocol.md describes it."""
+    with Socket(AF_UNIX) as connection:
+        connection.connect(f"{daemon.socket}.pool")
+        if not connection.recv(24, MSG_WAITALL).startswith(b"KVCP"):
+            raise ProcessError(f"{daemon.socket}.pool sent no greeting")
+        _, (segment,), _, _ = recv_fds(connection, 1, 1)
+    with os.fdopen(segment) as file, mmap.mmap(file.fileno(), 0) as pool:
+        yield pool

@@ -12,6 +12,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benches.process import Process, free_port, installed_program
@@ -19,6 +20,7 @@ from benches.process import Process, free_port, installed_program
 _START_TIMEOUT_S = 600
 _REQUEST_TIMEOUT_S = 600
 _RESET_TIMEOUT_S = 10
+_JSON = {"Content-Type": "application/json"}
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -82,7 +84,7 @@ class Engine(Process):
             self.wait_until_serving()
 
     def wait_until_serving(self, timeout: float = _START_TIMEOUT_S) -> None:
-        self._wait_until_ready(self._is_healthy, "vLLM to start", timeout)
+        self._wait_until_ready(self.is_healthy, "vLLM to start", timeout)
 
     def complete(self, prompt: str | list[int], max_tokens: int, **body: Any) -> Completion:
         """Stream one greedy completion. `body` adds to or overrides the request's fields."""
@@ -101,6 +103,20 @@ class Engine(Process):
             # Parsing waits for the end of the stream, so that it delays no timestamp.
             lines = [(time.perf_counter() - start, line) for line in response]
         return _parse_stream(lines)
+
+    def abandon(self, prompt: list[int], max_tokens: int, after: float) -> None:
+        """Send a request, and hang up `after` that many seconds."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+        with contextlib.closing(HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body), _JSON)
+            time.sleep(after)
+
+    def processes(self, role: str) -> list[psutil.Process]:
+        """Those that vLLM names after `role`: "EngineCore" or "Worker"."""
+        found = [p for p in self._members() if p.name().startswith(f"VLLM::{role}"[:15])]
+        if not found:
+            raise EngineError(f"vLLM has no {role} process")
+        return found
 
     def reset_prefix_cache(self, external: bool = False) -> None:
         """Empty vLLM's own prefix cache, and with `external` the connector's too."""
@@ -134,7 +150,7 @@ class Engine(Process):
                 self._idle.get_nowait().close()
         super().stop(grace)
 
-    def _is_healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         try:
             with self._request("GET", "/health", timeout=1):
                 return True
@@ -153,7 +169,7 @@ class Engine(Process):
             connection.timeout = timeout
             if connection.sock is not None:
                 connection.sock.settimeout(timeout)
-            connection.request(method, path, body, {"Content-Type": "application/json"})
+            connection.request(method, path, body, _JSON)
             response = connection.getresponse()
             if response.status != HTTPStatus.OK:
                 detail = response.read().decode(errors="replace")

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
@@ -106,6 +106,12 @@ class Process:
         self._stopped = True
         atexit.unregister(self.stop)
 
+    def kill(self) -> None:
+        """End the whole process group as a crash would."""
+        if not self._stopped:
+            self._signal(signal.SIGKILL)
+        self.stop()
+
     def _wait_until_ready(self, predicate: Callable[[], object], what: str, timeout: float) -> None:
         """`wait_until` for constructors, whose caller has no object to stop if they fail."""
         try:
@@ -136,6 +142,16 @@ class Process:
     def _error(self, problem: str) -> ProcessError:
         tail = "\n".join(self.log_text().splitlines()[-_TAIL_LINES:])
         return ProcessError(f"{self._name} {problem}. The end of {self.log}:\n{tail}")
+
+
+@contextlib.contextmanager
+def frozen(process: Process | psutil.Process) -> Iterator[None]:
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGCONT)
 
 
 def free_port() -> int:

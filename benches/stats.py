@@ -1,5 +1,6 @@
 """Medians with 95% bootstrap intervals, and verdicts that respect those intervals."""
 
+import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
@@ -71,6 +72,20 @@ def ratio_of_medians(a: Sequence[float], b: Sequence[float]) -> Estimate:
         return statistics.median(a[i] for i in rows) / below if below > 0 else float("inf")
 
     return _bootstrap(len(a), ratio)
+
+
+def ratio_of_percentiles(
+    a: Sequence[Sequence[float]], b: Sequence[Sequence[float]], percent: int
+) -> Estimate:
+    """That percentile of all of `a` over that of all of `b`, resampling whole pairs of rounds."""
+    if len(a) != len(b):
+        raise ValueError("the samples are not paired")
+
+    def percentile(rounds: Sequence[Sequence[float]], rows: Sequence[int]) -> float:
+        values = sorted(value for row in rows for value in rounds[row])
+        return values[math.ceil(len(values) * percent / 100) - 1]
+
+    return _bootstrap(len(a), lambda rows: percentile(a, rows) / percentile(b, rows))
 
 
 def _bootstrap(count: int, statistic: Callable[[Sequence[int]], float]) -> Estimate:

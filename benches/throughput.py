@@ -16,13 +16,15 @@ from benches.sampling import Sample, Samples, alternate, wait_for_quiet
 # The peers join only on request: each further arm moves the two halves of a pair apart.
 ARMS = ("kvcache", "none")
 # Many short pairs beat a few long ones: a stall of the host spoils one, and the median drops it.
-SAMPLES = 100
+# These make 500 prompts, for the 99th percentile of their first tokens.
+SAMPLES = 167
 
 _PROMPTS = 3
 # Just over whole blocks for every system, so that nearly all computed KV is stored.
 _PROMPT_TOKENS = 257
 # Decoding goes on while the prompts are stored, which keeps the copies in the timed region.
 _OUTPUT_TOKENS = 4
+_TTFTS = [f"ttft_ms_{index}" for index in range(_PROMPTS)]
 
 
 def run(arms: Mapping[str, Arm], rounds: int) -> Samples:
@@ -37,8 +39,9 @@ def run(arms: Mapping[str, Arm], rounds: int) -> Samples:
             stored = _stored_bytes(arm)
             # Wakes the engine. Too short to fill a block, so it stores nothing.
             arm.engine.complete(random_prompt(rng, 8), 1)
-            seconds = _serve(name, arm, clients, prompts)
+            seconds, completions = _serve(name, arm, clients, prompts)
             sample = {"tokens_per_s": _PROMPTS * (_PROMPT_TOKENS + _OUTPUT_TOKENS) / seconds}
+            sample |= {name: c.ttft * 1e3 for name, c in zip(_TTFTS, completions, strict=True)}
             if stored is not None:
                 sample["stored_bytes"] = (_stored_bytes(arm) or 0) - stored
                 if not sample["stored_bytes"]:
@@ -56,10 +59,23 @@ def figures(samples: Samples) -> Iterator[Figure]:
         if name != "none" and "none" in rates:
             ratio = stats.paired_ratio(rate, rates["none"])
             yield Figure(f"{name} / none", ratio, "x", at_least=0.98 if name == "kvcache" else None)
+            if _TTFTS[0] in samples[name]:
+                yield _slowest_first_tokens(name, samples)
 
 
-def _serve(name: str, arm: Arm, clients: ThreadPoolExecutor, prompts: list[list[int]]) -> float:
-    """Seconds to complete all of `prompts`, sent at once."""
+def _slowest_first_tokens(name: str, samples: Samples) -> Figure:
+    own, plain = (
+        list(zip(*(samples[arm][ttft] for ttft in _TTFTS), strict=True)) for arm in (name, "none")
+    )
+    ratio = stats.ratio_of_percentiles(own, plain, 99)
+    target = 1.05 if name == "kvcache" else None
+    return Figure(f"{name} / none: p99 first token", ratio, "x", at_most=target)
+
+
+def _serve(
+    name: str, arm: Arm, clients: ThreadPoolExecutor, prompts: list[list[int]]
+) -> tuple[float, list[Completion]]:
+    """Seconds to complete all of `prompts`, sent at once, and their completions."""
 
     def complete(prompt: list[int]) -> Completion:
         return arm.engine.complete(prompt, _OUTPUT_TOKENS, ignore_eos=True)
@@ -69,7 +85,7 @@ def _serve(name: str, arm: Arm, clients: ThreadPoolExecutor, prompts: list[list[
     seconds = time.perf_counter() - start
     if any(c.cached_tokens or len(c.token_ids) != _OUTPUT_TOKENS for c in completions):
         raise BenchError(f"{name}: a fresh prompt hit a cache or was cut short")
-    return seconds
+    return seconds, completions
 
 
 def _stored_bytes(arm: Arm) -> int | None:

@@ -1,13 +1,12 @@
-import contextlib
 import itertools
-import mmap
-import os
 import random
-import signal
-import socket
 import time
 
+from benches.daemon import mapped_pool
+from benches.process import frozen
 from benches.small_models import VOCABULARY
+
+__all__ = ["eventually", "fresh_prompt", "frozen", "mapped_pool"]
 
 _seeds = itertools.count()
 
@@ -22,23 +21,3 @@ def eventually(condition, timeout=15):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
-
-
-@contextlib.contextmanager
-def frozen(process):
-    os.kill(process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(process.pid, signal.SIGCONT)
-
-
-@contextlib.contextmanager
-def mapped_pool(daemon):
-    """The first segment, by way of the pool socket as docs/protocol.md describes it."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(f"{daemon.socket}.pool")
-        assert connection.recv(24, socket.MSG_WAITALL).startswith(b"KVCP")
-        _, (segment,), _, _ = socket.recv_fds(connection, 1, 1)
-    with os.fdopen(segment) as file, mmap.mmap(file.fileno(), 0) as pool:
-        yield pool

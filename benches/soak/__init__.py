@@ -1,0 +1,1 @@
+"""Real vLLM under every fault at once, checked for wrong output, hangs and leaks."""

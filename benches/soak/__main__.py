@@ -1,0 +1,134 @@
+"""Runs real vLLM at four times its pool through every fault, and checks each reply."""
+
+import argparse
+import itertools
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from benches import report
+from benches.daemon import mapped_pool
+from benches.engine import Completion, EngineError
+from benches.errors import BenchError
+from benches.process import ProcessError
+from benches.soak import leaks, references
+from benches.soak.faults import Fault, Faults
+from benches.soak.references import Case, ask
+from benches.soak.rig import BLOCK, BLOCK_BYTES, Rig
+from benches.soak.traffic import Traffic
+
+_RESUME_S = 45
+# Shares of the run. In the last part one daemon lives on, so that a leak in it would show.
+_WARM_UP, _WITH_RESTARTS = 0.1, 0.6
+
+
+def main() -> str | None:
+    parser = argparse.ArgumentParser(prog="python -m benches.soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20, help="(default: %(default)s)")
+    parser.add_argument("--clients", type=int, default=16, help="at once (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if not 0 < options.minutes < float("inf") or options.clients < 1:
+        parser.error("--minutes and --clients must be positive")
+    folder = Path(tempfile.mkdtemp(prefix="kvcache-soak-"))
+    _say(f"starting two engines; the logs, kept if the run fails, are in {folder}")
+    try:
+        with Rig(folder) as rig:
+            _soak(rig, options.minutes * 60, options.clients, random.Random(options.seed))
+    except (BenchError, EngineError, ProcessError) as error:
+        return f"soak: FAILED: {error}"
+    except KeyboardInterrupt:
+        return "soak: interrupted"
+    shutil.rmtree(folder)
+    print("soak: passed")
+    return None
+
+
+def _soak(rig: Rig, seconds: float, clients: int, rng: random.Random) -> None:
+    rig.survivor.wait_until_serving()
+    _say("computing the references, with no daemon")
+    cases = references.compute(rig.survivor, rng)
+    leaks.warm_up(rig.survivor)
+    rig.victim.wait_until_serving()
+    rig.start_daemon()
+    traffic = Traffic(rig, cases, clients, rng)
+    faults = Faults(rig, traffic, rng, seconds)
+    with traffic.flowing():
+        traffic.watch(seconds * _WARM_UP)
+    before = leaks.at_rest(rig, engines=2)
+
+    with traffic.flowing():
+        struck = _strike(rig, traffic, faults.all, seconds * _WITH_RESTARTS)
+        rest = seconds * (1 - _WARM_UP - _WITH_RESTARTS)
+        struck += _strike(rig, traffic, faults.sparing_the_daemon, rest, at_least_once=False)
+    rig.victim.kill()
+    after = leaks.at_rest(rig, engines=1)
+
+    totals = {**traffic.counts, **struck, "tokens reloaded": int(rig.reloaded_tokens())}
+    totals["preemptions"] = int(rig.survivor.metric("vllm:num_preemptions"))
+    totals["blocks evicted by the last daemon"] = rig.daemon.status()["evicted_blocks"]
+    rows = [(name.replace("_", " "), f"{count:,}") for name, count in totals.items()]
+    rows.append(("slowest request", f"{traffic.slowest_s:.1f} s"))
+    rows += [(name, f"{before[name]} -> {after[name]}") for name in before]
+    print(report.columns(rows))
+    leaks.compare(before, after)
+    expected = [*totals, *(fault.__name__ for fault in faults.all), "replies checked on the victim"]
+    if missing := [name for name in expected if not totals.get(name)]:
+        raise BenchError(f"the run proves too little, since it had no {', '.join(missing)}")
+    _check_that_corruption_shows(rig, cases[0])
+
+
+def _strike(
+    rig: Rig, traffic: Traffic, faults: Sequence[Fault], seconds: float, at_least_once: bool = True
+) -> Counter[str]:
+    """Takes `faults` in turn. After each one, the survivor must reload again."""
+    struck: Counter[str] = Counter()
+    end = time.monotonic() + seconds
+    for turn, fault in enumerate(itertools.cycle(faults)):
+        if time.monotonic() > end and (turn >= len(faults) or not at_least_once):
+            break
+        rig.admit_victim()
+        if fault():
+            struck[fault.__name__] += 1
+            _wait_for_reloads(rig, traffic, fault.__name__.replace("_", " "))
+    return struck
+
+
+def _wait_for_reloads(rig: Rig, traffic: Traffic, fault: str) -> None:
+    reloaded, start = rig.reloaded_tokens(), time.monotonic()
+    while rig.reloaded_tokens() < reloaded + 32 * BLOCK:
+        if time.monotonic() - start > _RESUME_S:
+            raise BenchError(f"hits had not resumed {_RESUME_S} s after: {fault}")
+        traffic.watch(1)
+    _say(f"{fault}: hits resumed; {traffic.counts.total():,} requests so far")
+
+
+def _check_that_corruption_shows(rig: Rig, case: Case) -> None:
+    """A comparison that passes wrong KV would have proved nothing."""
+    engine = rig.survivor
+
+    def reload() -> Completion | None:
+        engine.reset_prefix_cache()
+        reply = ask(engine, case.prompt)
+        return reply if reply.cached_tokens == (len(case.prompt) - 1) // BLOCK * BLOCK else None
+
+    rig.daemon.stop()
+    rig.start_daemon()
+    engine.wait_until(reload, "a reload")
+    with mapped_pool(rig.daemon) as pool:
+        pool[:BLOCK_BYTES] = pool[BLOCK_BYTES : 2 * BLOCK_BYTES]
+    if (reply := reload()) is None or case.agrees_with(reply):
+        raise BenchError("a corrupted page went unnoticed")
+
+
+def _say(text: str) -> None:
+    print(f"{time.strftime('%H:%M:%S')} {text}", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

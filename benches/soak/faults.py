@@ -1,0 +1,88 @@
+"""What goes wrong. Each fault returns once its cause has been taken away."""
+
+import itertools
+import random
+import sys
+from collections.abc import Callable
+
+from benches.errors import BenchError
+from benches.process import Process, frozen
+from benches.soak.rig import POOL_BYTES, Rig
+from benches.soak.traffic import Traffic
+
+Fault = Callable[[], bool]
+"""Returns whether it could strike."""
+
+_LONG_OUTAGE_S = 60
+# Each side of the 2 s after which a client gives up its session.
+_FREEZES_S = (3.0, 0.3, 1.5, 8.0)
+_CATCH_ATTEMPTS = 100
+
+
+class Faults:
+    def __init__(self, rig: Rig, traffic: Traffic, rng: random.Random, seconds: float) -> None:
+        self._rig, self._traffic, self._rng = rig, traffic, rng
+        outages = [0.1, min(_LONG_OUTAGE_S, seconds / 20)]
+        self._outages_s = itertools.chain(outages, itertools.cycle([0.1, 2, 0.1, 5]))
+        self._freezes_s = itertools.cycle(_FREEZES_S)
+        self.sparing_the_daemon: list[Fault] = [
+            self.freeze_the_daemon,
+            self.freeze_a_worker,
+            self.kill_a_worker,
+            self.fill_the_pool,
+        ]
+        self.all = [self.kill_the_daemon, *self.sparing_the_daemon, self.restart_the_daemon]
+
+    def kill_the_daemon(self) -> bool:
+        self._rig.daemon.kill()
+        self._traffic.watch(next(self._outages_s))
+        self._rig.start_daemon()
+        return True
+
+    def restart_the_daemon(self) -> bool:
+        self._rig.daemon.stop()
+        if (status := self._rig.daemon.returncode) != 0:
+            raise BenchError(f"the daemon ended with status {status} on SIGTERM")
+        self._rig.start_daemon()
+        return True
+
+    def freeze_the_daemon(self) -> bool:
+        with frozen(self._rig.daemon):
+            self._traffic.watch(next(self._freezes_s))
+        return True
+
+    def freeze_a_worker(self) -> bool:
+        """Any store that it is in stalls, while the survivor is sent the same prompts."""
+        if serves := self._rig.victim_serves.is_set():
+            with frozen(self._rig.victim.processes("Worker")[0]):
+                self._traffic.watch(self._rng.uniform(1, 4))
+        return serves
+
+    def kill_a_worker(self) -> bool:
+        if serves := self._rig.victim_serves.is_set():
+            self._rig.victim_serves.clear()
+            self._rig.victim.processes("Worker")[0].kill()
+            self._traffic.watch(2)
+            self._rig.replace_victim()
+        return serves
+
+    def fill_the_pool(self) -> bool:
+        """Another client floods the pool, is stuck in a copy of all of it, and dies."""
+        rig = self._rig
+        command = [sys.executable, "-m", "benches.copier", str(rig.socket), "cpu"]
+        with Process([*command, str(POOL_BYTES), "0"], rig.log("copier")) as copier:
+            copier.wait_until(lambda: "copying" in copier.log_text(), "its first copy", 120)
+            for _ in range(_CATCH_ATTEMPTS):
+                self._traffic.watch(self._rng.uniform(0.01, 0.1))
+                with frozen(copier):
+                    if self._copier_holds_the_pool():
+                        self._traffic.watch(3)
+                        copier.kill()
+                        return True
+        return False
+
+    def _copier_holds_the_pool(self) -> bool:
+        status = self._rig.daemon.status()
+        own = [model for model in status["models"] if model["name"] == "copier"]
+        most = any(2 * model["cached_tokens"] > model["capacity_tokens"] for model in own)
+        return most and bool(status["leases"])

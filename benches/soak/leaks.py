@@ -1,0 +1,69 @@
+"""What the daemon and the surviving engine hold when they are idle."""
+
+import dataclasses
+import time
+from pathlib import Path
+
+import psutil
+
+from benches.engine import Engine
+from benches.errors import BenchError
+from benches.soak.rig import STEP_TOKENS, Rig
+
+_POOL_FILE = "memfd:kvcache-pool"
+# For allocators that keep what a larger batch once needed.
+_ENGINE_GROWTH_MIB = 48
+_DAEMON_GROWTH_MIB = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Holdings:
+    descriptors: int
+    pool_segments: int
+    private_mib: float
+
+    @classmethod
+    def of(cls, process: psutil.Process) -> "Holdings":
+        maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+        segments = {line.split()[4] for line in maps if _POOL_FILE in line}
+        memory = process.memory_info()
+        return cls(process.num_fds(), len(segments), round((memory.rss - memory.shared) / 2**20, 1))
+
+
+def warm_up(engine: Engine) -> None:
+    """vLLM's CPU backend keeps kernels for each size of step, which would pass for a leak."""
+    for tokens in range(1, STEP_TOKENS + 1):
+        engine.complete([tokens] * tokens, 1)
+
+
+def at_rest(rig: Rig, engines: int) -> dict[str, Holdings]:
+    """Call with no traffic. Fails if a lease, a session or a page is still held."""
+
+    def is_clean() -> bool:
+        status = rig.daemon.status()
+        return bool(status["leases"] == 0 and len(status["clients"]) == 2 * engines)
+
+    rig.daemon.wait_until(is_clean, "every lease and dead session to end", 15)
+    rig.survivor.reset_prefix_cache()  # vLLM declines while any page is held.
+    processes = {
+        "daemon": psutil.Process(rig.daemon.pid),
+        "scheduler": rig.survivor.processes("EngineCore")[0],
+        "worker": rig.survivor.processes("Worker")[0],
+    }
+    time.sleep(1)  # For the last status call's connection to close.
+    held = {name: Holdings.of(process) for name, process in processes.items()}
+    # An engine's scheduler and worker each have two connections.
+    own = held["daemon"].descriptors - 4 * engines
+    return {**held, "daemon": dataclasses.replace(held["daemon"], descriptors=own)}
+
+
+def compare(before: dict[str, Holdings], after: dict[str, Holdings]) -> None:
+    for name, early in before.items():
+        late = after[name]
+        allowed = _DAEMON_GROWTH_MIB if name == "daemon" else _ENGINE_GROWTH_MIB
+        if (
+            late.descriptors > early.descriptors
+            or late.pool_segments > early.pool_segments
+            or late.private_mib > early.private_mib + allowed
+        ):
+            raise BenchError(f"a leak in the {name}: {early} became {late}")

@@ -1,0 +1,85 @@
+"""Clients that check every reply, and hang up on some."""
+
+import contextlib
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from http.client import HTTPException
+
+from benches.engine import Engine, EngineError
+from benches.errors import BenchError
+from benches.soak.references import Case, ask
+from benches.soak.rig import Rig
+
+_HANG_S = 60
+_ABORTED_SHARE = 0.15
+_VICTIM_CLIENTS = 2
+
+
+class Traffic:
+    def __init__(self, rig: Rig, cases: Sequence[Case], clients: int, rng: random.Random) -> None:
+        self._rig, self._cases, self._clients, self._rng = rig, cases, clients, rng
+        self._lock = threading.Lock()
+        self._sent_at: dict[threading.Thread, float] = {}
+        self._problems: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self.slowest_s = 0.0
+
+    @contextlib.contextmanager
+    def flowing(self) -> Iterator[None]:
+        """On leaving, every request has ended."""
+        stop = threading.Event()
+        for to_victim in [False] * self._clients + [True] * _VICTIM_CLIENTS:
+            arguments = (to_victim, random.Random(self._rng.random()), stop)
+            thread = threading.Thread(target=self._run_client, args=arguments, daemon=True)
+            self._sent_at[thread] = time.monotonic()
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+        while any(thread.is_alive() for thread in self._sent_at):
+            self.watch(0.1)
+        self._sent_at.clear()
+        self.watch(0)
+
+    def watch(self, seconds: float) -> None:
+        """Lets time pass, and raises the first thing to have gone wrong."""
+        time.sleep(seconds)
+        if self._problems:
+            raise BenchError(self._problems[0])
+        late = time.monotonic() - _HANG_S
+        if any(thread.is_alive() and sent < late for thread, sent in self._sent_at.items()):
+            raise BenchError(f"a hang: a request has had no reply for {_HANG_S} s")
+
+    def _run_client(self, to_victim: bool, rng: random.Random, stop: threading.Event) -> None:
+        rig, name = self._rig, "victim" if to_victim else "survivor"
+        while not stop.is_set():
+            self._sent_at[threading.current_thread()] = time.monotonic()
+            engine = rig.victim if to_victim else rig.survivor
+            if to_victim and not (rig.victim_serves.wait(0.2) and engine is rig.victim):
+                continue
+            try:
+                self._send(name, engine, rng)
+            except (EngineError, HTTPException, OSError, ValueError) as error:
+                killed = to_victim and not (rig.victim_serves.is_set() and engine is rig.victim)
+                if not killed:
+                    self._problems.append(f"a request failed on the {name}: {error!r}")
+                    return
+
+    def _send(self, name: str, engine: Engine, rng: random.Random) -> None:
+        case, start = rng.choice(self._cases), time.monotonic()
+        if rng.random() < _ABORTED_SHARE:
+            # From a millisecond to a few seconds, to meet a request in each of its states.
+            engine.abandon(case.prompt, 200, after=10 ** rng.uniform(-3, 0.5))
+            outcome = "requests aborted"
+        else:
+            reply = ask(engine, case.prompt)
+            if not case.agrees_with(reply):
+                self._problems.append(f"wrong output on the {name}: {reply}, not {case.expected}")
+            outcome = f"replies checked on the {name}"
+        with self._lock:
+            self.counts[outcome] += 1
+            self.slowest_s = max(self.slowest_s, time.monotonic() - start)
