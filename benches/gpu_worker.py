@@ -40,22 +40,26 @@ class Daemon:
     def __init__(self, socket: Path) -> None:
         self.socket = socket
 
-    def tiers(self) -> Any:
+    def status(self) -> Any:
         command = [*_KVCACHE, "status", "--json", f"--socket={self.socket}"]
         output = subprocess.run(command, capture_output=True, check=False).stdout
-        return json.loads(output)["tiers"] if output else {}
+        return json.loads(output or "{}")
+
+    def tiers(self) -> Any:
+        return self.status().get("tiers", {})
 
 
 @contextlib.contextmanager
-def serving(*flags: str) -> Iterator[Daemon]:
+def serving(*flags: str, prefix: Sequence[str] = (), whole: bool = True) -> Iterator[Daemon]:
+    """Without `whole` it does not wait for all of the pool."""
     with tempfile.TemporaryDirectory() as folder:
         daemon = Daemon(Path(folder, "kvcache.sock"))
         command = [*_KVCACHE, "serve", "--until-stdin-closes", f"--socket={daemon.socket}", *flags]
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+        with subprocess.Popen([*prefix, *command], stdin=subprocess.PIPE) as process:
             deadline = time.monotonic() + _PATIENCE_S
             while not (
                 (dram := daemon.tiers().get("dram"))
-                and dram["ready_bytes"] == dram["capacity_bytes"]
+                and (not whole or dram["ready_bytes"] == dram["capacity_bytes"])
             ):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"the daemon did not start with {' '.join(flags)}")
@@ -71,14 +75,18 @@ class Rank:
         self._copies = Copies(settings, "gpu-test", 0, list(kv), kv.shape[1])
         self._copies.wait_for_daemon(_PATIENCE_S)
         sizes = (self._copies.layout.page_bytes,)
-        self._namespace = Namespace(os.urandom(32), "gpu-test", _BLOCK_TOKENS, sizes)
-        self._keys = os.urandom(32 * blocks)
+        digest = sizes[0].to_bytes(32, "little")
+        self._namespace = Namespace(digest, "gpu-test", _BLOCK_TOKENS, sizes)
+        self.prompt = os.urandom(32 * blocks)
+
+    def take_a_new_prompt(self) -> None:
+        self.prompt = os.urandom(len(self.prompt))
 
     def store(self, pages: list[int]) -> None:
-        self._complete(Store(0, self._namespace.digest, self._keys, pages))
+        self._complete(Store(0, self._namespace.digest, self.prompt, pages))
 
     def load(self, pages: list[int]) -> None:
-        self._complete(Load("request", self._keys, pages))
+        self._complete(Load("request", self.prompt, pages))
 
     def _complete(self, job: Load | Store) -> None:
         self._copies.start(self._namespace, [job])
@@ -92,7 +100,7 @@ def random_kv(order: str, sizes: dict[str, int], device: str) -> Any:
     return kv.random_(1, 2**15).permute([order.index(axis) for axis in "LBHNC"])
 
 
-def _require_equal(found: Any, expected: Any, what: str) -> None:
+def require_equal(found: Any, expected: Any, what: str) -> None:
     if not all(map(torch.equal, found, expected)):  # By layer, to spare the GPU's memory.
         raise BenchError(f"wrong bytes: {what}")
 
@@ -106,7 +114,7 @@ def check_layouts(daemon: Daemon, device: str) -> None:
         rank.store(source)
         kv.zero_()
         rank.load(target)
-        _require_equal(kv, expected, f"layout {order}")
+        require_equal(kv, expected, f"layout {order}")
 
 
 def check_stream_order(daemon: Daemon, device: str) -> None:
@@ -119,7 +127,7 @@ def check_stream_order(daemon: Daemon, device: str) -> None:
             kv.fill_(value)
             copy(pages)
     torch.cuda.synchronize()
-    _require_equal(kv, expected, "a copy did not wait for torch's stream")
+    require_equal(kv, expected, "a copy did not wait for torch's stream")
 
 
 def time_reloads(device: str, tokens: int, samples: int) -> list[report.Figure]:
@@ -142,7 +150,7 @@ def time_reloads(device: str, tokens: int, samples: int) -> list[report.Figure]:
             for name in list(arms)[:: 1 if index % 2 else -1]:
                 kv.zero_()
                 times[name].append(_milliseconds(arms[name], device))
-                _require_equal(kv, original, f"a reload from {name}")
+                require_equal(kv, original, f"a reload from {name}")
         if "HBM" in daemons and daemons["HBM"].tiers()["dram"]["loaded_bytes"] != kv.nbytes:
             raise BenchError("the HBM tier did not serve every reload after the first")
     times = {name: taken[_WARM_UP_ROUNDS:] for name, taken in times.items()}

@@ -25,6 +25,10 @@ part() {
 # With no PATH, since the version of any vLLM here is beside the point.
 part doctor env PATH=/nonexistent "$BUNDLE/kvcache" doctor --gpu
 part worker "${PYTHON:-python3}" -m benches.gpu_worker
+part faults "${PYTHON:-python3}" -m benches.gpu_faults
+# Classic CUDA IPC cannot share such memory, and kvcache must not need to.
+part expandable env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True \
+    "${PYTHON:-python3}" -m benches.gpu_faults --only order memory --races 50
 part bandwidth "$BUNDLE/kvcache" bench bandwidth --gpu --working-set 256MiB --samples 10 \
     --plot "$OUT/bandwidth.svg"
 
