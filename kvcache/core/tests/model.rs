@@ -63,4 +63,25 @@ proptest! {
             prop_assert_eq!(cache.usage().blocks, list.0.len() as u64);
         }
     }
+
+    /// A client can send any keys in any order, and the policy sees them before any check.
+    #[test]
+    fn keys_that_form_no_chain_strand_nothing(
+        steps in prop::collection::vec((0..6u8, 0..12u8, prop::collection::vec(0..12u8, 0..7)), 1..300),
+    ) {
+        let (model, mut cache) = (namespace(1, &[64]), Cache::with_estimates(Policy::Learned));
+        cache.add_segment(5 * 64);
+        cache.add_client(0);
+        for (time, (kind, parent, keys)) in (0u32..).zip(steps) {
+            let (keys, now) = (Vec::from_iter(keys.iter().map(|&id| [id; 32])), HINT_LIFETIME * time);
+            let parent = if kind % 2 == 0 { model.digest } else { [parent; 32] };
+            if kind < 3 {
+                prop_assert!(cache.lookup(&keys, now) <= keys.len());
+            } else if let Ok(grant) = cache.begin_store(0, &model, 0, &parent, &keys, now) {
+                grant.lease.inspect(|&lease| cache.finish(0, lease, time % 7 > 0).unwrap());
+            }
+        }
+        let (fresh, later) = (keys(&model, 0..5), HINT_LIFETIME * 1000);
+        prop_assert_eq!(cache.begin_store(0, &model, 0, &model.digest, &fresh, later).unwrap().blocks, 5);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvcache_core::{Cache, ClientId, Error, HINT_LIFETIME, Key, Namespace};
+use kvcache_core::{Cache, ClientId, Error, HINT_LIFETIME, Key, Namespace, Policy};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -20,6 +20,8 @@ pub struct Tally {
     pub loaded_bytes: u64,
     pub loaded_from_hbm_bytes: u64,
     pub evicted_blocks: u64,
+    pub declined_blocks: u64,
+    pub steps_in_learned_order: u64,
     pub crashes_in_a_copy: u64,
     pub stalls_in_a_copy: u64,
 }
@@ -80,7 +82,8 @@ impl<'a> Simulation<'a> {
             _ if self.clients[who].stalled_until <= self.world.now => self.work(who),
             _ => {}
         }
-        self.world.check_accounts();
+        let leader = self.world.check_accounts().leader;
+        self.tally.steps_in_learned_order += u64::from(leader == Policy::Learned);
     }
 
     /// Once every client has died, one block can take the whole pool.
@@ -93,6 +96,7 @@ impl<'a> Simulation<'a> {
         self.tally.loaded_bytes += usage.counters.loaded_bytes;
         self.tally.loaded_from_hbm_bytes += usage.gpus.iter().map(|g| g.loaded_bytes).sum::<u64>();
         self.tally.evicted_blocks += usage.counters.evicted_blocks;
+        self.tally.declined_blocks += usage.counters.declined_blocks;
 
         let whole = namespace(9, &vec![self.segment_bytes; self.segments]);
         cache.add_client(0);
@@ -118,8 +122,11 @@ impl<'a> Simulation<'a> {
         let (keys, model) = (&self.prompt(model), &self.models[model]);
         let from = self.random.random_range(0..3 * keys.len()).saturating_sub(2 * keys.len());
         let request = Request { session, model, shard, gpu, keys, from };
+        if self.random.random_bool(0.6) {
+            self.world.lookup(model, keys);
+        }
         match self.random.random_range(0..5) {
-            0 => drop(self.world.lookup(model, keys)),
+            0 => {}
             1 | 2 => self.world.begin_load(&request),
             _ => self.world.begin_store(&request),
         }

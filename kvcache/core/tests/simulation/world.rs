@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use kvcache_core::{
-    Cache, ClientId, Error, FIRST_HBM_SEGMENT, GpuId, Grant, HINT_LIFETIME, Key, LeaseId, Namespace,
+    Cache, ClientId, Error, FIRST_HBM_SEGMENT, GpuId, Grant, HINT_LIFETIME, Key, LeaseId,
+    Namespace, Usage,
 };
 
 use crate::memory::Memory;
@@ -139,7 +140,7 @@ impl World {
         self.cache.remove_client(session);
     }
 
-    pub fn check_accounts(&self) {
+    pub fn check_accounts(&self) -> Usage {
         let usage = self.cache.usage();
         assert_eq!(usage.leases, self.copies.len() as u64);
         assert_eq!(usage.counters.loaded_bytes, self.loaded_bytes);
@@ -153,6 +154,7 @@ impl World {
         assert_eq!((usage.blocks, usage.used_bytes), (blocks, bytes), "space has leaked");
         assert!(usage.used_bytes <= usage.pool_bytes);
         assert!(usage.gpus.iter().all(|gpu| gpu.used_bytes <= gpu.pool_bytes));
+        usage
     }
 
     fn check_hit(&self, model: &Namespace, keys: &[Key], hit: usize) {
