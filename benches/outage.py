@@ -124,6 +124,7 @@ def _through_outages(engine: Engine, socket: Path, prompt: list[int]) -> Sample:
                 freeze.enter_context(frozen(daemon))
 
             sample["frozen_in_load"] = _held_request_ms(engine, prompt, freeze_once_it_has_hit)
+            _request_ms(engine, prompt)  # The scheduler too must have a call that goes unanswered.
             time.sleep(_LONG_FREEZE_S)
             sample["long_frozen"] = _request_ms(engine, prompt)
         sample["thaw"] = _first_hit_ms(engine, prompt, time.perf_counter())

@@ -38,10 +38,11 @@ pub fn validate(socket: &Path) -> io::Result<()> {
 }
 
 /// Anyone can create the default directory first, and would then see or supply this user's KV.
+/// Root could do that anyway, and may make it for a daemon that it shares with a group.
 pub fn check_owner(socket: &Path) -> io::Result<()> {
     let directory = user_directory();
     if socket.starts_with(&directory)
-        && directory.symlink_metadata()?.uid() != rustix::process::geteuid().as_raw()
+        && ![0, rustix::process::geteuid().as_raw()].contains(&directory.symlink_metadata()?.uid())
     {
         let fault =
             format!("{} belongs to another user: choose another socket", directory.display());
@@ -50,6 +51,7 @@ pub fn check_owner(socket: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn user_directory() -> PathBuf {
+/// Where the default socket is.
+pub fn user_directory() -> PathBuf {
     format!("/tmp/kvcache-{}", rustix::process::geteuid().as_raw()).into()
 }

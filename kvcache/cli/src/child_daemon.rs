@@ -40,6 +40,8 @@ impl ChildDaemon {
             .args(settings.hbm.map(|size| format!("--hbm={}B", size.0)))
             .args(settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}")))
             .args(settings.http.map(|address| format!("--http={address}")))
+            .args(settings.http_token_file.iter().map(|path| path_flag("--http-token-file=", path)))
+            .args(settings.socket_group.iter().map(|group| format!("--socket-group={group}")))
             .stdin(Stdio::piped())
             .stderr(log)
             // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.

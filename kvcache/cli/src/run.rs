@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use kvcache_daemon::{Settings, default_pool_size, is_listening};
+use kvcache_daemon::{Settings, TOKEN_VARIABLE, default_pool_size, is_listening};
 use kvcache_proto::socket_path;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -38,15 +38,18 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
-        let DaemonFlags { dram, hbm, policy, record_trace, .. } = &options.daemon;
+        let DaemonFlags { dram, hbm, policy, record_trace, socket_group, http, .. } =
+            &options.daemon;
         let unused = [
             dram.map(|size| format!("--dram {size}")),
             hbm.map(|size| format!("--hbm {size}")),
+            socket_group.as_ref().map(|group| format!("--socket-group {group}")),
+            http.map(|address| format!("--http {address}")),
             policy.map(|policy| format!("--policy {policy}")),
             record_trace.as_ref().map(|path| format!("--record-trace {path:?}")),
         ];
         for flag in unused.into_iter().flatten() {
-            tracing::warn!("{flag} has no effect: that daemon has its pool already");
+            tracing::warn!("{flag} has no effect: that daemon is running already");
         }
         None
     } else {
@@ -60,8 +63,10 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         signals.add_signal(SIGHUP)?;
     }
     let args = args.with_connector(&socket);
-    let engine = spawn(launcher, program, |command| command.args(&args).envs(environment.clone()))
-        .with_context(|| format!("cannot run {program:?}"))?;
+    let engine = spawn(launcher, program, |command| {
+        command.args(&args).envs(environment.clone()).env_remove(TOKEN_VARIABLE)
+    })
+    .with_context(|| format!("cannot run {program:?}"))?;
     supervise(engine, signals)
 }
 

@@ -1,7 +1,9 @@
 //! `kvcache serve`.
 
+mod log;
+
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -16,6 +18,9 @@ use crate::Socket;
 pub struct DaemonFlags {
     #[command(flatten)]
     pub socket: Socket,
+    /// A group that may use the socket too, and so read and write the whole pool [default: none]
+    #[arg(long, value_name = "GROUP")]
+    pub socket_group: Option<String>,
     /// The DRAM pool for all engines and ranks together, such as 64GiB [default: a quarter of free
     /// memory]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
@@ -29,9 +34,12 @@ pub struct DaemonFlags {
     /// The GPUs that get one, as `kvcache doctor` lists them [default: all]
     #[arg(long, value_name = "UUIDS", value_delimiter = ',', requires = "hbm")]
     hbm_gpus: Vec<String>,
-    /// Serve Prometheus metrics on this address, such as 127.0.0.1:9400
-    #[arg(long, value_name = "ADDR")]
-    http: Option<SocketAddr>,
+    /// Serve metrics, health and readiness here, such as 9400 (on loopback) or 0.0.0.0:9400
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub http: Option<SocketAddr>,
+    /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
+    #[arg(long, value_name = "FILE", requires = "http")]
+    http_token_file: Option<PathBuf>,
     /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
     #[arg(long)]
     pub policy: Option<Policy>,
@@ -44,15 +52,23 @@ impl DaemonFlags {
     pub fn settings(&self) -> Settings {
         Settings {
             socket: self.socket.path(),
+            socket_group: self.socket_group.clone(),
             dram: self.dram.unwrap_or_else(default_pool_size),
             numa_nodes: self.numa_nodes.clone(),
             hbm: self.hbm,
             hbm_gpus: self.hbm_gpus.clone(),
             http: self.http,
+            http_token_file: self.http_token_file.clone(),
             policy: self.policy.unwrap_or_default(),
             record_trace: self.record_trace.clone(),
         }
     }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let port = ["localhost:", ":"].iter().find_map(|host| text.strip_prefix(host)).unwrap_or(text);
+    (port.parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()))
+        .map_err(|_| "give a port such as 9400, or an IP address and a port such as 0.0.0.0:9400")
 }
 
 #[derive(Debug, Args)]
@@ -66,20 +82,21 @@ pub struct Options {
 
 pub fn serve(options: &Options) -> anyhow::Result<()> {
     // Calls only decide, under one lock. A second thread would add a wake-up to each.
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        // Before the sockets exist, so that no signal leaves them behind.
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let shutdown = async {
-            let reason = tokio::select! {
-                _ = terminate.recv() => "SIGTERM",
-                _ = interrupt.recv() => "SIGINT",
-                () = stdin_closed(), if options.until_stdin_closes => "its parent has finished",
-            };
-            tracing::info!("stopping the daemon: {reason}");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _entered = runtime.enter();
+    // Before the sockets exist, so that no signal leaves them behind.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let shutdown = async {
+        let reason = tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+            () = stdin_closed(), if options.until_stdin_closes => "its parent has finished",
         };
-        Ok(Daemon::bind(&options.daemon.settings())?.serve(shutdown).await?)
-    })
+        tracing::info!("stopping the daemon: {reason}");
+    };
+    let daemon = Daemon::bind(&options.daemon.settings())?;
+    Ok(log::queued(|| runtime.block_on(daemon.serve(shutdown)))??)
 }
 
 async fn stdin_closed() {

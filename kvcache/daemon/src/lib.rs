@@ -1,6 +1,8 @@
 //! The daemon: it owns the pool and decides, and its clients move the bytes.
 
+mod group;
 mod hbm;
+mod http;
 mod listener;
 mod memory_limit;
 mod metrics;
@@ -11,6 +13,7 @@ mod service;
 mod session;
 mod state;
 mod status;
+mod token;
 
 use std::io;
 use std::net::SocketAddr;
@@ -22,10 +25,13 @@ use kvcache_transfer::gpu::GpuError;
 pub use listener::is_listening;
 pub use memory_limit::{check_pool_fits, default_pool_size, free_memory};
 pub use server::Daemon;
+pub use token::TOKEN_VARIABLE;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub socket: PathBuf,
+    /// The name or number of a group that may use the sockets too.
+    pub socket_group: Option<String>,
     /// The size of the DRAM pool, for all engines and ranks together.
     pub dram: ByteSize,
     /// The nodes that share the DRAM pool. If empty, those of the host's GPUs.
@@ -34,8 +40,10 @@ pub struct Settings {
     pub hbm: Option<ByteSize>,
     /// The UUIDs of the GPUs that get one. If empty, all do.
     pub hbm_gpus: Vec<String>,
-    /// Where to serve metrics.
+    /// Where to serve metrics, health and readiness.
     pub http: Option<SocketAddr>,
+    /// Holds the token for all but the last two. Without it, [`TOKEN_VARIABLE`] may.
+    pub http_token_file: Option<PathBuf>,
     pub policy: Policy,
     /// A new file in which to record the prompts that are looked up.
     pub record_trace: Option<PathBuf>,
@@ -45,7 +53,19 @@ impl Settings {
     /// With a DRAM tier alone.
     pub fn new(socket: PathBuf, dram: ByteSize) -> Self {
         let (numa_nodes, hbm, hbm_gpus, http, policy, record_trace) = Default::default();
-        Self { socket, dram, numa_nodes, hbm, hbm_gpus, http, policy, record_trace }
+        let (socket_group, http_token_file) = Default::default();
+        Self {
+            socket,
+            socket_group,
+            http_token_file,
+            dram,
+            numa_nodes,
+            hbm,
+            hbm_gpus,
+            http,
+            policy,
+            record_trace,
+        }
     }
 }
 
@@ -69,10 +89,14 @@ pub enum Error {
     SocketInUse(PathBuf),
     #[error("{0} exists and is not a socket: choose another path")]
     NotASocket(PathBuf),
+    #[error("there is no group {0:?}: give --socket-group a name or a number")]
+    NoSuchGroup(String),
     #[error("cannot listen on {0}: {1}")]
     Listen(PathBuf, io::Error),
     #[error("cannot serve HTTP on {0}: {1}")]
     Http(SocketAddr, io::Error),
+    #[error("cannot use the token in {0}: {1}")]
+    Token(String, io::Error),
     #[error("cannot record a trace in {0}: {1}")]
     Record(PathBuf, io::Error),
     #[error("the server failed: {0}")]

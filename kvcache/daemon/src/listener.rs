@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::Error;
+use crate::group::Group;
 
 const BACKLOG: i32 = 1024;
 
@@ -26,9 +27,16 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Returns the gRPC socket and the pool socket.
-    pub fn bind_pair(socket: &Path) -> Result<(Self, Self), Error> {
-        let _lock = lock_directory(socket).map_err(|error| Error::Listen(socket.into(), error))?;
-        Ok((Self::bind(socket.into())?, Self::bind(socket_path::pool(socket))?))
+    pub fn bind_pair(socket: &Path, group: Option<&Group>) -> Result<(Self, Self), Error> {
+        let _lock = (make_directory(socket, group).and_then(|made| lock_directory(&made)))
+            .map_err(|error| Error::Listen(socket.into(), error))?;
+        let pair = (Self::bind(socket.into())?, Self::bind(socket_path::pool(socket))?);
+        if let Some(group) = group {
+            for path in [&pair.0.path, &pair.1.path] {
+                group.admit(path, 0o660).map_err(|error| Error::Listen(path.clone(), error))?;
+            }
+        }
+        Ok(pair)
     }
 
     pub fn to_tokio(&self) -> Result<tokio::net::UnixListener, Error> {
@@ -79,13 +87,25 @@ fn new_socket() -> rustix::io::Result<OwnedFd> {
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
 }
 
-/// Keeps two daemons that start together from each replacing the other's socket as stale.
-fn lock_directory(socket: &Path) -> io::Result<File> {
+/// Returns the socket's directory.
+fn make_directory(socket: &Path, group: Option<&Group>) -> io::Result<PathBuf> {
     socket_path::validate(socket)?;
     let absolute = std::path::absolute(socket)?;
     let directory = absolute.parent().unwrap_or(&absolute);
+    // Any other was given its permissions by someone else, who may depend on them.
+    let is_ours = |folder: &&Path| !folder.exists() || *folder == socket_path::user_directory();
+    let ours: Vec<_> = directory.ancestors().filter(is_ours).collect();
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     socket_path::check_owner(socket)?;
+    if let Some(group) = group {
+        ours.iter().try_for_each(|folder| group.admit(folder, 0o750))?;
+        group.check_can_enter(directory)?;
+    }
+    Ok(directory.into())
+}
+
+/// Keeps two daemons that start together from each replacing the other's socket as stale.
+fn lock_directory(directory: &Path) -> io::Result<File> {
     let lock = File::open(directory)?;
     // In a shared directory anyone could hold the lock for good, so the wait is bounded.
     for _ in 0..100 {

@@ -1,13 +1,6 @@
 //! Each tier's figures, for Prometheus.
 
-use std::sync::Arc;
-
-use axum::Router;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
 use kvcache_proto::v1::{StatusResponse, Tier};
-
-use crate::state::State;
 
 type Field = fn(&Tier) -> u64;
 
@@ -20,20 +13,8 @@ const FAMILIES: [(&str, &str, Field); 6] = [
     ("evicted_blocks_total", "Blocks evicted, or in HBM demoted.", |tier| tier.evicted_blocks),
 ];
 
-pub(crate) async fn serve(
-    listener: std::net::TcpListener,
-    state: Arc<State>,
-) -> std::io::Result<()> {
-    listener.set_nonblocking(true)?;
-    let metrics = move || async move {
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], render(&crate::status::report(&state)))
-    };
-    let router = Router::new().route("/metrics", get(metrics));
-    axum::serve(tokio::net::TcpListener::from_std(listener)?, router).await
-}
-
 /// No label comes from a client, so none needs escaping.
-fn render(status: &StatusResponse) -> String {
+pub(crate) fn render(status: &StatusResponse) -> String {
     let dram = status.tiers.get("dram").map(|tier| (r#"tier="dram""#.to_owned(), tier));
     let gpus = status.gpus.iter().map(|(uuid, tier)| (format!(r#"tier="hbm",gpu="{uuid}""#), tier));
     let tiers: Vec<_> = dram.into_iter().chain(gpus).collect();

@@ -1,7 +1,6 @@
 //! Starts the daemon, serves, and shuts down.
 
 use std::convert::Infallible;
-use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,13 +13,18 @@ use rustix::process::{Resource, Rlimit};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::ReceiverStream;
 
+use crate::group::Group;
+use crate::http::Http;
 use crate::listener::Listener;
 use crate::recorder::Recorder;
 use crate::service::Service;
 use crate::state::State;
-use crate::{Error, Settings, hbm, memory_limit, metrics, pool, session};
+use crate::token::Token;
+use crate::{Error, Settings, hbm, memory_limit, pool, session};
 
 const PAGE_BYTES: u64 = 4096;
+/// On one connection. A client queues any more, and its two lanes make at most 128 at once.
+const CALLS_AT_ONCE_MAX: u32 = 1024;
 
 /// A daemon that has its sockets and the start of its pool. Dropping it removes the sockets.
 #[derive(Debug)]
@@ -28,7 +32,7 @@ pub struct Daemon {
     state: Arc<State>,
     grpc: Listener,
     pool: Listener,
-    http: Option<TcpListener>,
+    http: Option<Http>,
 }
 
 impl Daemon {
@@ -40,7 +44,8 @@ impl Daemon {
         memory_limit::check_pool_fits(Path::new("/"), dram)?;
         let nodes = pool::choose_nodes(&settings.numa_nodes)?;
         raise_open_file_limit();
-        let (grpc, pool) = Listener::bind_pair(&settings.socket)?;
+        let group = settings.socket_group.as_deref().map(Group::find).transpose()?;
+        let (grpc, pool) = Listener::bind_pair(&settings.socket, group.as_ref())?;
         tracing::info!(
             "kvcache {} (protocol {PROTOCOL_VERSION}): socket {}, dram {dram} ({} bytes), \
              eviction {}, tails first",
@@ -49,11 +54,12 @@ impl Daemon {
             dram.0,
             settings.policy,
         );
-        let listen = |address| TcpListener::bind(address).map_err(|e| Error::Http(address, e));
-        let http = settings.http.map(listen).transpose()?;
-        if let Some(Ok(address)) = http.as_ref().map(TcpListener::local_addr) {
-            tracing::info!("metrics are at http://{address}/metrics");
+        if let Some(Group { name, .. }) = &group {
+            tracing::info!("the group {name} may use the sockets, and so read and write the pool");
         }
+        let listen =
+            |address| Http::bind(address, Token::find(settings.http_token_file.as_deref())?);
+        let http = settings.http.map(listen).transpose()?;
         let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
         let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
         let state = Arc::new(State::new(dram, gpus.unwrap_or_default(), settings.policy, recorder));
@@ -66,9 +72,9 @@ impl Daemon {
     pub async fn serve(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let sessions = session::serve_sessions(self.pool.to_tokio()?, Arc::clone(&self.state));
         let (http, state) = (self.http, Arc::clone(&self.state));
-        let metrics = async { Some(metrics::serve(http?, state).await) };
+        let http = async { Some(http?.serve(state).await) };
         tokio::select! {
-            Some(result) = metrics => result.map_err(|error| Error::Serve(error.into())),
+            Some(result) = http => result.map_err(|error| Error::Serve(error.into())),
             result = serve_grpc(self.grpc.to_tokio()?, self.state) => result.map_err(Error::Serve),
             () = sessions => Ok(()),
             () = shutdown => Ok(()),
@@ -90,6 +96,7 @@ async fn serve_grpc(
     let router = tonic::transport::Server::builder()
         .initial_stream_window_size(HTTP2_WINDOW_BYTES)
         .initial_connection_window_size(HTTP2_WINDOW_BYTES)
+        .max_concurrent_streams(CALLS_AT_ONCE_MAX)
         .max_frame_size(HTTP2_FRAME_BYTES)
         .add_service(
             KvCacheServer::new(Service(state)).max_decoding_message_size(REQUEST_BYTES_MAX),
@@ -99,8 +106,8 @@ async fn serve_grpc(
         .add_service(reflection().build_v1alpha()?);
 
     let (accepted, connections) = tokio::sync::mpsc::channel::<Result<_, Infallible>>(1);
-    let accept =
-        async { while accepted.send(Ok(session::accept(&listener).await)).await.is_ok() {} };
+    let next = async || Ok(session::accept(|| listener.accept()).await.0);
+    let accept = async { while accepted.send(next().await).await.is_ok() {} };
     tokio::select! {
         result = router.serve_with_incoming(ReceiverStream::new(connections)) => Ok(result?),
         () = accept => Ok(()),

@@ -20,10 +20,10 @@ use crate::state::{ClientInfo, State};
 const SESSIONS_MAX: usize = 4096;
 
 /// The next connection. A failure, such as running out of descriptors, is waited out.
-pub(crate) async fn accept(listener: &UnixListener) -> UnixStream {
+pub(crate) async fn accept<T, F: Future<Output = io::Result<T>>>(attempt: impl Fn() -> F) -> T {
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => return stream,
+        match attempt().await {
+            Ok(connection) => return connection,
             Err(error) => tracing::warn!("cannot accept a connection: {error}"),
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -32,7 +32,7 @@ pub(crate) async fn accept(listener: &UnixListener) -> UnixStream {
 
 pub(crate) async fn serve_sessions(listener: UnixListener, state: Arc<State>) {
     loop {
-        let stream = accept(&listener).await;
+        let (stream, _) = accept(|| listener.accept()).await;
         if state.clients.len() >= SESSIONS_MAX {
             tracing::warn!("refused a client: there are {SESSIONS_MAX} sessions already");
             continue;
@@ -47,23 +47,35 @@ pub(crate) async fn serve_sessions(listener: UnixListener, state: Arc<State>) {
 }
 
 async fn run_session(mut stream: UnixStream, session: ClientId, state: Arc<State>) {
-    let (mut reader, mut writer) = stream.split();
+    let (reader, mut writer) = stream.split();
     let share = async {
         let _ = share_pool(&mut writer, session, &state).await;
         // The client may still be copying. Ask it to leave, and wait until it has.
         let _ = writer.shutdown().await;
         std::future::pending().await
     };
-    let mut ignored = tokio::io::sink();
     tokio::select! {
         () = share => {}
-        _ = tokio::io::copy(&mut reader, &mut ignored) => {}
+        () = closed(reader.as_ref()) => {}
     }
     state.cache.lock().remove_client(session);
     if let Some((_, client)) = state.clients.remove(&session)
         && !client.name.is_empty()
     {
         tracing::info!("client {:?} left", client.name);
+    }
+}
+
+/// Discards whatever the client sends. Tokio's own `read` takes a short one for an empty socket,
+/// but a read also stops at each descriptor, and one left unread can keep the socket open.
+async fn closed(stream: &UnixStream) {
+    let mut ignored = [0; 1024];
+    while stream.readable().await.is_ok() {
+        match stream.try_read(&mut ignored) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(0) | Err(_) => break,
+            Ok(_) => tokio::task::yield_now().await,
+        }
     }
 }
 

@@ -73,7 +73,7 @@ struct Call {
 
 #[derive(Clone, Debug)]
 enum Step {
-    Call(Call),
+    Call(Box<Call>),
     Open,
     Close(Index),
     WriteToPoolSocket(Index, Vec<u8>),
@@ -124,7 +124,7 @@ fn steps(engine: &Engine, chains: Vec<Vec<Key>>) -> impl Strategy<Value = Vec<St
     let noise = || vec(any::<u8>(), 0..40);
     let frames = vec((0..11u8, any::<u8>(), 0..4u8, noise()), 0..5);
     let step = prop_oneof![
-        30 => call.prop_map(Step::Call),
+        30 => call.prop_map(|call| Step::Call(call.into())),
         1 => Just(Step::Open),
         1 => any::<Index>().prop_map(Step::Close),
         1 => (any::<Index>(), noise()).prop_map(|(at, bytes)| Step::WriteToPoolSocket(at, bytes)),
@@ -147,7 +147,12 @@ impl Call {
                 gpu: text,
             }
             .encode_to_vec(),
-            "Lookup" => v1::LookupRequest { keys: self.keys.concat().into() }.encode_to_vec(),
+            "Lookup" => v1::LookupRequest {
+                keys: self.keys.concat().into(),
+                block_tokens: self.number,
+                repeated: self.lease == 0,
+            }
+            .encode_to_vec(),
             "Finish" => {
                 let lease = newest_lease.wrapping_sub(self.lease);
                 v1::FinishRequest { session, lease, copied: self.number == 0 }.encode_to_vec()
@@ -263,7 +268,12 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
         TestRunner::new(Config { failure_persistence: None, max_shrink_time: 60_000, ..config });
     let outcome = runner.run(&steps(&engine, chains.clone()), |steps| {
         let place = Place::new();
-        let daemon = place.serve(&format!("{POOL_BYTES}B"));
+        let daemon = place.start(
+            place
+                .command(&["serve", &format!("--dram={POOL_BYTES}B")])
+                .arg("--record-trace")
+                .arg(place.file("trace")),
+        );
         let other = ByHand::connect(&place);
         let store = |keys| {
             let grant = other.lease(Direction::Store, &engine, keys);

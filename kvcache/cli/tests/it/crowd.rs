@@ -61,9 +61,13 @@ fn sixty_four_clients_get_exact_bytes_while_others_are_stuck_at_every_step() {
         let mut rpc = in_its_calls.rpc();
         in_its_calls.runtime.spawn(async move {
             match call % 500 {
-                499 => {
-                    rpc.lookup(v1::LookupRequest { keys: vec![0; 8 << 20].into() }).await.is_ok()
-                }
+                499 => rpc
+                    .lookup(v1::LookupRequest {
+                        keys: vec![0; 8 << 20].into(),
+                        ..Default::default()
+                    })
+                    .await
+                    .is_ok(),
                 _ => rpc.status(v1::StatusRequest {}).await.is_ok(),
             }
         });

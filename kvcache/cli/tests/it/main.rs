@@ -10,6 +10,8 @@ mod doctor;
 mod fake_gpu;
 mod gpu_client;
 mod gpu_engine;
+mod group;
+mod http;
 mod life_cycle;
 mod protocol;
 mod run;

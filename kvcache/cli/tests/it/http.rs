@@ -1,0 +1,152 @@
+//! Who may read what over HTTP.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::process::Command;
+
+use kvcache_daemon::TOKEN_VARIABLE;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use crate::support::{Engine, PATIENCE, Place, Process, refusal};
+
+const TOKEN: &str = "correct-horse-battery-staple";
+const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
+/// A service mesh relays other hosts' requests from here, so the daemon takes it for one of them.
+const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
+
+fn serve(place: &Place, address: &str) -> Command {
+    let mut command = place.command(&["serve", "--dram=1MiB", "--http", address]);
+    command.env_remove(TOKEN_VARIABLE);
+    command
+}
+
+fn address(place: &Place) -> SocketAddr {
+    place.log().split_once("http://").unwrap().1.split_once('/').unwrap().0.parse().unwrap()
+}
+
+fn connect(place: &Place, from: Ipv4Addr) -> TcpStream {
+    let (family, flags) = (AddressFamily::INET, SocketFlags::CLOEXEC);
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None).unwrap();
+    rustix::net::bind(&socket, &SocketAddr::from((from, 0))).unwrap();
+    rustix::net::connect(&socket, &SocketAddr::from((HERE, address(place).port()))).unwrap();
+    socket.into()
+}
+
+/// The statuses of health, readiness and metrics.
+fn statuses(place: &Place, from: Ipv4Addr, authorization: &str) -> [u16; 3] {
+    ["healthz", "readyz", "metrics"].map(|route| {
+        let (mut stream, mut reply) = (connect(place, from), String::new());
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(stream, "GET /{route} HTTP/1.0\r\nAuthorization: {authorization}\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        let status = reply.split(' ').nth(1).unwrap().parse().unwrap();
+        assert_eq!(reply.contains("kvcache_tier"), (route, status) == ("metrics", 200));
+        status
+    })
+}
+
+fn sockets(daemon: &Process) -> usize {
+    daemon.descriptors().iter().filter(|to| to.to_string_lossy().starts_with("socket:")).count()
+}
+
+#[test]
+fn a_bare_port_means_loopback() {
+    for port in ["0", ":0", "localhost:0", "127.0.0.1:0"] {
+        let place = Place::new();
+        let _daemon = place.start(&mut serve(&place, port));
+        assert_eq!(address(&place).ip(), HERE);
+        assert_eq!(statuses(&place, HERE, ""), [200; 3]);
+        assert!(!place.log().contains("WARN"));
+    }
+    assert!(refusal(&mut serve(&Place::new(), "65536")).contains("such as 9400"));
+}
+
+#[test]
+fn without_the_flag_the_daemon_has_no_network_socket() {
+    let place = Place::new();
+    let daemon = place.serve("1MiB");
+    let engine = Engine::attach(&place.socket(), 4, 4096);
+    assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
+    let tables = ["tcp", "udp"].map(|kind| daemon.file(&format!("net/{kind}"))).concat();
+    let mut inodes = tables.lines().filter_map(|line| line.split_whitespace().nth(9));
+    let own = daemon.descriptors();
+    assert!(inodes.all(|inode| !own.contains(&format!("socket:[{inode}]").into())));
+    assert!(sockets(&daemon) > 0);
+}
+
+#[test]
+fn every_address_with_no_token_gives_other_hosts_only_health() {
+    let place = Place::new();
+    let _daemon = place.start(&mut serve(&place, "0.0.0.0:0"));
+    assert_eq!(statuses(&place, HERE, ""), [200; 3]);
+    assert_eq!(statuses(&place, ELSEWHERE, ""), [200, 200, 403]);
+    assert_eq!(statuses(&place, ELSEWHERE, "Bearer "), [200, 200, 403]);
+    assert!(place.log().contains("set a token with --http-token-file"));
+}
+
+#[test]
+fn a_token_admits_only_its_bearer_and_is_shown_nowhere() {
+    for content in [None, Some(TOKEN.into()), Some(format!("\u{feff}{TOKEN}\r\n\r\n"))] {
+        let place = Place::new();
+        let mut command = serve(&place, "0.0.0.0:0");
+        match content {
+            None => command.env(TOKEN_VARIABLE, TOKEN),
+            Some(content) => {
+                fs::write(place.file("token"), content).unwrap();
+                command.arg("--http-token-file").arg(place.file("token"))
+            }
+        };
+        let daemon = place.start(&mut command);
+        for from in [HERE, ELSEWHERE] {
+            for scheme in ["Bearer", "bearer"] {
+                assert_eq!(statuses(&place, from, &format!("{scheme} {TOKEN}")), [200; 3]);
+            }
+            for wrong in ["", "Bearer ", "Bearer correct", TOKEN, &format!("Bearer {TOKEN}s")] {
+                assert_eq!(statuses(&place, from, wrong), [200, 200, 401]);
+            }
+        }
+        let shown = [place.log(), daemon.file("cmdline"), place.status().unwrap().to_string()];
+        assert!(!shown.concat().contains(TOKEN));
+    }
+}
+
+#[test]
+fn a_bad_token_stops_the_daemon_and_is_not_repeated() {
+    let place = Place::new();
+    for (token, cause) in [("", "16 to"), ("hunter2", "16 to"), ("hunter2 is my token", "one word")]
+    {
+        let message = refusal(serve(&place, "0").env(TOKEN_VARIABLE, token));
+        assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
+    }
+    for (file, cause) in [(place.file("absent"), "No such file"), ("/dev/zero".into(), "to 4096")] {
+        assert!(refusal(serve(&place, "0").arg("--http-token-file").arg(file)).contains(cause));
+    }
+    assert!(!place.socket().exists());
+}
+
+#[test]
+fn under_run_the_daemon_gets_the_token_and_the_engine_does_not() {
+    let place = Place::new();
+    fs::write(place.file("token"), "too-short").unwrap();
+    let run = |flags: &[&str]| {
+        let mut command = place.command(&["run", "--dram=1MiB", "--http=0"]);
+        command.args(flags).args(["--", "sh", "-c", "env"]).env(TOKEN_VARIABLE, TOKEN);
+        command
+    };
+    let output = run(&[]).output().unwrap();
+    let [environment, log] = [output.stdout, output.stderr].map(|t| String::from_utf8(t).unwrap());
+    assert!(log.contains("HTTP needs the token"), "{log}");
+    assert!(environment.contains("KVCACHE_SOCKET") && !environment.contains(TOKEN));
+    let file = format!("--http-token-file={}", place.file("token").display());
+    assert!(refusal(&mut run(&[&file])).contains("16 to"));
+}
+
+#[test]
+fn idle_connections_use_up_no_descriptors_and_lock_nobody_out() {
+    let place = Place::new();
+    let daemon = place.start(&mut serve(&place, "0"));
+    let _idle: Vec<_> = (0..300).map(|_| connect(&place, HERE)).collect();
+    assert_eq!(statuses(&place, HERE, ""), [200; 3]);
+    assert!(sockets(&daemon) < 150);
+}

@@ -1,0 +1,61 @@
+//! The secret that guards the HTTP listener.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::{env, fmt};
+
+use sha2::{Digest, Sha256};
+
+pub const TOKEN_VARIABLE: &str = "KVCACHE_HTTP_TOKEN";
+
+const LENGTHS: RangeInclusive<usize> = 16..=4096;
+
+/// Only its digest is kept, so it cannot be printed, and comparing takes no telling time.
+#[derive(Clone)]
+pub(crate) struct Token([u8; 32]);
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token")
+    }
+}
+
+impl Token {
+    /// From `file`, or else from the environment. No error repeats any of it.
+    pub fn find(file: Option<&Path>) -> Result<Option<Self>, crate::Error> {
+        let (source, bytes) = match (file, env::var_os(TOKEN_VARIABLE)) {
+            (Some(file), _) => (file.display().to_string(), read(file)),
+            (None, Some(value)) => (TOKEN_VARIABLE.into(), Ok(value.into_encoded_bytes())),
+            (None, None) => return Ok(None),
+        };
+        let token = bytes.and_then(|bytes| Self::parse(&bytes));
+        token.map(Some).map_err(|error| crate::Error::Token(source, error))
+    }
+
+    /// `header` is the value of `Authorization`.
+    pub fn is_borne_by(&self, header: &str) -> bool {
+        header.split_once(' ').is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && Sha256::digest(token.trim()) == self.0
+        })
+    }
+
+    fn parse(bytes: &[u8]) -> io::Result<Self> {
+        let token = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+        if !LENGTHS.contains(&token.len()) {
+            let (least, most) = LENGTHS.into_inner();
+            Err(io::Error::other(format!("it must have {least} to {most} characters")))
+        } else if !token.iter().all(u8::is_ascii_graphic) {
+            Err(io::Error::other("it must be one word of printable ASCII"))
+        } else {
+            Ok(Self(Sha256::digest(token).into()))
+        }
+    }
+}
+
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(file)?.take(4 * *LENGTHS.end() as u64).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
