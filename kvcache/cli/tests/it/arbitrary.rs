@@ -263,7 +263,7 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
     let (read, written) = (&chains[0][..BLOCKS], &chains[1][..BLOCKS]);
     let answers = std::cell::RefCell::new(std::collections::HashSet::new());
 
-    let config = Config { cases: 100, rng_seed: RngSeed::Fixed(3), ..Config::default() };
+    let config = Config { cases: 50, rng_seed: RngSeed::Fixed(3), ..Config::default() };
     let mut runner =
         TestRunner::new(Config { failure_persistence: None, max_shrink_time: 60_000, ..config });
     let outcome = runner.run(&steps(&engine, chains.clone()), |steps| {

@@ -1,14 +1,16 @@
 //! Either side dies, or runs in a tight place, and nothing is left behind or overdrawn.
 
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
 
 use kvcache_client::{Client, Direction, Identity};
 use kvcache_core::Namespace;
+use kvcache_proto::pool_socket::{Tier, send_segment};
 use kvcache_proto::v1;
+use rustix::process::Signal;
 
-use crate::by_hand::{ByHand, begin};
+use crate::by_hand::{ByHand, begin, open_session};
 use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually};
 
 const KVCACHE: &str = env!("CARGO_BIN_EXE_kvcache");
@@ -43,6 +45,18 @@ fn clients_killed_at_each_stage_leave_only_what_they_committed() {
     eventually(|| daemon.descriptors().len() <= descriptors);
     assert_eq!(pool_mappings(), mappings);
     assert_eq!(engine.store(&engine.keys(99, 16)), Ok(16));
+}
+
+#[test]
+fn a_session_ends_even_if_its_own_descriptor_was_sent_down_it() {
+    let place = Place::new();
+    let daemon = place.serve("64KiB");
+    let (stream, _) = open_session(&place);
+    daemon.signal(Signal::STOP);
+    (0..8).for_each(|_| send_segment(stream.as_fd(), Tier::Dram, stream.as_fd()).unwrap());
+    drop(stream);
+    daemon.signal(Signal::CONT);
+    eventually(|| place.status().unwrap()["clients"].as_array().unwrap().is_empty());
 }
 
 #[test]
