@@ -14,6 +14,7 @@ def __getattr__(name: str) -> Any:
         try:
             from kvcache_connector.connector import KVCacheConnector
         except ImportError as error:
-            raise ImportError(f"the kvcache connector needs vLLM 0.32: {error}") from error
+            needs = "the kvcache connector needs vLLM 0.19, 0.32 or 0.35"
+            raise ImportError(f"{needs}: {error}") from error
         return KVCacheConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

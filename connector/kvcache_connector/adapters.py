@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
-from kvcache_connector import namespace, vllm_facts
+from kvcache_connector import namespace, vllm_facts, vllm_versions
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
 
@@ -53,7 +53,7 @@ class Adapters:
         facts = {
             "files": checkpoint.digest(vllm_facts.memo_folder()).hex(),
             "settings": vllm_facts.lora_facts(self._config),
-            "fused_experts": lora.is_3d_lora_weight,
+            "fused_experts": vllm_versions.has_fused_experts(lora),
             "number": None if shareable else lora.lora_int_id,
         }
         return Adapter(checkpoint, namespace.digest(facts), shareable)

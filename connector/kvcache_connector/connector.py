@@ -14,11 +14,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvcache_connector import namespace, vllm_facts
+from kvcache_connector import namespace, vllm_facts, vllm_versions
 from kvcache_connector.affinity import on_all_process_cores
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.log import logger
@@ -31,7 +30,7 @@ from kvcache_connector.worker import WorkerSide
 class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     """Stores KV blocks in a kvcache daemon, and loads those that vLLM's own cache lacks."""
 
-    _cache_hit_source = CacheHitSource.HOST
+    _cache_hit_source = vllm_versions.host_memory_hit_source()
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
@@ -41,6 +40,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._rank_info: RankInfo | None = None
+        self._pool: Any = None
         self._handled_before_step: BaseException | None = None
 
     @property
@@ -58,11 +58,11 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, kv_cache = self._vllm_config, self._kv_cache_config
+        config = self._vllm_config
         try:
-            vllm_facts.check_supported(config, kv_cache)
+            vllm_facts.check_supported(config)
             with on_all_process_cores():
-                self._worker = WorkerSide(config, self._settings, kv_caches, kv_cache.num_blocks)
+                self._worker = WorkerSide(config, self._settings, kv_caches, self._kv_cache_config)
             self._rank_info = self._worker.info
         except NotCacheable as reason:
             self._rank_info = RankInfo(refusal=str(reason))
@@ -88,11 +88,20 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         # vLLM also calls this while a failed forward pass unwinds. The engine is then lost, but
         # the daemon would keep its half-written pages.
-        if self._worker is not None and sys.exc_info()[1] in (None, self._handled_before_step):
+        if self._worker is None:
+            return
+        if sys.exc_info()[1] in (None, self._handled_before_step):
             self._worker.start_stores()
+        else:
+            self._worker.note_failed_step()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
         return None, self._worker.take_loaded_requests() if self._worker else None
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        loaded = self.get_finished(finished_req_ids)[1] or set()
+        failed = self._worker.take_failed_requests(loaded) if self._worker else set()
+        return vllm_versions.transfer_results(loaded, failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_pages() if self._worker else set()
@@ -101,6 +110,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_store_report() if self._worker else None
 
     # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._pool = gpu_block_pool
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, RankInfo]) -> None:
         self._start_scheduler_side([metadata[rank] for rank in sorted(metadata)])
@@ -126,7 +138,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
         if self._scheduler is not None:
-            self._scheduler.allocated(request, num_external_tokens)
+            self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
         if self._scheduler is None:
@@ -136,17 +148,20 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta
         if self._scheduler is not None and report is not None:
-            self._scheduler.stores.settle(report)
+            self._scheduler.settle(report)
 
-    def request_finished(self, request: Request, block_ids: list[int]) -> tuple[bool, None]:
-        if self._scheduler is not None:
-            self._scheduler.finished(request, block_ids)
-        return False, None
+    def request_finished(
+        self, request: Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
-    ) -> tuple[bool, None]:
-        return self.request_finished(request, block_ids[0] if block_ids else [])
+    ) -> tuple[bool, dict[str, Any] | None]:
+        hits = self._scheduler.finished(request, block_ids) if self._scheduler else None
+        if hits is None or not (request.kv_transfer_params or {}).get("kvcache_report"):
+            return False, None
+        return False, {"kvcache_report": {"local_tokens": hits[0], "loaded_tokens": hits[1]}}
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler is not None and self._scheduler.stores.any_in_flight()
@@ -162,18 +177,18 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def _start_scheduler_side(self, ranks: list[RankInfo]) -> None:
         config, settings = self._vllm_config, self._settings
         try:
-            space = namespace.build(config, self._kv_cache_config, ranks, settings.weights_id)
+            parts = namespace.build(config, ranks, settings.weights_id)
             with on_all_process_cores():
-                self._scheduler = SchedulerSide(config, settings, space, self._kv_cache_manager)
+                self._scheduler = SchedulerSide(config, settings, parts, self._pool)
         except NotCacheable as reason:
             logger.warning("kvcache: CACHING IS OFF for this model: %s", reason)
             return
-        logger.info(
-            "kvcache: %s; namespace %s, %d bytes per token",
-            settings,
-            space.digest.hex()[:12],
-            sum(space.shard_bytes) // space.block_tokens,
-        )
+        logger.info("kvcache: %s", settings)
+        for kind, space, *_ in parts:
+            size = sum(space.shard_bytes)
+            amount = f"{size // space.block_tokens} bytes per token"
+            amount = f"{size} bytes each" if kind.is_recurrent else amount
+            logger.info("kvcache: %s in namespace %s, %s", kind, space.digest.hex()[:12], amount)
         if self._kv_transfer_config.kv_load_failure_policy == "fail":
             logger.warning(
                 "kvcache: kv_load_failure_policy is 'fail', so a request fails if the daemon "

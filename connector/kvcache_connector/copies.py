@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcache_connector import _native
 from kvcache_connector.errors import NotCacheable
-from kvcache_connector.jobs import Load, Namespace, Store
+from kvcache_connector.jobs import Load, Namespace, Route, Store
 from kvcache_connector.log import logger, warn_once
 from kvcache_connector.settings import Settings
 
@@ -15,10 +15,18 @@ _FIRST_ATTACH_S = 1.0
 
 class Copies:
     def __init__(
-        self, settings: Settings, name: str, rank: int, tensors: Sequence[Any], pages: int
+        self,
+        settings: Settings,
+        name: str,
+        rank: int,
+        tensors: Sequence[Any],
+        pages: int,
+        groups: Sequence[Sequence[Any]] = (),
     ) -> None:
+        """A job moves pages of `tensors`, unless its route names some of `groups`."""
         try:
             self.layout = _native.Layout(tensors, pages)
+            self.layouts = [_native.Layout(group, pages) if group else None for group in groups]
         except (ValueError, RuntimeError) as error:
             raise NotCacheable(str(error)) from error
         try:
@@ -39,6 +47,10 @@ class Copies:
     def wait_for_daemon(self, timeout: float) -> None:
         self._worker.check_attached(timeout)
 
+    def set_patience(self, seconds: float) -> None:
+        """A job fails if the daemon takes longer than about this to answer."""
+        self._worker.set_patience(seconds)
+
     def begin_serving(self) -> None:
         """Call once vLLM has captured its graphs."""
         self._worker.begin_serving()
@@ -46,7 +58,9 @@ class Copies:
     def any_running(self) -> bool:
         return bool(self._running)
 
-    def start(self, namespace: Namespace, jobs: Sequence[Load | Store]) -> None:
+    def start(
+        self, namespace: Namespace, jobs: Sequence[Load | Store], route: Route | None = None
+    ) -> None:
         """On a GPU the jobs wait for all that is queued on torch's current stream."""
         numbered = {next(self._ids): job for job in jobs}
         self._running |= numbered
@@ -55,12 +69,15 @@ class Copies:
         except RuntimeError as error:
             self._refused += [(number, 0, str(error)) for number in numbered]
             return
-        space = _native.Namespace(*namespace)
+        space, part = _native.Namespace(*namespace), None
+        if route is not None:
+            layouts = [self.layouts[group] for group in route.groups]
+            part = _native.Part(route.shard, layouts)
         for number, job in numbered.items():
             if isinstance(job, Load):
-                self._worker.load(number, space, job.keys, job.pages, fence)
+                self._worker.load(number, space, job.keys, job.pages, fence, part)
             else:
-                self._worker.store(number, space, job.parent, job.keys, job.pages, fence)
+                self._worker.store(number, space, job.parent, job.keys, job.pages, fence, part)
 
     def take_ended(self, patience: float) -> Iterator[tuple[Load | Store, int]]:
         """Each job that has ended, with how many of its leading blocks are in place."""

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+KEY_BYTES = 32
+
 
 class Namespace(NamedTuple):
     """The arguments of `_native.Namespace`, which cannot be pickled."""
@@ -13,10 +15,19 @@ class Namespace(NamedTuple):
     shard_nodes: tuple[int | None, ...] = ()
 
 
+class Route(NamedTuple):
+    """Where one rank has a namespace's blocks. A job lists a page of each group for each block."""
+
+    shard: int
+    groups: tuple[int, ...]
+    is_sparse: bool
+
+
 class Load(NamedTuple):
     request_id: str
     keys: bytes
     pages: list[int]
+    part: int = 0
 
 
 class Store(NamedTuple):
@@ -24,3 +35,4 @@ class Store(NamedTuple):
     parent: bytes
     keys: bytes
     pages: list[int]
+    part: int = 0

@@ -1,15 +1,16 @@
-"""Turns a request into a chain of keys."""
+"""Turns a request into chains of keys."""
 
 import hashlib
 import os
 import re
+import struct
 from collections.abc import Iterator
 
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvcache_connector import _native, vllm_facts
+from kvcache_connector import _native, vllm_facts, vllm_versions
 from kvcache_connector.adapters import Adapters
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import Namespace
@@ -22,13 +23,15 @@ _CONTENT_HASH = re.compile(r"[0-9a-f]{64,}")
 
 
 class Keys:
-    def __init__(self, config: VllmConfig, namespace: Namespace) -> None:
-        self._namespace = namespace
+    def __init__(self, config: VllmConfig, *namespaces: Namespace) -> None:
+        self._namespaces = namespaces
         self._adapters = Adapters(config)
         # Confines a chain to this engine, where its keys would mean something else to another.
         self._scope = os.urandom(_SCOPE_BYTES)
         self._always_scoped = vllm_facts.may_update_weights(config)
         self._media_is_numbered = vllm_facts.numbers_media(config)
+        # A block's key also covers this many tokens after it, as its draft layers' KV does.
+        self._lookahead = vllm_versions.lookahead_tokens(config)
 
     def start_afresh(self) -> None:
         """No later key equals an earlier one. The weights may no longer be those on disk."""
@@ -36,25 +39,37 @@ class Keys:
         self._always_scoped = True
 
     def chain(self, request: Request) -> _native.KeyChain:
-        """The keys of the request's prompt. Raises NotCacheable."""
-        extras = list(self._extras(request))
+        """In the first namespace."""
+        return self.chains(request)[0]
+
+    def chains(self, request: Request) -> list[_native.KeyChain]:
+        """The keys of the request's tokens in each namespace. Raises NotCacheable."""
+        common = list(self._extras_of_all_blocks(request))
         if request.resumable:
             raise NotCacheable("streaming input can rewrite a request's tokens")
-        chain = _native.KeyChain(self._namespace.digest, self._namespace.block_tokens, extras)
-        plain = request.prompt_embeds is None  # Then no copy of a long list is needed.
+        # Then no copy of a long list is needed.
+        plain = request.prompt_embeds is None and request.num_output_tokens == 0
         tokens = request.prompt_token_ids if plain else None
+        tokens = tokens if isinstance(tokens, list) else request.all_token_ids[:]
+        chains = []
         try:
-            chain.extend(tokens if isinstance(tokens, list) else request.all_token_ids[:])
-        except OverflowError as error:
+            if self._lookahead:
+                first, tokens = tokens[: self._lookahead], tokens[self._lookahead :]
+                common.append((0, "first_tokens", struct.pack(f"<{len(first)}I", *first)))
+            for digest, _, size, *_ in self._namespaces:
+                extras = [*common, *self._media(request, size), *self._embeddings(request, size)]
+                chains.append(_native.KeyChain(digest, size, extras))
+                chains[-1].extend(tokens)
+        except (OverflowError, struct.error) as error:
             raise NotCacheable("a token id is negative or too large") from error
-        return chain
+        return chains
 
     def check_still_valid(self, request: Request) -> None:
-        """Raises NotCacheable if what the keys stand for has changed since `chain`."""
+        """Raises NotCacheable if what the keys stand for has changed since `chains`."""
         if request.lora_request is not None:
             self._adapters.identify(request.lora_request)
 
-    def _extras(self, request: Request) -> Iterator[Extra]:
+    def _extras_of_all_blocks(self, request: Request) -> Iterator[Extra]:
         scoped = self._always_scoped
         if request.cache_salt:
             yield 0, "salt", _encode(request.cache_salt)
@@ -64,25 +79,24 @@ class Keys:
             yield 0, "lora", adapter.digest
         if scoped:
             yield 0, "scope", self._scope
-        yield from self._media(request)
-        if request.prompt_embeds is not None:
-            yield from self._embeddings(request)
 
-    def _media(self, request: Request) -> Iterator[Extra]:
+    def _media(self, request: Request, size: int) -> Iterator[Extra]:
         for item in request.mm_features:
             place, name = item.mm_position, item.mm_hash or item.identifier
-            block = place.offset // self._namespace.block_tokens
+            block = max(0, place.offset - self._lookahead) // size
             yield block, "media", _encode(f"{item.modality} {place.offset} {place.length} {name}")
             # A caller may name an image "1", and another engine's caller another image.
             if self._media_is_numbered or not _CONTENT_HASH.fullmatch(name):
                 yield block, "scope", self._scope
 
-    def _embeddings(self, request: Request) -> Iterator[Extra]:
-        size, embeddings = self._namespace.block_tokens, request.prompt_embeds
-        is_token = request.prompt_is_token_ids or []
+    def _embeddings(self, request: Request, size: int) -> Iterator[Extra]:
+        if (embeddings := request.prompt_embeds) is None:
+            return
+        is_token = vllm_versions.token_mask(request)
         for start in range(0, len(embeddings), size):
-            rows = embeddings[start : start + size].detach().cpu().contiguous()
-            header = f"{rows.dtype} {list(rows.shape)} {is_token[start : start + size]}\n"
+            stop = start + size + self._lookahead
+            rows = embeddings[start:stop].detach().cpu().contiguous()
+            header = f"{rows.dtype} {list(rows.shape)} {is_token[start:stop]}\n"
             content = hashlib.sha256(header.encode())
             content.update(rows.view(torch.uint8).numpy())
             yield start // size, "prompt_embeds", content.digest()

@@ -1,6 +1,7 @@
 """What the scheduler's side and the workers' sides send each other, through vLLM."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvcache_connector.jobs import Load, Namespace, Store
+from kvcache_connector.jobs import Load, Store
+from kvcache_connector.parts import Part, Share
 
 
 @dataclass
@@ -18,27 +20,40 @@ class RankInfo(KVConnectorHandshakeMetadata):
     """What only a worker knows. Sent once."""
 
     refusal: str | None = None
-    page_bytes: int = 0
+    shares: list[Share] = field(default_factory=list)
+    """Of each KV group."""
     facts: dict[str, Any] = field(default_factory=dict)
     numa_node: int | None = None
+    host: str = ""
 
 
 @dataclass
 class StepJobs(KVConnectorMetadata):
-    namespace: Namespace | None = None
+    parts: Sequence[Part] = ()
     """Present when there are jobs."""
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     patience_s: float = 0
     """How long a worker may wait for its copies at the end of the step."""
+    is_last: bool = False
+    """No step may follow, so a load that ends is no reason to stop waiting."""
+    runs_model: bool = True
+    resets: int = 0
+    """How often the keys have started afresh."""
 
 
 @dataclass
 class StoreReport(KVConnectorWorkerMetadata):
-    ranks_done: Counter[int]
+    ranks_done: Counter[int] = field(default_factory=Counter)
     """By store id."""
-    incomplete: set[int]
+    incomplete: set[int] = field(default_factory=set)
     """Stores of which some rank did not get every block into the pool."""
+    resets_needed: int = 0
+    """The weights have changed, so jobs are refused until `StepJobs.resets` reaches this."""
 
     def aggregate(self, other: "StoreReport") -> "StoreReport":
-        return StoreReport(self.ranks_done + other.ranks_done, self.incomplete | other.incomplete)
+        return StoreReport(
+            self.ranks_done + other.ranks_done,
+            self.incomplete | other.incomplete,
+            max(self.resets_needed, other.resets_needed),
+        )

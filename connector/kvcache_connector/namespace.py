@@ -6,34 +6,49 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from kvcache_connector import vllm_facts
+from kvcache_connector import _native, parts, vllm_facts
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.messages import RankInfo
+from kvcache_connector.parts import Part
 
 _LABEL_CHARACTERS = 200
 
 
-def build(
-    config: VllmConfig, kv_cache: KVCacheConfig, ranks: Sequence[RankInfo], weights_id: str | None
-) -> Namespace:
+def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None) -> list[Part]:
     for rank in ranks:
         if rank.refusal is not None:
             raise NotCacheable(rank.refusal)
-    block_tokens = vllm_facts.block_tokens(kv_cache)
+    if len({rank.host for rank in ranks}) > 1:
+        raise NotCacheable("the engine's ranks are on several hosts, and a daemon serves one")
+    models = vllm_facts.models(config)
     facts = {
-        "weights": {"id": weights_id} if weights_id else _weights_fingerprint(config),
+        "weights": {"id": weights_id} if weights_id else [_fingerprint(config, *m) for m in models],
         "engine": vllm_facts.engine_facts(config),
-        "block_tokens": block_tokens,
-        "ranks": [rank.facts for rank in ranks],
+        "ranks": [(rank.facts, rank.shares) for rank in ranks],
     }
-    label = str(config.model_config.served_model_name)[-_LABEL_CHARACTERS:]
-    label = label.encode(errors="replace").decode()
-    sizes, nodes = tuple(r.page_bytes for r in ranks), tuple(r.numa_node for r in ranks)
-    return Namespace(digest(facts), label, block_tokens, sizes, nodes)
+    whole = digest(facts).hex()
+    name = str(config.model_config.served_model_name)[-_LABEL_CHARACTERS:]
+    name = name.encode(errors="replace").decode()
+    found: list[Part] = []
+    for kind, groups in parts.groups_by_kind(ranks[0].shares):
+        shares = [[rank.shares[group] for group in groups] for rank in ranks]
+        shards, owners = parts.deal_shards(shares)
+        space = Namespace(
+            digest([whole, groups]),
+            f"{name} ({kind})" if found else name,
+            kind.block_tokens,
+            tuple(sum(share.page_bytes for share in shares[rank]) for rank in owners),
+            tuple(ranks[rank].numa_node for rank in owners),
+        )
+        try:
+            _native.Namespace(*space)
+        except (ValueError, OverflowError) as error:
+            raise NotCacheable(f"the daemon cannot hold its blocks: {error}") from error
+        found.append(Part(kind, space, groups, tuple(shards)))
+    return found
 
 
 def digest(facts: Any) -> bytes:
@@ -54,11 +69,11 @@ def _canonical(value: Any) -> Any:
     return _canonical(value.tolist()) if hasattr(value, "tolist") else repr(value)
 
 
-def _weights_fingerprint(config: VllmConfig) -> str:
-    if vllm_facts.has_dummy_weights(config):
+def _fingerprint(config: VllmConfig, model: Any, load: Any) -> str:
+    if load.load_format == "dummy":
         return "dummy"
     try:
-        path, immutable = vllm_facts.weights_path(config)
+        path, immutable = vllm_facts.weights_path(model, load)
         checkpoint = Checkpoint.scan(path)
         if not immutable and checkpoint.changed_since(vllm_facts.started_ns(config)):
             raise NotCacheable(f"the files in {str(path)!r} have changed since vLLM started")

@@ -2,6 +2,7 @@
 
 from vllm.v1.request import RequestStatus
 
+from kvcache_connector import vllm_versions
 from kvcache_connector.tracked import Tracked
 
 
@@ -18,7 +19,7 @@ class Prefills:
 
     def admitted(self, tracked: Tracked) -> None:
         # Such requests are never held, so a queue of them could hold a follower without end.
-        if not tracked.request.skip_reading_prefix_cache:
+        if not vllm_versions.must_compute_everything(tracked.request):
             self._leaders.add(tracked)
 
     def forget(self, tracked: Tracked) -> None:

@@ -1,22 +1,24 @@
 """The connector's side in vLLM's scheduler: it decides what to load and store."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.request import Request
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.request import Request, RequestStatus
 
-from kvcache_connector import _native, vllm_facts
+from kvcache_connector import _native, vllm_facts, vllm_versions
 from kvcache_connector.errors import NotCacheable
-from kvcache_connector.jobs import Namespace, Store
 from kvcache_connector.keys import Keys
 from kvcache_connector.loads import Loads
 from kvcache_connector.log import logger, warn_once
 from kvcache_connector.lookups import Lookups
-from kvcache_connector.messages import StepJobs
+from kvcache_connector.messages import StepJobs, StoreReport
+from kvcache_connector.parts import Part
 from kvcache_connector.pins import Pins
 from kvcache_connector.prefills import Prefills
+from kvcache_connector.room import Room
 from kvcache_connector.settings import Settings
 from kvcache_connector.stores import Stores
 from kvcache_connector.tracked import Tracked
@@ -24,40 +26,52 @@ from kvcache_connector.tracked import Tracked
 # The longest that a request arriving at an idle engine waits behind other requests' copies.
 _IDLE_WAIT_S = 0.02
 _IN_PROCESS_WAIT_S = 0.25
+_LAST_STEP_WAIT_S = 2.0
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 class SchedulerSide:
     def __init__(
-        self, config: VllmConfig, settings: Settings, namespace: Namespace, pages: KVCacheManager
+        self, config: VllmConfig, settings: Settings, parts: Sequence[Part], pool: BlockPool
     ) -> None:
-        self._namespace = namespace
-        self._block_tokens = namespace.block_tokens
-        self._pages = pages
+        self._parts = parts
+        self._block_sizes = [part.kind.block_tokens for part in parts]
+        self._hit_unit = math.lcm(*self._block_sizes)
+        self._is_sparse = any(part.kind.is_sparse for part in parts)
+        self._lookahead = vllm_versions.lookahead_tokens(config)
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_store = config.kv_transfer_config.is_kv_producer
         self._in_callers_process = vllm_facts.runs_in_callers_process()
+        self._steps_with_others = config.parallel_config.data_parallel_size > 1
         self._tracked: dict[str, Tracked] = {}
         self._uncached: set[str] = set()
+        self._resets = 0
 
-        pool_pages = len(pages.block_pool.blocks)
-        step_pages = config.scheduler_config.max_num_batched_tokens // self._block_tokens + 1
-        pins = Pins(pages.block_pool, limit=max(pool_pages // 2, 2 * step_pages))
+        pool_pages, first = len(pool.blocks), parts[0]
+        step_tokens = config.scheduler_config.max_num_batched_tokens
+        step_pages = sum((step_tokens // p.kind.block_tokens + 1) * len(p.groups) for p in parts)
+        pins = Pins(pool, limit=max(pool_pages // 2, 2 * step_pages))
         client = _native.Client(
             settings.socket,
             vllm_facts.engine_name(config),
-            _native.Namespace(*namespace),
-            pool_pages * self._block_tokens,
+            _native.Namespace(*first.namespace),
+            pool_pages * first.kind.block_tokens // len(first.groups),
         )
-        self._keys = Keys(config, namespace)
-        self._lookups = Lookups(client, settings.lookup_timeout_ms)
-        self._loads = Loads(config.cache_config.enable_prefix_caching)
+        self._keys = Keys(config, *(part.namespace for part in parts))
+        self._lookups = Lookups(client, [part.kind for part in parts], settings.lookup_timeout_ms)
+        self._loads = Loads(parts, config.cache_config.enable_prefix_caching)
         hold = settings.hold_followers and config.cache_config.enable_prefix_caching
-        self._prefills = Prefills(self._block_tokens) if hold else None
-        self.stores = Stores(pins, ranks=len(namespace.shard_bytes))
+        self._prefills = Prefills(first.kind.block_tokens) if hold else None
+        drafts = vllm_facts.draft_tokens(config)
+        needs_room = not vllm_versions.RESERVES_ROOM_FOR_LOADS
+        self._room = Room(pool_pages, self._hit_unit, 2 * drafts) if needs_room else None
+        self.stores = Stores(parts, pins, speculates=config.speculative_config is not None)
 
     def add(self, request: Request) -> None:
+        if request.request_id in self._tracked or request.request_id in self._uncached:
+            return
         try:
-            tracked = Tracked(request, self._keys.chain(request), request.num_tokens)
+            tracked = Tracked(request, self._keys.chains(request), request.num_tokens)
         except NotCacheable as reason:
             warn_once(f"a request is not cached: {reason}")
             self._uncached.add(request.request_id)
@@ -67,84 +81,117 @@ class SchedulerSide:
 
     def loadable_tokens(self, request: Request, local_tokens: int) -> int | None:
         """How many tokens can be loaded after those in vLLM's own cache. None to be asked again."""
+        self.add(request)  # Not every release announces its requests.
         tracked = self._tracked.get(request.request_id)
         if tracked is None:
             return 0
+        if self._room is not None:
+            self._room.join(tracked)
         if tracked.loading is not None:
-            # vLLM asks again before admission only when the load has failed.
+            # vLLM asks again before admission only when all of the load has failed.
             self._loads.release_followers(tracked)
+            tracked.local_tokens, tracked.loading = local_tokens, range(0)
             return 0
-        if request.skip_reading_prefix_cache:
+        tracked.local_tokens = local_tokens
+        if vllm_versions.must_compute_everything(request):
             return 0
         if self._prefills is not None and self._prefills.should_follow(tracked):
             return None
-        start = local_tokens // self._block_tokens
         # The engine must compute one token, to have logits to sample from.
-        limit = (request.num_tokens - 1) // self._block_tokens
-        if start >= limit or not self._may_load or tracked.retired:
+        limit = (request.num_tokens - 1) // self._hit_unit * self._hit_unit
+        if local_tokens >= limit or not self._may_load or tracked.retired:
             return 0
         tracked.hash_new_tokens()
-        if self._loads.should_follow(tracked, start):
+        if self._loads.should_follow(tracked):
             return None
-        if (hit := self._lookups.hit_blocks(tracked)) is None:
+        if (hit := self._lookups.hit_tokens(tracked)) is None:
             return None
-        tracked.offered = range(start, min(hit, limit))
-        if not tracked.offered or not self._still_valid(tracked):
+        if self._is_sparse:
+            # Where this prompt parts from others, so that the next one to do so can hit there.
+            vllm_versions.keep_state_at(request, min(max(tracked.shared_tokens, hit), limit))
+        if (hit := min(hit, limit)) <= local_tokens or not self._still_valid(tracked):
             return 0
-        return len(tracked.offered) * self._block_tokens
+        if self._room is not None and not self._room.allows_load(tracked):
+            return None
+        return int(hit - local_tokens)
 
-    def allocated(self, request: Request, tokens_to_load: int) -> None:
+    def allocated(
+        self, request: Request, tables: Sequence[Sequence[Any]], tokens_to_load: int
+    ) -> None:
         if (tracked := self._tracked.get(request.request_id)) is None:
             return
+        tracked.tables = tables
         if tokens_to_load > 0:
-            tracked.offered = tracked.offered[: tokens_to_load // self._block_tokens]
-            self._loads.start(tracked, self._pages_of(request))
+            self._loads.start(tracked, tokens_to_load)
             return
+        loaded = 0
         if tracked.loading is not None:
             self._loads.release_followers(tracked)
-            if request.num_computed_tokens < tracked.loading.stop * self._block_tokens:
-                tracked.stored_blocks = 0  # The daemon had less than it said.
-        tracked.loading = tracked.follow_until = None
+            loaded = max(0, request.num_computed_tokens - tracked.local_tokens)
+            if loaded == 0 or loaded < len(tracked.loading):
+                tracked.store_again(*range(len(self._parts)))  # The daemon had less than it said.
+            if loaded < len(tracked.loading):
+                vllm_versions.correct_hit_figures(request, tracked.local_tokens, loaded)
+        tracked.first_hits = tracked.first_hits or (tracked.local_tokens, loaded)
+        tracked.loading = tracked.follow_until = tracked.followed = None
         tracked.deferred = tracked.waiting_for_room = False
+        if self._room is not None:
+            self._room.leave(tracked)
         if self._prefills is not None:
             self._prefills.admitted(tracked)
 
     def plan_step(self, scheduled_tokens: Mapping[str, int]) -> StepJobs:
-        jobs = StepJobs(loads=self._loads.take_planned())
         for request_id, tokens in scheduled_tokens.items() if self._may_store else ():
-            tracked = self._tracked.get(request_id)
-            if tracked is not None and (store := self._plan_store(tracked, tokens)):
-                jobs.stores.append(store)
+            if (tracked := self._tracked.get(request_id)) is not None:
+                self._plan_stores(tracked, tokens, tracked.request.num_tokens - self._lookahead)
+        jobs = StepJobs(loads=self._loads.take_planned(), stores=self.stores.take_planned())
         if jobs.loads or jobs.stores:
-            jobs.namespace = self._namespace
-        jobs.patience_s = self._patience(scheduled_tokens)
+            jobs.parts = self._parts
+        jobs.runs_model, jobs.resets = bool(scheduled_tokens), self._resets
+        jobs.is_last = not (vllm_versions.STEPS_UNTIL_COPIES_END or self._tracked or self._uncached)
+        jobs.patience_s = _LAST_STEP_WAIT_S if jobs.is_last else self._patience(scheduled_tokens)
         return jobs
 
-    def finished(self, request: Request, page_ids: list[int]) -> None:
+    def settle(self, report: StoreReport) -> None:
+        self.stores.settle(report)
+        if report.resets_needed > self._resets:
+            logger.warning("kvcache: the weights have changed, so nothing stored before is a hit")
+            self.reset()
+
+    def finished(self, request: Request, page_ids: Sequence[list[int]]) -> tuple[int, int] | None:
+        """Returns the request's tokens that came from vLLM's own cache, and from a load."""
         self._uncached.discard(request.request_id)
-        if (tracked := self._tracked.pop(request.request_id, None)) is not None:
-            self._loads.release_followers(tracked)
-            self.stores.free_together(tracked, page_ids)
-            if self._prefills is not None:
-                self._prefills.forget(tracked)
+        if (tracked := self._tracked.pop(request.request_id, None)) is None:
+            return None
+        self._loads.release_followers(tracked)
+        if self._room is not None:
+            self._room.leave(tracked)
+        if self._prefills is not None:
+            self._prefills.forget(tracked)
+        # The last steps were planned before their tokens were known, if the scheduler runs ahead
+        # or the model speculates. An engine in the caller's process would take no step to store.
+        may_store = self._may_store and not self._in_callers_process
+        if may_store and request.status in _COMPLETED and tracked.loading is None:
+            self._plan_stores(tracked, 0, request.num_tokens - 1)
+        if page_ids and not self._parts[0].kind.is_sparse:
+            self.stores.free_together(tracked, page_ids[self._parts[0].groups[0]])
+        return tracked.first_hits
 
     def reset(self) -> None:
         logger.info("kvcache: cache reset; this engine shares no blocks with others from now on")
+        self._resets += 1
         self._keys.start_afresh()
         for tracked in self._tracked.values():
             tracked.retired = True
 
-    def _plan_store(self, tracked: Tracked, scheduled_tokens: int) -> Store | None:
-        request = tracked.request
-        # Tokens past `num_tokens` are drafts, or not sampled yet.
-        tokens = min(request.num_computed_tokens + scheduled_tokens, request.num_tokens)
-        blocks = tokens // self._block_tokens
+    def _plan_stores(self, tracked: Tracked, scheduled_tokens: int, known_tokens: int) -> None:
+        """Tokens past `known_tokens` are drafts, or their KV depends on a token not yet sampled."""
+        start = tracked.request.num_computed_tokens
+        final = min(start + scheduled_tokens, known_tokens)
         self._lookups.collect(tracked)
-        if tracked.stored_blocks is None or blocks <= tracked.stored_blocks:
-            return None
-        if not self._still_valid(tracked):
-            return None
-        return self.stores.plan(tracked, self._pages_of(request), blocks)
+        for index, stored in enumerate(tracked.stored_blocks or ()):
+            if final // self._block_sizes[index] > stored and self._still_valid(tracked):
+                self.stores.plan(tracked, index, range(start, start + scheduled_tokens), final)
 
     def _still_valid(self, tracked: Tracked) -> bool:
         try:
@@ -156,6 +203,8 @@ class SchedulerSide:
         return not tracked.retired
 
     def _patience(self, scheduled_tokens: Mapping[str, int]) -> float:
+        if self._steps_with_others and not self._in_callers_process:
+            return 0  # Every data-parallel rank would wait with it.
         if not scheduled_tokens:
             return _IDLE_WAIT_S
         if not self.stores.any_in_flight():
@@ -171,7 +220,3 @@ class SchedulerSide:
             return bool(computed + 1 >= request.num_prompt_tokens + request.max_tokens)
 
         return not self._uncached and all(ends(t.request) for t in self._tracked.values())
-
-    def _pages_of(self, request: Request) -> list[Any]:
-        pages: list[Any] = self._pages.get_blocks(request.request_id).blocks[0]
-        return pages

@@ -1,11 +1,13 @@
 """Plans stores, and holds their pages until every rank has reported."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from kvcache_connector import states
 from kvcache_connector.jobs import Store
 from kvcache_connector.messages import StoreReport
+from kvcache_connector.parts import Part
 from kvcache_connector.pins import Pins
 from kvcache_connector.tracked import Tracked
 
@@ -15,16 +17,19 @@ _ATTEMPTS = 3
 @dataclass
 class _InFlight:
     owner: Tracked
+    part: int
     attempt: int
     pages: list[int]
     ranks_left: int
 
 
 class Stores:
-    def __init__(self, pins: Pins, ranks: int) -> None:
+    def __init__(self, parts: Sequence[Part], pins: Pins, speculates: bool) -> None:
+        self._parts = parts
         self._pins = pins
-        self._ranks = ranks
+        self._speculates = speculates
         self._ids = itertools.count()
+        self._planned: list[Store] = []
         self._in_flight: dict[int, _InFlight] = {}
 
     def any_in_flight(self) -> bool:
@@ -33,24 +38,48 @@ class Stores:
     def will_free_pages(self) -> bool:
         return self._pins.is_last_holder()
 
-    def plan(self, tracked: Tracked, pages: list[Any], computed_blocks: int) -> Store | None:
-        """What does not fit under the limit on pins waits for a later step."""
-        start = tracked.stored_blocks
-        if start is None or tracked.store_attempt >= _ATTEMPTS:
-            return None
-        page_ids = [page.block_id for page in pages[start:computed_blocks]]
-        del page_ids[self._pins.fitting(page_ids) :]
-        if not page_ids:
-            return None
-        self._pins.pin(page_ids)
-        tracked.hash_new_tokens()
-        stop = tracked.stored_blocks = start + len(page_ids)
-        store = tracked.last_store = next(self._ids)
-        self._in_flight[store] = _InFlight(tracked, tracked.store_attempt, page_ids, self._ranks)
-        return Store(store, tracked.chain.parent(start), tracked.chain.keys(start, stop), page_ids)
+    def plan(self, tracked: Tracked, index: int, step: range, final_tokens: int) -> None:
+        """Of one part. What does not fit under the limit on pins waits for a later step."""
+        stored, part = tracked.stored_blocks, self._parts[index]
+        if stored is None or tracked.store_attempts[index] >= _ATTEMPTS:
+            return
+        size, width = part.kind.block_tokens, len(part.groups)
+        if part.kind.is_recurrent:
+            if self._speculates:
+                # Past the prompt a step's bounds count drafts, which may be rejected.
+                final_tokens = min(final_tokens, tracked.request.num_prompt_tokens)
+            runs = states.worth_storing(tracked, part, step, stored[index] * size, final_tokens)
+        else:
+            runs = [tracked.held_pages(part.groups, stored[index], final_tokens // size)]
+        for start, pages in runs:
+            del pages[self._pins.fitting(pages) // width * width :]
+            if not pages:
+                return
+            self._pins.pin(pages)
+            tracked.hash_new_tokens()
+            stop = stored[index] = start + len(pages) // width
+            store = tracked.last_store = next(self._ids)
+            attempt, chain = tracked.store_attempts[index], tracked.chains[index]
+            self._in_flight[store] = _InFlight(tracked, index, attempt, pages, len(part.shards))
+            parent = (
+                self._anchor(tracked, part, stop) if part.kind.is_sparse else chain.parent(start)
+            )
+            self._planned.append(Store(store, parent, chain.keys(start, stop), pages, index))
+
+    def _anchor(self, tracked: Tracked, part: Part, stop: int) -> bytes:
+        """The block of full attention that sparse blocks are of no use without, if there is one."""
+        first, stored = self._parts[0].kind, tracked.stored_blocks
+        blocks = min(
+            stop * part.kind.block_tokens // first.block_tokens, stored[0] if stored else 0
+        )
+        return part.namespace.digest if first.is_sparse or blocks == 0 else tracked.key(blocks - 1)
+
+    def take_planned(self) -> list[Store]:
+        planned, self._planned = self._planned, []
+        return planned
 
     def free_together(self, tracked: Tracked, page_ids: list[int]) -> None:
-        """Holds all of a finished request's pages for as long as its last store holds some.
+        """Holds a finished request's pages for as long as its last store holds some.
 
         Its head would otherwise be freed before its tail, and so be evicted before it.
         """
@@ -66,10 +95,10 @@ class Stores:
         for store_id, ranks in sorted(report.ranks_done.items()):
             store = self._in_flight[store_id]
             owner = store.owner
-            if store_id in report.incomplete and store.attempt == owner.store_attempt:
+            if store_id in report.incomplete and store.attempt == owner.store_attempts[store.part]:
                 # The daemon may have lost the prefix. It skips the blocks that it still has.
-                owner.stored_blocks = 0
-                owner.store_attempt += 1
+                owner.store_again(store.part)
+                owner.store_attempts[store.part] += 1
             store.ranks_left -= ranks
             if store.ranks_left == 0:
                 self._pins.unpin(self._in_flight.pop(store_id).pages)

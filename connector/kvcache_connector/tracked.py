@@ -1,6 +1,11 @@
 """What the scheduler's side knows about one request."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from vllm.v1.request import Request
 
@@ -10,35 +15,69 @@ from kvcache_connector import _native
 @dataclass(eq=False)
 class Tracked:
     request: Request
-    chain: _native.KeyChain
+    chains: list[_native.KeyChain]
+    """The keys of each part."""
     hashed_tokens: int
     retired: bool = False
     """Its keys no longer stand for its KV, so it neither loads nor stores."""
+    tables: Sequence[Sequence[Any]] = ()
+    """The pages of each KV group: vLLM's own lists, which it updates until it frees them."""
 
-    pending_lookup: _native.Lookup | None = None
+    pending_lookup: _native.Lookup | _native.Match | None = None
     asked_at: float = 0.0
     asked_blocks: int = 0
-    hit_blocks: int = 0
+    hit_tokens: int = 0
+    shared_tokens: int = 0
+    """How far full attention hit, whatever the other parts did."""
     deferred: bool = False
     """vLLM was told to ask again, so the next answer is taken however old it is."""
     waiting_for_room: bool = False
     """vLLM has had an answer, and has not found pages for the request yet."""
 
-    offered: range = range(0)
-    """The blocks last promised to vLLM."""
+    local_tokens: int = 0
+    """In vLLM's own cache, when it last asked."""
     loading: range | None = None
-    """From the start of a load until the request is admitted."""
+    """Tokens, from the start of a load until the request is admitted. Empty if it all failed."""
     follow_until: float | None = None
+    followed: tuple[int, Tracked] | None = None
+    """Where its local hit ended when it last waited for another's load, and that other."""
+    first_hits: tuple[int, int] | None = None
+    """The tokens that came from vLLM's own cache and from a load, when it was first admitted."""
 
-    stored_blocks: int | None = None
-    """Leading blocks that are in the pool or on their way. None if the daemon has not said."""
-    store_attempt: int = 0
+    stored_blocks: list[int] | None = None
+    """For each part, the first block that may need a store. None if the daemon has not said."""
+    store_attempts: list[int] = field(init=False)
     last_store: int | None = None
 
+    def __post_init__(self) -> None:
+        self.store_attempts = [0] * len(self.chains)
+
     def key(self, block: int) -> bytes:
-        return self.chain.keys(block, block + 1)
+        """In the first part."""
+        return self.chains[0].keys(block, block + 1)
 
     def hash_new_tokens(self) -> None:
         if self.hashed_tokens < self.request.num_tokens:
-            self.chain.extend(self.request.all_token_ids[self.hashed_tokens :])
+            tokens = self.request.all_token_ids[self.hashed_tokens :]
+            for chain in self.chains:
+                chain.extend(tokens)
             self.hashed_tokens = self.request.num_tokens
+
+    def store_again(self, *parts: int) -> None:
+        if self.stored_blocks is not None:
+            for part in parts:
+                self.stored_blocks[part] = 0
+
+    def held_pages(self, groups: Sequence[int], start: int, stop: int) -> tuple[int, list[int]]:
+        """The first of these blocks that a window has not left behind, and the pages from there."""
+        tables = [self.tables[group] for group in groups]
+        for table in tables:
+            start = bisect.bisect_left(table, True, start, max(start, stop), key=_is_held)
+        if len(tables) == 1:
+            return start, [page.block_id for page in tables[0][start:stop]]
+        blocks = zip(*(table[start:stop] for table in tables), strict=True)
+        return start, [page.block_id for block in blocks for page in block]
+
+
+def _is_held(page: Any) -> bool:
+    return not page.is_null

@@ -1,8 +1,9 @@
-"""What the connector reads from vLLM's configuration. A new vLLM release changes this module."""
+"""What the connector reads from vLLM's configuration, in the same way in each release."""
 
-import re
+import dataclasses
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,14 @@ import huggingface_hub
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig
 
+from kvcache_connector import vllm_versions
 from kvcache_connector.errors import NotCacheable
 
-_SUPPORTED_RELEASE = re.compile(r"0\.32(\D|$)")
-# These draft from the text alone, and so keep no KV of their own.
-_PLAIN_SPECULATION = ("ngram", "ngram_gpu", "suffix")
+_SPECULATION_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
+_SPECULATION_WITH_KV = ("draft_model", "eagle", "eagle3", "mtp")
 _LOADERS_OF_MODEL_FILES = (
     *("auto", "hf", "mistral", "npcache", "pt", "safetensors", "sharded_state", "gguf"),
     *("bitsandbytes", "fastsafetensors", "instanttensor", "runai_streamer"),
@@ -31,7 +31,10 @@ _MODEL_SETTINGS = (
     *("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl"),
     *("model_class_overrides", "architecture", "convert_type", "code_revision"),
 )
-_CACHE_SETTINGS = ("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window")
+_CACHE_SETTINGS = (
+    *("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window"),
+    *("mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+)
 _LOAD_SETTINGS = ("load_format", "model_loader_extra_config", "ignore_patterns")
 _MEDIA_SETTINGS = (
     *("language_model_only", "media_io_kwargs", "mm_processor_kwargs", "mm_hasher_algorithm"),
@@ -41,18 +44,18 @@ _MEDIA_SETTINGS = (
 _LORA_SETTINGS = (
     *("lora_dtype", "target_modules", "enable_tower_connector_lora"),
     *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
+    *("enable_embedding_modules", "max_expert_lora_rank"),
 )
 _UNSPLIT_BLOCK_TOKENS = (16, 32, 64)
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
-def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
+def check_supported(config: VllmConfig) -> None:
     """Raises NotCacheable unless a page's bytes are all the state that its tokens leave."""
-    if not _SUPPORTED_RELEASE.match(vllm.__version__):
-        raise NotCacheable(f"this connector supports vLLM 0.32, not {vllm.__version__}")
+    vllm_versions.check_release(config)
     if (runner := config.model_config.runner_type) != "generate":
         raise NotCacheable(f"only generative models are supported, not the {runner} runner")
-    for kind in ("pipeline", "prefill_context", "decode_context"):
+    for kind in ("prefill_context", "decode_context"):
         if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
             raise NotCacheable(f"{kind.replace('_', ' ')} parallelism is not supported")
     parallel, scheduling = config.parallel_config, config.scheduler_config
@@ -61,18 +64,15 @@ def check_supported(config: VllmConfig, kv_cache: KVCacheConfig) -> None:
     # vLLM can then take back a chunk that it has scheduled, and keep its pages as if computed.
     if scheduling.policy == "priority" and scheduling.long_prefill_token_threshold > 0:
         raise NotCacheable("priority scheduling with long_prefill_token_threshold is not supported")
-    speculation = config.speculative_config
-    if speculation is not None and speculation.method not in _PLAIN_SPECULATION:
-        raise NotCacheable(f"speculative decoding with {speculation.method} is not supported")
-    if len(groups := kv_cache.kv_cache_groups) != 1:
-        raise NotCacheable(f"the model has {len(groups)} KV cache groups, and only 1 is supported")
-    shared = groups[0].kv_cache_spec
-    for spec in getattr(shared, "kv_cache_specs", {"": shared}).values():
-        # Not isinstance: a subclass, such as MLA's, has rules of its own.
-        if type(spec) is not FullAttentionSpec:
-            raise NotCacheable(f"only full attention is supported, not {type(spec).__name__}")
-        if spec.non_causal or config.attention_config.use_non_causal:
-            raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
+    if (speculation := config.speculative_config) is not None:
+        if speculation.method not in (*_SPECULATION_WITHOUT_KV, *_SPECULATION_WITH_KV):
+            raise NotCacheable(f"speculative decoding with {speculation.method} is not supported")
+        if vllm_versions.lookahead_tokens(config) > 1:
+            raise NotCacheable("speculative decoding with several MTP modules is not supported")
+    layers = config.compilation_config.static_forward_context.values()
+    is_prefix_lm = any("PrefixLM" in type(layer).__name__ for layer in layers)
+    if is_prefix_lm or getattr(config.attention_config, "use_non_causal", False):
+        raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
 
 
 def preferred_layout(config: VllmConfig) -> str | None:
@@ -80,19 +80,33 @@ def preferred_layout(config: VllmConfig) -> str | None:
     model = config.model_config
     # vLLM does not start in this layout if a backend has to split a page into smaller blocks.
     suits = (
-        config.device_config.device_type == "cuda"
+        vllm_versions.NAMES_LAYOUTS_BY_AXES
+        and config.device_config.device_type == "cuda"
         and config.cache_config.block_size in _UNSPLIT_BLOCK_TOKENS
         and not (model.is_hybrid or model.use_mla or model.get_sliding_window())
     )
     return "BLNHC" if suits else None
 
 
-def block_tokens(kv_cache: KVCacheConfig) -> int:
-    return int(kv_cache.kv_cache_groups[0].kv_cache_spec.block_size)
-
-
 def rank() -> int:
-    return int(get_tensor_model_parallel_rank())
+    """Within the engine, stage after stage."""
+    stage = get_tp_group()
+    return int(get_pp_group().rank_in_group * stage.world_size + stage.rank_in_group)
+
+
+def draft_tokens(config: VllmConfig) -> int:
+    speculation = config.speculative_config
+    return 0 if speculation is None else int(speculation.num_speculative_tokens)
+
+
+def models(config: VllmConfig) -> list[tuple[Any, Any]]:
+    """The config and the loader's config of each model that writes KV."""
+    found = [(config.model_config, config.load_config)]
+    speculation = config.speculative_config
+    if speculation is not None and speculation.method in _SPECULATION_WITH_KV:
+        load = speculation.draft_load_config or config.load_config
+        found.append((speculation.draft_model_config, load))
+    return found
 
 
 def engine_name(config: VllmConfig) -> str:
@@ -132,13 +146,8 @@ def memo_folder() -> Path:
     return Path(envs.VLLM_CACHE_ROOT) / "kvcache" / "fingerprints"
 
 
-def has_dummy_weights(config: VllmConfig) -> bool:
-    return bool(config.load_config.load_format == "dummy")
-
-
-def weights_path(config: VllmConfig) -> tuple[Path, bool]:
-    """Where the model's files are, and whether the hub's cache keeps them from changing."""
-    model, load = config.model_config, config.load_config
+def weights_path(model: Any, load: Any) -> tuple[Path, bool]:
+    """Where a model's files are, and whether the hub's cache keeps them from changing."""
     if load.load_format not in _LOADERS_OF_MODEL_FILES or model.model_weights:
         raise NotCacheable(f"the weights do not come from local files (loader {load.load_format})")
     if (local := Path(model.model)).exists():
@@ -164,16 +173,23 @@ def hub_folder(repository: str, revision: str | None = None, cache: str | None =
 
 def engine_facts(config: VllmConfig) -> dict[str, Any]:
     """The settings that change KV bytes or their meaning. No path or pool size is among them."""
-    model = config.model_config
-    model_file = _without_provenance(model.hf_config.to_dict())
     return {
         "vllm": vllm.__version__,
+        "models": [_model_facts(*model) for model in models(config)],
+        "lookahead": vllm_versions.lookahead_tokens(config),
+        "cache": _pick(config.cache_config, _CACHE_SETTINGS),
+        "conv_states": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT"),
+    }
+
+
+def _model_facts(model: Any, load: Any) -> dict[str, Any]:
+    model_file = _without_provenance(model.hf_config.to_dict())
+    return {
         "config": model_file,
         "model": _pick(model, _MODEL_SETTINGS),
-        "cache": _pick(config.cache_config, _CACHE_SETTINGS),
-        "load": _pick(config.load_config, _LOAD_SETTINGS),
+        "load": _pick(load, _LOAD_SETTINGS),
         "media": _pick(model.multimodal_config, _MEDIA_SETTINGS),
-        "seed": model.seed if has_dummy_weights(config) else None,
+        "seed": model.seed if load.load_format == "dummy" else None,
         # LongRoPE picks its frequencies by the engine's longest context, not the request's.
         "max_model_len": model.max_model_len if "long_factor" in repr(model_file) else None,
     }
@@ -183,7 +199,9 @@ def lora_facts(config: VllmConfig) -> dict[str, Any]:
     return _pick(config.lora_config, _LORA_SETTINGS)
 
 
-def rank_facts(config: VllmConfig, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def rank_facts(
+    config: VllmConfig, tensors: Mapping[str, Sequence[Any]], groups: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
     """Equal shapes can hide different byte orders, which the backend decides."""
     layers = config.compilation_config.static_forward_context
     return {
@@ -200,13 +218,22 @@ def rank_facts(config: VllmConfig, tensors: Mapping[str, Any]) -> dict[str, Any]
                 "order": sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis)),
                 "instruction_set": getattr(layers.get(name), "isa", None),
             }
-            for name, tensor in tensors.items()
+            for name, own in tensors.items()
+            for tensor in own
         ],
+        "groups": [{name: _spec_facts(spec) for name, spec in specs.items()} for specs in groups],
     }
 
 
+def _spec_facts(spec: Any) -> dict[str, Any]:
+    # The stride between pages is no part of a page, and its repr may hold an address.
+    fields = (f.name for f in dataclasses.fields(spec) if f.name != "block_stride_alignment")
+    return {"class": type(spec).__name__, **_pick(spec, tuple(fields))}
+
+
 def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {} if settings is None else {name: getattr(settings, name) for name in names}
+    present = (name for name in names if name not in vllm_versions.ABSENT_SETTINGS)
+    return {} if settings is None else {name: getattr(settings, name) for name in present}
 
 
 def _without_provenance(value: Any) -> Any:

@@ -2,77 +2,176 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm.config import VllmConfig
 
-from kvcache_connector import vllm_facts
+from kvcache_connector import vllm_facts, vllm_versions, weight_updates
 from kvcache_connector.copies import Copies
-from kvcache_connector.jobs import Load, Store
+from kvcache_connector.errors import NotCacheable
+from kvcache_connector.jobs import KEY_BYTES, Load, Store
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
+from kvcache_connector.parts import Part, Share
 from kvcache_connector.settings import Settings
+from kvcache_connector.vllm_versions import Group
 
 
 class WorkerSide:
     def __init__(
-        self, config: VllmConfig, settings: Settings, tensors: Mapping[str, Any], pages: int
+        self, config: VllmConfig, settings: Settings, tensors: Mapping[str, Any], kv_cache: Any
     ) -> None:
-        rank = vllm_facts.rank()
-        name = f"{vllm_facts.engine_name(config)} rank {rank}"
-        self._copies = Copies(settings, name, rank, list(tensors.values()), pages)
-        layout = self._copies.layout
-        facts = {**vllm_facts.rank_facts(config, tensors), "runs": layout.run_bytes}
-        # To torch an AMD GPU is "cuda" too, and FP8 has an encoding for each kind.
-        facts["gpu"] = layout.gpu_name
-        self.info = RankInfo(page_bytes=layout.page_bytes, facts=facts, numa_node=layout.numa_node)
+        groups = vllm_versions.groups(kv_cache)
+        self._rank = vllm_facts.rank()
+        layers = vllm_versions.paged_tensors(tensors)
+        by_group = _tensors_by_group(groups, layers)
+        name = f"{vllm_facts.engine_name(config)} rank {self._rank}"
+        first = next(filter(None, by_group), [])
+        self._copies = Copies(settings, name, self._rank, first, kv_cache.num_blocks, by_group)
+        # Under the other policy a load that is given up would fail its request.
+        if config.kv_transfer_config.kv_load_failure_policy == "recompute":
+            self._copies.set_patience(settings.lookup_timeout_ms / 1e3)
+        self.info = self._describe(config, groups, layers)
+        # Only then can vLLM keep the pages that came before a bad one.
+        self._reports_pages = len(groups) == 1 and not groups[0].kind.is_sparse
+
         self._step = StepJobs()
+        self._step_failed = False
+        self._loads_left: Counter[str] = Counter()
         self._loaded_requests: set[str] = set()
+        self._failed_requests: set[str] = set()
         self._bad_pages: set[int] = set()
-        self._report = StoreReport(Counter(), set())
+        self._report = StoreReport()
+        weight_updates.watch()
+        self._weight_updates = weight_updates.count()
+        self._resets_needed = 0
+
+    def _describe(
+        self, config: VllmConfig, groups: list[Group], layers: Mapping[str, list[Any]]
+    ) -> RankInfo:
+        leads_its_stage = self._rank % config.parallel_config.tensor_parallel_size == 0
+        shares = []
+        for (kind, specs), layout in zip(groups, self._copies.layouts, strict=True):
+            page_bytes = layout.page_bytes if layout else 0
+            if page_bytes > sum(spec.page_size_bytes for spec in specs.values()):
+                raise NotCacheable("the KV tensors are larger than their pages")
+            is_equal = all(map(vllm_versions.is_equal_on_all_ranks, specs.values()))
+            shares.append(Share(kind, page_bytes, is_equal and not leads_its_stage))
+        facts = vllm_facts.rank_facts(config, layers, [group.specs for group in groups])
+        facts["runs"] = [layout and layout.run_bytes for layout in self._copies.layouts]
+        # To torch an AMD GPU is "cuda" too, and FP8 has an encoding for each kind.
+        facts["gpu"] = self._copies.layout.gpu_name
+        return RankInfo(None, shares, facts, self._copies.layout.numa_node, _host())
 
     def begin_step(self, jobs: StepJobs) -> None:
         """Loads start before the forward pass, which uses none of their pages."""
         if jobs is self._step:
             return
-        self._step = jobs
+        # With speculation, an early pipeline stage is never asked to store.
+        if not self._step_failed:
+            self.start_stores()
+        if self._weight_updates != weight_updates.count():
+            self._weight_updates = weight_updates.count()
+            self._resets_needed = self._report.resets_needed = self._step.resets + 1
+        self._step, self._step_failed = jobs, False
         self._copies.begin_serving()
-        if jobs.loads and jobs.namespace is not None:
-            self._copies.start(jobs.namespace, jobs.loads)
+        if jobs.loads:
+            self._loads_left.update(load.request_id for load in jobs.loads)
+            self._start(jobs.loads)
+        if not jobs.runs_model:
+            self.start_stores()
 
     def start_stores(self) -> None:
         """Call once the forward pass has written the step's KV, or on a GPU has been queued."""
         stores, self._step.stores = self._step.stores, []
-        if stores and self._step.namespace is not None:
-            self._copies.start(self._step.namespace, stores)
+        if stores:
+            self._start(stores)
+
+    def note_failed_step(self) -> None:
+        self._step_failed = True
 
     def take_loaded_requests(self) -> set[str]:
-        """Also collects what the other `take_` methods return."""
+        """Those whose loads have ended. Also collects what the other `take_` methods return."""
         deadline = time.monotonic() + self._step.patience_s
         while self._copies.any_running():
-            patience = max(0.0, deadline - time.monotonic())
+            is_awaited = self._loaded_requests and not self._step.is_last
+            patience = 0.0 if is_awaited else max(0.0, deadline - time.monotonic())
             for job, blocks in self._copies.take_ended(patience):
                 self._record(job, blocks)
-            if patience == 0 or self._loaded_requests:
+            if patience == 0:
                 break
         loaded, self._loaded_requests = self._loaded_requests, set()
         return loaded
+
+    def take_failed_requests(self, loaded: set[str]) -> set[str]:
+        failed = self._failed_requests & loaded
+        self._failed_requests -= failed
+        return failed
 
     def take_bad_pages(self) -> set[int]:
         pages, self._bad_pages = self._bad_pages, set()
         return pages
 
     def take_store_report(self) -> StoreReport | None:
-        if not self._report.ranks_done:
+        if not (self._report.ranks_done or self._report.resets_needed):
             return None
-        report, self._report = self._report, StoreReport(Counter(), set())
+        report, self._report = self._report, StoreReport()
         return report
 
+    def _start(self, jobs: Sequence[Load | Store]) -> None:
+        for index, part in enumerate(self._step.parts):
+            if not (own := [job for job in jobs if job.part == index]):
+                continue
+            route = part.route(self._rank)
+            if self._step.resets < self._resets_needed:
+                for job in own:
+                    self._record(job, 0)
+            elif route is None or (isinstance(own[0], Store) and not part.is_stored_by(self._rank)):
+                for job in own:
+                    self._record(job, len(job.keys) // KEY_BYTES)
+            else:
+                if part.kind.is_sparse and not self._step.parts[0].is_stored_by(self._rank):
+                    own = [_unanchored(job, part) for job in own]
+                self._copies.start(part.namespace, own, route)
+
     def _record(self, job: Load | Store, blocks: int) -> None:
-        if isinstance(job, Load):
-            self._loaded_requests.add(job.request_id)
-            self._bad_pages.update(job.pages[blocks:])
-        else:
+        is_complete = blocks * KEY_BYTES == len(job.keys)
+        if isinstance(job, Store):
             self._report.ranks_done[job.id] += 1
-            if blocks < len(job.pages):
+            if not is_complete:
                 self._report.incomplete.add(job.id)
+            return
+        if self._reports_pages:
+            self._bad_pages.update(job.pages[blocks:])
+        elif not is_complete:
+            self._failed_requests.add(job.request_id)
+        self._loads_left[job.request_id] -= 1
+        if self._loads_left[job.request_id] == 0:
+            del self._loads_left[job.request_id]
+            self._loaded_requests.add(job.request_id)
+
+
+def _unanchored(job: Load | Store, part: Part) -> Load | Store:
+    """For a rank that may be ahead of the one that stores the anchor."""
+    return job._replace(parent=part.namespace.digest) if isinstance(job, Store) else job
+
+
+def _tensors_by_group(groups: list[Group], layers: Mapping[str, list[Any]]) -> list[list[Any]]:
+    if missing := [name for group in groups for name in group.specs if name not in layers]:
+        raise NotCacheable(f"vLLM did not register the cache of {missing[0]}")
+    by_group = [[tensor for name in group.specs for tensor in layers[name]] for group in groups]
+    saved = {tensor.data_ptr() for tensors in by_group for tensor in tensors}
+    for name, tensors in layers.items():
+        # A layer that reads another's KV is in no group.
+        if any(tensor.data_ptr() not in saved for tensor in tensors):
+            raise NotCacheable(f"the cache of {name} is in no KV group")
+    return by_group
+
+
+def _host() -> str:
+    """The same in all containers of a host, unlike its name."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return ""

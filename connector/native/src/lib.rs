@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::keys::{KeyChain, Namespace};
     #[pymodule_export]
-    use crate::worker::{Fence, Layout, Worker};
+    use crate::worker::{Fence, Layout, Part, Worker};
 
     #[pyfunction]
     fn default_socket() -> PathBuf {

@@ -70,6 +70,18 @@ fn view(tensor: &Bound<'_, PyAny>) -> PyResult<TensorView> {
 }
 
 #[pyclass(frozen)]
+pub struct Part(Arc<kvcache_client::Part>);
+
+#[pymethods]
+impl Part {
+    #[new]
+    fn new(shard: u32, groups: Vec<Option<PyRef<'_, Layout>>>) -> Self {
+        let groups = groups.iter().map(|layout| Some(Arc::clone(&layout.as_ref()?.0))).collect();
+        Self(kvcache_client::Part { shard, groups }.into())
+    }
+}
+
+#[pyclass(frozen)]
 pub struct Fence(Arc<gpu::Fence>);
 
 fn shared(fence: Option<&Fence>) -> Option<Arc<gpu::Fence>> {
@@ -88,6 +100,15 @@ fn method(name: &str) -> PyResult<Method> {
 
 #[pyclass(frozen)]
 pub struct Worker(kvcache_client::Worker, Option<Paths>);
+
+impl Worker {
+    fn submit(&self, job: Job, part: Option<&Part>) {
+        match part {
+            Some(part) => self.0.submit_part(job, Arc::clone(&part.0)),
+            None => self.0.submit(job),
+        }
+    }
+}
 
 #[pymethods]
 impl Worker {
@@ -135,6 +156,11 @@ impl Worker {
         self.1.as_ref().map(record).transpose()
     }
 
+    fn set_patience(&self, seconds: f64) -> PyResult<()> {
+        self.0.set_patience(duration(seconds)?);
+        Ok(())
+    }
+
     fn begin_serving(&self) {
         self.0.begin_serving();
     }
@@ -148,7 +174,7 @@ impl Worker {
         py.detach(|| self.0.client().attached(patience)).map_err(daemon_error)
     }
 
-    #[pyo3(signature = (id, namespace, keys, pages, after = None))]
+    #[pyo3(signature = (id, namespace, keys, pages, after = None, part = None))]
     fn load(
         &self,
         id: u64,
@@ -156,14 +182,16 @@ impl Worker {
         keys: &[u8],
         pages: Vec<u32>,
         after: Option<&Fence>,
+        part: Option<&Part>,
     ) -> PyResult<()> {
         let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
-        let (direction, parent) = (Direction::Load, namespace.digest);
-        self.0.submit(Job { id, direction, namespace, parent, keys, pages, after: shared(after) });
+        let (direction, parent, after) = (Direction::Load, namespace.digest, shared(after));
+        self.submit(Job { id, direction, namespace, parent, keys, pages, after }, part);
         Ok(())
     }
 
-    #[pyo3(signature = (id, namespace, parent, keys, pages, after = None))]
+    #[pyo3(signature = (id, namespace, parent, keys, pages, after = None, part = None))]
+    #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn store(
         &self,
         id: u64,
@@ -172,10 +200,11 @@ impl Worker {
         keys: &[u8],
         pages: Vec<u32>,
         after: Option<&Fence>,
+        part: Option<&Part>,
     ) -> PyResult<()> {
         let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
         let (direction, after) = (Direction::Store, shared(after));
-        self.0.submit(Job { id, direction, namespace, parent, keys, pages, after });
+        self.submit(Job { id, direction, namespace, parent, keys, pages, after }, part);
         Ok(())
     }
 

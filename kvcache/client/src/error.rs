@@ -18,6 +18,8 @@ pub enum Error {
     Version(#[from] VersionMismatch),
     #[error("the daemon did not answer within {CALL_TIMEOUT:?}")]
     Timeout,
+    #[error("the daemon is too slow to answer")]
+    Overdue,
     #[error("the connection to the daemon was lost: {0}")]
     Lost(String),
     #[error("the daemon refused the call: {0}")]

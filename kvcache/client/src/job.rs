@@ -8,7 +8,7 @@ use kvcache_transfer::gpu::Fence;
 
 use crate::Error;
 
-/// Consecutive blocks to move, one for each page.
+/// Consecutive blocks to move: one for each page, unless a [`Part`](crate::Part) says otherwise.
 #[derive(Clone, Debug)]
 pub struct Job {
     pub id: u64,

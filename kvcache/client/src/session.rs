@@ -6,6 +6,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use kvcache_proto::pool_socket::{Greeting, receive_segment};
@@ -13,15 +14,18 @@ use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
 use kvcache_proto::{
     HTTP2_WINDOW_BYTES, PROTOCOL_VERSION, RESPONSE_BYTES_MAX, VersionMismatch, socket_path,
 };
+use kvcache_transfer::Direction;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::SetOnce;
+use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::pool::{Pool, PoolUse};
 use crate::{Error, Identity};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+const SECOND_CHANCE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -30,10 +34,12 @@ pub(crate) struct Session {
     rpc: KvCacheClient<Channel>,
     pool_socket: UnixStream,
     failure: SetOnce<Error>,
+    /// Calls that nobody waits for any more.
+    overdue: AtomicUsize,
 }
 
 async fn with_deadline<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Error::Timeout))
+    timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Error::Timeout))
 }
 
 /// A gRPC channel to the daemon, with no session.
@@ -59,7 +65,8 @@ pub async fn connect_grpc(socket: &Path) -> Result<Channel, Error> {
 
 pub async fn fetch_status(socket: &Path) -> Result<v1::StatusResponse, Error> {
     with_deadline(async {
-        let mut rpc = KvCacheClient::new(connect_grpc(socket).await?);
+        let mut rpc = KvCacheClient::new(connect_grpc(socket).await?)
+            .max_decoding_message_size(RESPONSE_BYTES_MAX);
         Ok(rpc.status(v1::StatusRequest {}).await?.into_inner())
     })
     .await
@@ -89,7 +96,7 @@ impl Session {
                 return Err(Error::Lost("the pool was replaced while attaching".into()));
             }
             let (pool, failure) = (Pool::new(usage, attached, earlier).into(), SetOnce::new());
-            Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure })
+            Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure, overdue: 0.into() })
         })
         .await
     }
@@ -129,6 +136,55 @@ impl Session {
             let _ = self.failure.set(error.clone());
         }
         result
+    }
+
+    pub async fn begin(
+        self: Arc<Self>,
+        direction: Direction,
+        request: v1::BeginRequest,
+    ) -> Result<v1::BeginResponse, Error> {
+        let begin = self.call(async move |mut rpc| match direction {
+            Direction::Load => rpc.begin_load(request).await,
+            Direction::Store => rpc.begin_store(request).await,
+        });
+        begin.await
+    }
+
+    pub async fn finish(self: Arc<Self>, lease: u64, copied: bool) -> Result<(), Error> {
+        let request = v1::FinishRequest { session: self.id, lease, copied };
+        self.call(async move |mut rpc| rpc.finish(request).await).await.map(drop)
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.overdue.load(Ordering::Relaxed) > 0
+    }
+
+    /// Waits for `call` for at most `patience`. It then goes on alone, and gives back unused any
+    /// lease that it gets, so that a slow answer costs one job and not the session.
+    pub async fn within<T: Send + 'static>(
+        self: &Arc<Self>,
+        patience: Option<Duration>,
+        call: impl Future<Output = Result<T, Error>> + Send + 'static,
+        lease_of: fn(T) -> Option<u64>,
+    ) -> Result<T, Error> {
+        let Some(patience) = patience else { return call.await };
+        let mut call = Box::pin(call);
+        // Two waits, since the first also runs out if it is this process that was held up.
+        for wait in [patience.saturating_sub(SECOND_CHANCE), SECOND_CHANCE] {
+            if let Ok(result) = timeout(wait, &mut call).await {
+                return result;
+            }
+        }
+        self.overdue.fetch_add(1, Ordering::Relaxed);
+        let session = Arc::clone(self);
+        tokio::spawn(async move {
+            let lease = call.await.ok().and_then(lease_of);
+            session.overdue.fetch_sub(1, Ordering::Relaxed);
+            if let Some(lease) = lease {
+                let _ = session.finish(lease, false).await;
+            }
+        });
+        Err(Error::Overdue)
     }
 }
 

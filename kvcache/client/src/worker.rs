@@ -6,7 +6,7 @@
 use std::io;
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -14,9 +14,9 @@ use kvcache_transfer::gpu::{GpuEngine, Paths};
 use kvcache_transfer::{CopyEngine, Direction, HostEngine, Kernel, Layout};
 
 use crate::gpu_pool::Gpu;
-use crate::lane::Lane;
+use crate::lane::{Lane, Task};
 use crate::pool::PoolUse;
-use crate::{Client, Error, Identity, Job, Outcome};
+use crate::{Client, Error, Identity, Job, Outcome, Part};
 
 const QUEUED_JOBS_MAX: usize = 1 << 14;
 
@@ -24,8 +24,10 @@ const QUEUED_JOBS_MAX: usize = 1 << 14;
 pub struct Worker {
     client: Arc<Client>,
     gpu: Option<Arc<Gpu>>,
-    loads: Sender<Job>,
-    stores: Sender<Job>,
+    whole: Arc<Part>,
+    patience: Arc<OnceLock<Duration>>,
+    loads: Sender<Task>,
+    stores: Sender<Task>,
     report: Sender<Outcome>,
     outcomes: Receiver<Outcome>,
 }
@@ -69,16 +71,24 @@ impl Worker {
         let client = Arc::new(Client::start(socket, identity, usage)?);
         // Bounded by the jobs submitted, each of which ends in one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
-        let start_lane = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<Sender<Job>> {
+        let patience = Arc::default();
+        let start_lane = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<Sender<Task>> {
             let (queue, jobs) = crossbeam_channel::bounded(QUEUED_JOBS_MAX);
-            let (client, layout) = (Arc::clone(&client), Arc::clone(&layout));
-            let mut lane = Lane { client, engine, layout, shard, report: report.clone() };
+            let (client, patience) = (Arc::clone(&client), Arc::clone(&patience));
+            let mut lane = Lane { client, engine, patience, report: report.clone() };
             std::thread::Builder::new().name(name.into()).spawn(move || lane.run(&jobs))?;
             Ok(queue)
         };
         let loads = start_lane("kvcache-load", Box::new(for_loads))?;
         let stores = start_lane("kvcache-store", Box::new(for_stores))?;
-        Ok(Self { client, gpu, loads, stores, report, outcomes })
+        let whole = Part { shard, groups: vec![Some(layout)] }.into();
+        Ok(Self { client, gpu, whole, patience, loads, stores, report, outcomes })
+    }
+
+    /// Fails a job whose call the daemon has not answered in about this time, and later ones at once
+    /// until it does. No copy is ever cut short. Only the first call has an effect.
+    pub fn set_patience(&self, patience: Duration) {
+        let _ = self.patience.set(patience);
     }
 
     /// Pins the pool and maps the HBM tier on this thread, if a daemon answers within `patience`.
@@ -107,10 +117,15 @@ impl Worker {
 
     /// Never blocks. The job's pages must not be reused until its outcome has been taken.
     pub fn submit(&self, job: Job) {
+        self.submit_part(job, Arc::clone(&self.whole));
+    }
+
+    /// The same for other pages on this worker's device.
+    pub fn submit_part(&self, job: Job, part: Arc<Part>) {
         self.begin_serving();
         let id = job.id;
         let queue = if job.direction == Direction::Load { &self.loads } else { &self.stores };
-        if queue.try_send(job).is_err() {
+        if queue.try_send((job, part)).is_err() {
             let _ = self.report.send(Outcome { id, blocks: Err(Error::QueueFull) });
         }
     }

@@ -1,0 +1,34 @@
+"""Notices when vLLM replaces a worker's weights, which it does not tell a connector."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_METHODS = ("reload_weights", "update_weights")
+_count = 0
+
+
+def count() -> int:
+    """In this process, since `watch`."""
+    return _count
+
+
+def watch() -> None:
+    """The workers of the CPU backend inherit these methods too."""
+    worker = getattr(sys.modules.get("vllm.v1.worker.gpu_worker"), "Worker", None)
+    for name in _METHODS:
+        method = getattr(worker, name, None)
+        if method is not None and not hasattr(method, "counts_weight_updates"):
+            setattr(worker, name, _counted(method))
+
+
+def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        global _count
+        _count += 1  # First, since an update that fails may have changed some weights.
+        return method(*args, **kwargs)
+
+    counted.counts_weight_updates = True  # type: ignore[attr-defined]
+    return counted
