@@ -5,7 +5,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
-.PHONY: bench blowup blowup-full format
+.PHONY: test-models compat bench blowup blowup-full format
 
 setup:
 	@sh scripts/setup.sh
@@ -30,6 +30,17 @@ test-vendor: setup
 
 test-python: setup
 	$(BIN)/pytest
+
+# docs/compatibility.md. Each kind of model and feature, on real engines.
+test-models: setup
+	$(BIN)/pytest tests/models
+
+# docs/compatibility.md. One wheel on the oldest vLLM end to end, and on the newest's scheduler.
+SIMULATED = $(shell grep -l simulat tests/test_*.py | grep -v test_gpu)
+compat: setup
+	sh scripts/setup-compat.sh
+	.compat/oldest/bin/pytest tests/compat tests/models
+	VLLM_TARGET_DEVICE=cpu .compat/newest/bin/pytest $(SIMULATED)
 
 # After a change to kernels.cu.
 ptx: setup

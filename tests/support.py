@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import math
 import mmap
 import os
 import random
@@ -22,6 +23,21 @@ def eventually(condition, timeout=15):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def same(first, second):
+    assert len(first.logprobs) == len(first.token_ids) > 0
+    return first.token_ids == second.token_ids and all(
+        math.isclose(a, b, abs_tol=1e-4)
+        for a, b in zip(first.logprobs, second.logprobs, strict=True)
+    )
+
+
+def idle_status(daemon):
+    deadline = time.monotonic() + 15
+    while (status := daemon.status())["leases"] > 0:
+        assert time.monotonic() < deadline, "a lease is still held"
+    return status
 
 
 @contextlib.contextmanager

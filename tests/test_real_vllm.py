@@ -2,10 +2,10 @@
 
 import http.client
 import json
-import math
 import random
 import tempfile
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +15,14 @@ import pytest
 from benches.daemon import Daemon, connector_config
 from benches.engine import Engine
 from benches.process import installed_program
+from benches.small_models import word
 from tests.conftest import SHAPE
-from tests.support import eventually, fresh_prompt, frozen, mapped_pool
+from tests.support import eventually, fresh_prompt, frozen, idle_status, mapped_pool, same
 
 BLOCK = 128
 BLOCK_BYTES = BLOCK * SHAPE.kv_bytes_per_token
 LENGTH = 8 * BLOCK + 5
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
 def pool_args(pages, ranks=1):
@@ -35,7 +37,8 @@ def served(model):
         folder = Path(name)
         socket = folder / "kvcache.sock"
         config = connector_config(socket)
-        with Engine(str(model), folder / "vllm.log", args=pool_args(24), connector=config) as vllm:
+        args = [*pool_args(24), f"--chat-template={CHAT_TEMPLATE}"]
+        with Engine(str(model), folder / "vllm.log", args=args, connector=config) as vllm:
             prompt = fresh_prompt(LENGTH)
             without_daemon = [ask_afresh(vllm, prompt) for _ in range(3)]
             log_without_daemon = vllm.log_text()
@@ -57,19 +60,6 @@ def ask(engine, prompt, max_tokens=8):
 def ask_afresh(engine, prompt):
     engine.reset_prefix_cache()
     return ask(engine, prompt)
-
-
-def same(first, second):
-    assert len(first.logprobs) == len(first.token_ids) > 0
-    return first.token_ids == second.token_ids and all(
-        math.isclose(a, b, abs_tol=1e-4)
-        for a, b in zip(first.logprobs, second.logprobs, strict=True)
-    )
-
-
-def idle_status(daemon):
-    eventually(lambda: daemon.status()["leases"] == 0)
-    return daemon.status()
 
 
 def compute_and_hit_locally(engine, daemon, prompt):
@@ -132,6 +122,38 @@ def test_concurrent_requests_load_their_shared_prefix_once(served):
         replies = list(clients.map(lambda _: ask(engine, prompt), range(8)))
     assert all(reply.cached_tokens == 8 * BLOCK and same(reply, local) for reply in replies)
     assert idle_status(daemon)["loaded_bytes"] - loaded == 8 * BLOCK_BYTES
+
+
+def chat(engine, messages, **fields):
+    body = {"messages": messages, "temperature": 0, "ignore_eos": True, "logprobs": True, **fields}
+    request = urllib.request.Request(
+        f"{engine.url}/v1/chat/completions",
+        json.dumps({**body, "max_tokens": 2 * BLOCK + 8, "return_token_ids": True}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        reply = json.load(response)
+    (choice,) = reply["choices"]
+    return SimpleNamespace(
+        message={"role": "assistant", "content": choice["message"]["content"]},
+        token_ids=choice["token_ids"],
+        logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
+        cached_tokens=(reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens") or 0,
+    )
+
+
+def test_a_chats_next_turn_hits_the_blocks_of_the_answer(served):
+    first, second = (
+        {"role": "user", "content": " ".join(map(word, fresh_prompt(20)))} for _ in range(2)
+    )
+    engine = served.engine
+    answer = chat(engine, [first], cache_salt="chat").message
+    local = chat(engine, [first, answer, second], cache_salt="chat")
+    assert chat(engine, [first]).message == answer
+    engine.reset_prefix_cache()
+    reloaded = chat(engine, [first, answer, second])
+    assert reloaded.cached_tokens == local.cached_tokens == 2 * BLOCK
+    assert same(reloaded, local)
 
 
 def hang_up(engine, prompt, after):

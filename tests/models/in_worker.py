@@ -1,0 +1,70 @@
+"""What the tests do inside vLLM's workers."""
+
+import os
+
+import torch
+from vllm.distributed import get_pp_group
+
+from kvcache_connector.copies import Copies
+from kvcache_connector.jobs import KEY_BYTES, Load, Store
+from tests.models import cpu_gaps
+
+_start_jobs = Copies.start
+
+
+class WorkerExtension:
+    def prepare(self):
+        if not get_pp_group().is_first_rank:
+            cpu_gaps.allocate_stage_inputs(self.model_runner)
+        if any(group["kind"] == "MambaSpec" for group in self.describe_groups()):
+            cpu_gaps.add_mamba_checkpoints()
+
+    def has_prefix_cache(self):
+        return self.cache_config.enable_prefix_caching
+
+    def process_id(self):
+        return os.getpid()
+
+    def wipe_pages(self):
+        """A cache reset leaves the bytes in place, where they could stand in for a missed copy."""
+        for layer in self.vllm_config.compilation_config.static_forward_context.values():
+            cache = getattr(layer, "kv_cache", ())
+            for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
+                tensor.zero_()
+
+    def describe_groups(self):
+        return [
+            {
+                "kind": type(spec := group.kv_cache_spec).__name__,
+                "block_tokens": spec.block_size,
+                "page_bytes": spec.page_size_bytes * len(group.layer_names),
+            }
+            for group in self.model_runner.kv_cache_config.kv_cache_groups
+        ]
+
+    def break_loads(self, at):
+        """Each load asks for an absent key, `at` (0 to 1) of the way through."""
+
+        def change(job):
+            start = round(at * (len(job.keys) // KEY_BYTES - 1)) * KEY_BYTES
+            keys = job.keys[:start] + bytes(KEY_BYTES) + job.keys[start + KEY_BYTES :]
+            return job._replace(keys=keys)
+
+        _change_jobs(Load, change)
+
+    def cut_stores(self, rank, blocks):
+        """That rank stores only the first blocks of each job."""
+        if self.rank == rank:
+            keys = slice(blocks * KEY_BYTES)
+            _change_jobs(Store, lambda j: j._replace(keys=j.keys[keys], pages=j.pages[:blocks]))
+
+    def mend(self):
+        Copies.start = _start_jobs
+
+
+def _change_jobs(kind, change):
+    def start(copies, namespace, jobs, *route):
+        changed = [change(job) if isinstance(job, kind) else job for job in jobs]
+        _start_jobs(copies, namespace, changed, *route)
+
+    Copies.start = start
