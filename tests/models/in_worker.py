@@ -52,6 +52,10 @@ class WorkerExtension:
 
         _change_jobs(Load, change)
 
+    def misplace_loads(self, part):
+        """The first page of each load of that part of the cache goes to the null page instead."""
+        _change_jobs(Load, lambda j: j._replace(pages=[0, *j.pages[1:]]) if j.part == part else j)
+
     def cut_stores(self, rank, blocks):
         """That rank stores only the first blocks of each job."""
         if self.rank == rank:

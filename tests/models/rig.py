@@ -32,12 +32,20 @@ def running_daemon(folder, dram=DRAM):
         yield daemon
 
 
+def with_connector(model, daemon, log, *, transfer=None, **args):
+    # A busy host must not turn a hit into a miss.
+    config = connector_config(daemon.socket, lookup_timeout_ms=10_000) | (transfer or {})
+    return ForkedEngine(model, log, kv_transfer_config=config, **_DEFAULTS | args)
+
+
+def refusals(engine):
+    return [line for line in engine.log_text().splitlines() if "CACHING IS OFF" in line]
+
+
 @contextlib.contextmanager
-def attached(model, daemon, log, *, transfer=None, **args):
-    config = {**connector_config(daemon.socket, lookup_timeout_ms=10_000), **(transfer or {})}
-    with ForkedEngine(model, log, kv_transfer_config=config, **_DEFAULTS | args) as engine:
-        refusals = [line for line in engine.log_text().splitlines() if "CACHING IS OFF" in line]
-        assert not refusals
+def attached(model, daemon, log, **args):
+    with with_connector(model, daemon, log, **args) as engine:
+        assert not refusals(engine)
         yield Rig(engine, daemon)
 
 
@@ -74,7 +82,7 @@ class Rig:
         return reply
 
     def warm(self, prompt, **fields):
-        """Stores the prompt. Returns what a reload must equal: a hit in vLLM's own cache, if any."""
+        """Stores it. Returns what a reload must equal: a hit in vLLM's own cache, if any."""
         cold = self.compute(prompt, **fields)
         if not self.has_own_cache:
             return cold._replace(cached_tokens=(len(prompt) - 1) // self.block * self.block)

@@ -50,6 +50,14 @@ def test_the_comparison_fails_when_one_page_is_corrupted(rig):
     rig.assert_reloads(prompt, local)
 
 
+def test_the_comparison_fails_when_a_page_of_any_kind_does_not_arrive(rig, kind):
+    prompt = rig.prompt()
+    local = rig.warm(prompt)
+    for part in range(len(KINDS[kind].specs)):
+        with rig.fault("misplace_loads", part=part):
+            assert not same(rig.reload(prompt), local)
+
+
 @pytest.mark.parametrize("tokens", [-1, 0, 1, 5])
 def test_a_reload_is_the_same_as_a_local_hit(rig, tokens):
     prompt = rig.prompt(8, tokens)

@@ -41,7 +41,7 @@ def assert_kept_apart(rig, prompt, variants):
 def test_each_adapter_has_its_own_blocks(rig, adapters):
     variants = [{}, {"lora": ("x", 1, adapters[0])}, {"lora": ("y", 2, adapters[1])}]
     base, first, second = assert_kept_apart(rig, rig.prompt(), variants)
-    assert not (same(base, first) or same(base, second) or same(first, second))
+    assert not any([same(base, first), same(base, second), same(first, second)])
 
 
 def test_engines_know_an_adapter_by_content_and_not_by_name(rig, model, adapters, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from benches import small_models
 from tests.conftest import SHAPE
+from tests.models.kinds import KINDS
 from tests.support import same
 
 
@@ -49,9 +50,10 @@ def test_other_weights_at_the_same_path_miss(start, tmp_path):
     assert not same(*assert_shares_nothing(deploy(0), lambda: deploy(1)))
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_miss_one_ranks_blocks_and_hit_only_where_both_have_stored(start, split):
-    one, two = start(), start(**{split: 2})
+@pytest.mark.parametrize("kind", ["tp2", "pp2"])
+def test_two_ranks_miss_one_ranks_blocks_and_hit_only_what_both_stored(start, kind, tmp_path):
+    two = start(**KINDS[kind].prepare(tmp_path / "model"))
+    one = start(tmp_path / "model")
     assert same(*assert_shares_nothing(one, lambda: two))
     for rank in (0, 1):
         prompt = two.prompt()
