@@ -72,7 +72,7 @@ class Copies:
         space, part = _native.Namespace(*namespace), None
         if route is not None:
             layouts = [self.layouts[group] for group in route.groups]
-            part = _native.Part(route.shard, layouts)
+            part = _native.Part(route.shard, layouts, route.is_sparse)
         for number, job in numbered.items():
             if isinstance(job, Load):
                 self._worker.load(number, space, job.keys, job.pages, fence, part)

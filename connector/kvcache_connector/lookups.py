@@ -31,14 +31,16 @@ class Lookups:
     def ask(self, tracked: Tracked) -> None:
         """This also refreshes the daemon's copy, so it is worth doing for a local hit too."""
         tracked.hash_new_tokens()
-        tracked.asked_at, tracked.asked_blocks = time.monotonic(), len(tracked.chains[0])
+        repeated, first = tracked.asked_at > 0, tracked.chains[0]
+        tracked.asked_at, tracked.asked_blocks = time.monotonic(), len(first)
         if not any(tracked.chains):
             tracked.stored_blocks = [0] * len(self._kinds) if self._reachable else None
         elif self._is_one_chain:
-            tracked.pending_lookup = self._client.lookup(tracked.chains[0], tracked.asked_blocks)
+            tracked.pending_lookup = self._client.lookup(first, len(first), repeated)
         else:
             parts = list(zip(tracked.chains, (kind.reach for kind in self._kinds), strict=True))
-            tracked.pending_lookup = self._client.match(parts, tracked.request.num_tokens - 1)
+            limit = tracked.request.num_tokens - 1
+            tracked.pending_lookup = self._client.match_parts(parts, limit, repeated)
 
     def hit_tokens(self, tracked: Tracked) -> int | None:
         """The leading tokens that the daemon can serve, or None to be asked again."""

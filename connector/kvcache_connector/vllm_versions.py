@@ -69,6 +69,8 @@ def check_release(config: VllmConfig) -> None:
             raise NotCacheable("a diffusion model rewrites its KV")
         if config.cache_config.use_replayssm:
             raise NotCacheable("use_replayssm keeps recurrent state outside the pages")
+        if custom := getattr(config.speculative_config, "custom_method", None):
+            raise NotCacheable(f"speculative decoding with {custom} is not supported")
         return
     if config.parallel_config.pipeline_parallel_size > 1:
         raise NotCacheable("vLLM 0.19 does not tell a connector about each pipeline stage")
@@ -91,8 +93,6 @@ def groups(kv_cache: Any) -> list[Group]:
             "a recurrent state; --disable-hybrid-kv-cache-manager makes one group of a model that "
             "mixes windows with full attention"
         )
-    if any(g.kind.is_sparse for g in found) or len({g.kind for g in found}) > 1:  # TEMPORARY
-        raise NotCacheable("windows and recurrent states are not supported")
     return found
 
 

@@ -1,9 +1,11 @@
 //! Between wire messages and the core's types.
 
-use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace};
+use std::num::{NonZeroU32, NonZeroU64};
+
+use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace, SparseGrant, Wanted};
 use tonic::Status;
 
-use crate::{KEYS_PER_CALL_MAX, v1};
+use crate::{KEYS_PER_CALL_MAX, PARTS_MAX, v1};
 
 pub fn parse_keys(joined: &[u8]) -> Result<&[Key], Status> {
     match joined.as_chunks() {
@@ -32,6 +34,43 @@ impl v1::BeginRequest {
 
     pub fn parse_namespace(&self) -> Result<Namespace, Status> {
         self.namespace.as_ref().ok_or(Status::invalid_argument("namespace is missing"))?.parse()
+    }
+}
+
+impl v1::MatchRequest {
+    pub fn parse_parts(&self) -> Result<Vec<Wanted<'_>>, Status> {
+        if !(1..=PARTS_MAX).contains(&self.parts.len()) {
+            let fault = format!("a match has 1 to {PARTS_MAX} parts, not {}", self.parts.len());
+            return Err(Status::invalid_argument(fault));
+        }
+        self.parts.iter().map(v1::Part::parse).collect()
+    }
+}
+
+impl v1::Part {
+    fn parse(&self) -> Result<Wanted<'_>, Status> {
+        Ok(Wanted {
+            keys: parse_keys(&self.keys)?,
+            block_tokens: NonZeroU32::new(self.block_tokens)
+                .ok_or(Status::invalid_argument("a part's block_tokens is zero"))?,
+            reach_tokens: NonZeroU64::new(self.reach_tokens),
+        })
+    }
+}
+
+impl From<Wanted<'_>> for v1::Part {
+    fn from(Wanted { keys, block_tokens, reach_tokens }: Wanted) -> Self {
+        Self {
+            keys: keys.as_flattened().to_vec().into(),
+            block_tokens: block_tokens.get(),
+            reach_tokens: reach_tokens.map_or(0, NonZeroU64::get),
+        }
+    }
+}
+
+impl From<SparseGrant> for v1::BeginSparseStoreResponse {
+    fn from(SparseGrant { grant, places }: SparseGrant) -> Self {
+        Self { grant: Some(grant.into()), places }
     }
 }
 

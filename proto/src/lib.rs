@@ -18,6 +18,7 @@ pub const PROTOCOL_VERSION: u32 = 1;
 
 /// Four million tokens at 16 a block.
 pub const KEYS_PER_CALL_MAX: usize = 1 << 18;
+pub const PARTS_MAX: usize = 16;
 pub const REQUEST_BYTES_MAX: usize = 16 << 20;
 /// Room for the most keys, each with the most extents.
 pub const RESPONSE_BYTES_MAX: usize = 128 << 20;

@@ -35,6 +35,7 @@ impl Namespace {
 #[pyclass]
 pub struct KeyChain {
     namespace: Key,
+    pub block_tokens: NonZeroU32,
     pub chain: kvcache_core::KeyChain,
 }
 
@@ -53,7 +54,7 @@ impl KeyChain {
         };
         let extras = extras.into_iter().map(parse).collect::<PyResult<_>>()?;
         let chain = kvcache_core::KeyChain::new(digest, block_tokens.try_into()?, extras);
-        Ok(Self { namespace: digest, chain })
+        Ok(Self { namespace: digest, block_tokens, chain })
     }
 
     fn extend(&mut self, tokens: &Bound<'_, PyList>) -> PyResult<()> {

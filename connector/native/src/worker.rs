@@ -75,9 +75,9 @@ pub struct Part(Arc<kvcache_client::Part>);
 #[pymethods]
 impl Part {
     #[new]
-    fn new(shard: u32, groups: Vec<Option<PyRef<'_, Layout>>>) -> Self {
+    fn new(shard: u32, groups: Vec<Option<PyRef<'_, Layout>>>, is_sparse: bool) -> Self {
         let groups = groups.iter().map(|layout| Some(Arc::clone(&layout.as_ref()?.0))).collect();
-        Self(kvcache_client::Part { shard, groups }.into())
+        Self(kvcache_client::Part { shard, groups, is_sparse }.into())
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_core::{Key, Namespace};
+use kvcache_core::{Key, Match, Namespace, Wanted};
 use kvcache_proto::{KEYS_PER_CALL_MAX, socket_path, v1};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -28,6 +28,8 @@ pub struct Identity {
 pub struct Client {
     link: Arc<Link>,
     runtime: Handle,
+    /// Zero if unknown.
+    block_tokens: u32,
     _stop_on_drop: oneshot::Sender<()>,
 }
 
@@ -46,8 +48,10 @@ impl Client {
             .build()?;
         let (stop, stopped) = oneshot::channel();
         let link = Arc::<Link>::default();
+        let block_tokens = identity.namespace.as_ref().map_or(0, |space| space.block_tokens);
         runtime.spawn(Arc::clone(&link).maintain(socket.into(), identity, usage));
-        let client = Self { link, runtime: runtime.handle().clone(), _stop_on_drop: stop };
+        let client =
+            Self { link, runtime: runtime.handle().clone(), block_tokens, _stop_on_drop: stop };
         (std::thread::Builder::new().name("kvcache-client".into()))
             .spawn(move || runtime.block_on(stopped))?;
         Ok(client)
@@ -60,18 +64,50 @@ impl Client {
 
     /// Starts to count the leading `keys` that are hits. Keys past the limit of one call miss.
     pub fn lookup(&self, keys: &[Key]) -> Lookup {
+        self.count_hits(keys, false)
+    }
+
+    /// The same for a request that has asked before, which eviction must not learn from twice.
+    pub fn lookup_again(&self, keys: &[Key]) -> Lookup {
+        self.count_hits(keys, true)
+    }
+
+    /// Starts to find the longest hit that all `parts` can serve. They share the limit on keys.
+    pub fn match_parts(&self, parts: &[Wanted], max_tokens: u64, repeated: bool) -> Lookup<Match> {
+        let keys_max = KEYS_PER_CALL_MAX / parts.len().max(1);
+        let cut = |part: &Wanted| {
+            Wanted { keys: &part.keys[..part.keys.len().min(keys_max)], ..*part }.into()
+        };
+        let request =
+            v1::MatchRequest { parts: parts.iter().map(cut).collect(), max_tokens, repeated };
+        self.ask(move |session| async move {
+            let reply = session.call(async move |mut rpc| rpc.r#match(request).await).await?;
+            let blocks = reply.blocks.into_iter().map(|blocks| blocks as usize).collect();
+            Ok(Match { tokens: reply.hit_tokens.min(max_tokens), blocks })
+        })
+    }
+
+    fn count_hits(&self, keys: &[Key], repeated: bool) -> Lookup {
+        let asked = keys.len().min(KEYS_PER_CALL_MAX);
+        let keys = keys[..asked].as_flattened().to_vec().into();
+        let request = v1::LookupRequest { keys, repeated, block_tokens: self.block_tokens };
+        self.ask(move |session| async move {
+            let reply = session.call(async move |mut rpc| rpc.lookup(request).await).await?;
+            Ok(asked.min(reply.hit_blocks as usize))
+        })
+    }
+
+    fn ask<T, F>(&self, call: impl FnOnce(Arc<Session>) -> F) -> Lookup<T>
+    where
+        T: Clone + Default + Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
         let lookup = Lookup::default();
-        match self.session() {
+        match self.session().map(call) {
             Err(error) => lookup.answer(Err(error)),
-            Ok(session) => {
-                let keys = &keys[..keys.len().min(KEYS_PER_CALL_MAX)];
-                let joined = keys.as_flattened().to_vec().into();
-                let request = v1::LookupRequest { keys: joined, ..Default::default() };
-                let (pending, asked) = (lookup.clone(), keys.len());
-                self.runtime.spawn(async move {
-                    let reply = session.call(async move |mut rpc| rpc.lookup(request).await).await;
-                    pending.answer(reply.map(|reply| asked.min(reply.hit_blocks as usize)));
-                });
+            Ok(call) => {
+                let pending = lookup.clone();
+                self.runtime.spawn(async move { pending.answer(call.await) });
             }
         }
         lookup

@@ -58,6 +58,9 @@ impl From<tonic::Status> for Error {
             {
                 Self::Refused(status.message().into())
             }
+            tonic::Code::Unimplemented if from_daemon => Self::Refused(
+                "it is older than this client, and lacks a call that is needed".into(),
+            ),
             _ => Self::Lost(status.message().into()),
         }
     }

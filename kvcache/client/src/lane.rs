@@ -12,7 +12,7 @@ use kvcache_proto::v1;
 use kvcache_transfer::gpu::Fence;
 use kvcache_transfer::{CopyEngine, Direction};
 
-use crate::session::Session;
+use crate::session::{Grant, Session};
 use crate::{Client, Error, Job, Outcome, Part};
 
 const BATCH_JOBS_MAX: usize = 64;
@@ -66,12 +66,12 @@ impl Lane {
         let grants = self.client.block_on(join_all(batch.iter().map(begin)));
         let mut leases = Vec::new();
         for (task @ (job, _), grant) in batch.iter().zip(grants) {
-            let lease = grant.as_ref().ok().and_then(|grant| grant.lease);
+            let lease = grant.as_ref().ok().and_then(|grant| grant.reply.lease);
             let mut copied = false;
             let blocks = grant.and_then(|grant| {
                 let blocks = self.copy(session, task, &grant)?;
                 // Before the outcome, after which the engine may reuse the pages.
-                copied = self.promote(session, task, &grant);
+                copied = self.promote(session, task, &grant.reply);
                 Ok(blocks)
             });
             // A load's pages are good already: the lease held their source for the whole copy.
@@ -102,12 +102,14 @@ impl Lane {
         &mut self,
         session: &Session,
         task @ (job, _): &Task,
-        grant: &v1::BeginResponse,
+        Grant { reply: grant, places }: &Grant,
     ) -> Result<usize, Error> {
         let start = grant.skipped_blocks as usize;
         let end = start + grant.blocks as usize;
+        let run = if places.is_none() { start..end } else { 0..0 };
+        let places = places.iter().flatten().map(|&place| place as usize).chain(run);
         let after = job.after.as_deref();
-        self.move_blocks(session, task, job.direction, start..end, &grant.extents, after)?;
+        self.move_blocks(session, task, job.direction, places, &grant.extents, after)?;
         Ok(end)
     }
 
@@ -154,7 +156,7 @@ async fn begin(
     (job, part): &Task,
     gpu: &str,
     patience: Option<Duration>,
-) -> Result<v1::BeginResponse, Error> {
+) -> Result<Grant, Error> {
     if job.keys.len() * part.groups.len() != job.pages.len() || part.shard_bytes() == 0 {
         let fault = format!("{} keys for {} pages", job.keys.len(), job.pages.len());
         return Err(Error::InvalidJob(fault));
@@ -170,6 +172,6 @@ async fn begin(
         parent: job.parent.to_vec().into(),
         gpu: gpu.into(),
     };
-    let call = Arc::clone(session).begin(job.direction, request);
-    session.within(patience, call, |grant| grant.lease).await
+    let call = Arc::clone(session).begin(job.direction, part.is_sparse, request);
+    session.within(patience, call, |grant| grant.reply.lease).await
 }

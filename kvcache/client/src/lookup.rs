@@ -7,24 +7,25 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::Error;
 
+/// By default its answer is the number of leading keys that are hits.
 #[derive(Clone, Debug, Default)]
-pub struct Lookup(Arc<Answer>);
+pub struct Lookup<T = usize>(Arc<Answer<T>>);
 
 #[derive(Debug, Default)]
-struct Answer {
-    value: Mutex<Option<Result<usize, Error>>>,
+struct Answer<T> {
+    value: Mutex<Option<Result<T, Error>>>,
     arrived: Condvar,
 }
 
-impl Lookup {
-    /// The number of leading keys that are hits, or `None` if that is still unknown.
-    pub fn wait(&self, patience: Duration) -> Option<Result<usize, Error>> {
+impl<T: Clone> Lookup<T> {
+    /// The answer, or `None` if that is still unknown.
+    pub fn wait(&self, patience: Duration) -> Option<Result<T, Error>> {
         let mut value = self.0.value.lock();
         self.0.arrived.wait_while_for(&mut value, |value| value.is_none(), patience);
         value.clone()
     }
 
-    pub(crate) fn answer(&self, value: Result<usize, Error>) {
+    pub(crate) fn answer(&self, value: Result<T, Error>) {
         *self.0.value.lock() = Some(value);
         self.0.arrived.notify_all();
     }

@@ -14,6 +14,9 @@ pub struct Part {
     /// A block is one page of each of these groups of layers, and a job lists its pages block by
     /// block. A group has no layout on a rank that has none of its layers.
     pub groups: Vec<Option<Arc<Layout>>>,
+    /// Whether each block stands alone, as those of a sliding window and recurrent states do. The
+    /// `parent` of a store is then a block that they are of no use without, or the digest.
+    pub is_sparse: bool,
 }
 
 impl Part {

@@ -38,6 +38,12 @@ pub(crate) struct Session {
     overdue: AtomicUsize,
 }
 
+pub(crate) struct Grant {
+    pub reply: v1::BeginResponse,
+    /// The blocks to copy, unless they are the run after the skipped ones.
+    pub places: Option<Vec<u32>>,
+}
+
 async fn with_deadline<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     timeout(CALL_TIMEOUT, call).await.unwrap_or(Err(Error::Timeout))
 }
@@ -141,11 +147,19 @@ impl Session {
     pub async fn begin(
         self: Arc<Self>,
         direction: Direction,
+        is_sparse: bool,
         request: v1::BeginRequest,
-    ) -> Result<v1::BeginResponse, Error> {
-        let begin = self.call(async move |mut rpc| match direction {
-            Direction::Load => rpc.begin_load(request).await,
-            Direction::Store => rpc.begin_store(request).await,
+    ) -> Result<Grant, Error> {
+        let run = |reply| Grant { reply, places: None };
+        let begin = self.call(async move |mut rpc| {
+            Ok(match (direction, is_sparse) {
+                (Direction::Load, false) => rpc.begin_load(request).await?.map(run),
+                (Direction::Store, false) => rpc.begin_store(request).await?.map(run),
+                (Direction::Load, true) => rpc.begin_sparse_load(request).await?.map(run),
+                (Direction::Store, true) => rpc.begin_sparse_store(request).await?.map(|reply| {
+                    Grant { reply: reply.grant.unwrap_or_default(), places: Some(reply.places) }
+                }),
+            })
         });
         begin.await
     }

@@ -81,7 +81,7 @@ impl Worker {
         };
         let loads = start_lane("kvcache-load", Box::new(for_loads))?;
         let stores = start_lane("kvcache-store", Box::new(for_stores))?;
-        let whole = Part { shard, groups: vec![Some(layout)] }.into();
+        let whole = Part { shard, groups: vec![Some(layout)], is_sparse: false }.into();
         Ok(Self { client, gpu, whole, patience, loads, stores, report, outcomes })
     }
 

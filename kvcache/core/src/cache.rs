@@ -4,8 +4,11 @@
 //! after the same shard of its parent, so the blocks that are hits always form whole prefixes.
 
 mod room;
+mod sparse;
 
 use std::time::Duration;
+
+pub use sparse::{Match, SparseGrant, Wanted};
 
 use crate::allocator::append_slot;
 use crate::arenas::Arenas;
@@ -111,24 +114,14 @@ impl Cache {
 
     /// How many leading `keys` can be loaded. Refreshes them, and keeps them for a moment.
     pub fn lookup(&mut self, keys: &[Key], now: Duration) -> usize {
-        self.advisor.observe(keys, now);
-        if let Some((held, tip)) = self.index.longest_prefix(keys, |_| true) {
-            self.index.get_mut(tip).place = self.advisor.place_of_last(&keys[..held]);
-        }
-        self.index.rank(&self.advisor, 0);
+        self.observe(keys, now);
         self.lookup_again(keys, now)
     }
 
     /// The same for a request that has asked before, which must not count as a prompt's return.
     pub fn lookup_again(&mut self, keys: &[Key], now: Duration) -> usize {
-        self.counters.lookups += 1;
-        self.counters.looked_up_blocks += keys.len() as u64;
-        let Some((hit, tip)) = self.index.longest_prefix(keys, Block::is_complete) else {
-            return 0;
-        };
-        self.counters.hit_blocks += hit as u64;
-        self.hints.add(&mut self.index, tip, now);
-        self.index.touch(tip);
+        let hit = self.refresh_prefix(keys, now);
+        self.count_lookup(keys.len(), hit);
         hit
     }
 
@@ -160,7 +153,7 @@ impl Cache {
         self.index.hold(tip);
         self.index.touch(tip);
         self.hints.note_load(&mut self.index, tip, shard);
-        Ok(self.grant(client, Lease { access: Access::Load, tip, blocks, shard, hbm: None }, gpu))
+        Ok(self.grant(client, Lease::run(Access::Load, tip, blocks, shard), gpu))
     }
 
     /// Leases one shard of the blocks that lack it, for writing. `parent` is the key before
@@ -177,10 +170,7 @@ impl Cache {
         keys: &[Key],
         now: Duration,
     ) -> Result<Grant, Error> {
-        let known = self.check_request(client, namespace, shard)?;
-        if known.is_none() && self.namespaces.is_full() {
-            return Err(Error::TooManyNamespaces);
-        }
+        let known = self.check_store(client, namespace, shard)?;
         let has_shard =
             |block: &Block| Some(block.namespace) == known && block.committed.contains(shard);
         let (skipped, base) = match self.index.longest_prefix(keys, has_shard) {
@@ -203,7 +193,7 @@ impl Cache {
             self.index.release(tip);
             return Ok(Grant { skipped, ..Grant::default() });
         }
-        let lease = Lease { access: Access::Store, tip, blocks, shard, hbm: None };
+        let lease = Lease::run(Access::Store, tip, blocks, shard);
         Ok(Grant { skipped, ..self.grant(client, lease, None) })
     }
 
@@ -227,6 +217,41 @@ impl Cache {
             leader: self.advisor.leader(),
             remembered_blocks: self.advisor.remembered_blocks() as u64,
             estimates: self.advisor.estimates(),
+        }
+    }
+
+    fn observe(&mut self, keys: &[Key], now: Duration) {
+        self.advisor.observe(keys, now);
+        if let Some((held, tip)) = self.index.longest_prefix(keys, |_| true) {
+            self.index.get_mut(tip).place = self.advisor.place_of_last(&keys[..held]);
+        }
+        self.index.rank(&self.advisor, 0);
+    }
+
+    fn refresh_prefix(&mut self, keys: &[Key], now: Duration) -> usize {
+        let Some((hit, tip)) = self.index.longest_prefix(keys, Block::is_complete) else {
+            return 0;
+        };
+        self.hints.add(&mut self.index, tip, now);
+        self.index.touch(tip);
+        hit
+    }
+
+    fn count_lookup(&mut self, blocks: usize, hit: usize) {
+        self.counters.lookups += 1;
+        self.counters.looked_up_blocks += blocks as u64;
+        self.counters.hit_blocks += hit as u64;
+    }
+
+    fn check_store(
+        &self,
+        client: ClientId,
+        namespace: &Namespace,
+        shard: usize,
+    ) -> Result<Option<NamespaceId>, Error> {
+        match self.check_request(client, namespace, shard)? {
+            None if self.namespaces.is_full() => Err(Error::TooManyNamespaces),
+            known => Ok(known),
         }
     }
 
@@ -262,7 +287,7 @@ impl Cache {
 
     fn grant(&mut self, client: ClientId, mut lease: Lease, gpu: Option<GpuId>) -> Grant {
         let (shard, bytes) = (lease.shard, self.shard_bytes(&lease));
-        let run = self.index.run(lease.tip, lease.blocks);
+        let run = lease.sparse.clone().unwrap_or_else(|| self.index.run(lease.tip, lease.blocks));
         lease.hbm =
             gpu.and_then(|gpu| Some((gpu, self.gpus.get_mut(gpu)?.claim(&run, shard, bytes))));
         let mut grant = Grant { blocks: lease.blocks, ..Grant::default() };
@@ -288,19 +313,26 @@ impl Cache {
         if let Some((gpu, claim)) = &lease.hbm {
             self.gpus[*gpu].release(claim, lease.shard, shard_bytes, copied);
         }
-        self.index.release(lease.tip);
-        if lease.access == Access::Load {
-            self.counters.loaded_bytes += bytes_moved;
-            return;
+        match lease.access {
+            Access::Load => self.counters.loaded_bytes += bytes_moved,
+            Access::Store => self.counters.stored_bytes += bytes_moved,
         }
-        self.counters.stored_bytes += bytes_moved;
-        let mut next = Some(lease.tip);
-        for _ in 0..lease.blocks {
+        for (tip, blocks) in lease.runs() {
+            self.index.release(tip);
+            if lease.access == Access::Store {
+                self.end_writing(tip, blocks, lease.shard, copied);
+            }
+        }
+    }
+
+    fn end_writing(&mut self, tip: BlockId, blocks: usize, shard: usize, copied: bool) {
+        let mut next = Some(tip);
+        for _ in 0..blocks {
             let Some(id) = next else { break };
             let block = self.index.get_mut(id);
-            block.writing.remove(lease.shard);
+            block.writing.remove(shard);
             if copied {
-                block.committed.insert(lease.shard);
+                block.committed.insert(shard);
             }
             next = block.parent;
             if block.is_unused() {

@@ -14,6 +14,14 @@ const HINTS_MAX: usize = 4096;
 struct Hint {
     expires: Duration,
     loaded: Shards,
+    /// The sparse blocks before the tip, which holding the tip does not keep.
+    others: Vec<BlockId>,
+}
+
+impl Hint {
+    fn end(self, index: &mut Index, tip: BlockId) {
+        self.others.into_iter().chain([tip]).for_each(|block| index.release(block));
+    }
 }
 
 #[derive(Debug, Default)]
@@ -21,15 +29,28 @@ pub(crate) struct Hints(HashMap<BlockId, Hint>);
 
 impl Hints {
     pub fn add(&mut self, index: &mut Index, tip: BlockId, now: Duration) {
+        self.add_with(index, tip, Vec::new(), now);
+    }
+
+    pub fn add_sparse(&mut self, index: &mut Index, mut blocks: Vec<BlockId>, now: Duration) {
+        // Repeated keys must not make a hint larger than the pool.
+        blocks.truncate(index.len());
+        if let Some(tip) = blocks.pop() {
+            self.add_with(index, tip, blocks, now);
+        }
+    }
+
+    fn add_with(&mut self, index: &mut Index, tip: BlockId, others: Vec<BlockId>, now: Duration) {
         if self.0.len() >= HINTS_MAX {
             self.expire(index, now);
         }
         if self.0.len() >= HINTS_MAX {
             return;
         }
-        let hint = Hint { expires: now + HINT_LIFETIME, loaded: Shards::default() };
-        if self.0.insert(tip, hint).is_none() {
-            index.hold(tip);
+        others.iter().chain([&tip]).for_each(|&block| index.hold(block));
+        let hint = Hint { expires: now + HINT_LIFETIME, loaded: Shards::default(), others };
+        if let Some(earlier) = self.0.insert(tip, hint) {
+            earlier.end(index, tip);
         }
     }
 
@@ -37,15 +58,16 @@ impl Hints {
     pub fn note_load(&mut self, index: &mut Index, tip: BlockId, shard: usize) {
         let Some(hint) = self.0.get_mut(&tip) else { return };
         hint.loaded.insert(shard);
-        if hint.loaded.len() == index.get(tip).slots.len() {
-            self.0.remove(&tip);
-            index.release(tip);
+        if hint.loaded.len() == index.get(tip).slots.len()
+            && let Some(hint) = self.0.remove(&tip)
+        {
+            hint.end(index, tip);
         }
     }
 
     pub fn expire(&mut self, index: &mut Index, now: Duration) {
-        for (tip, _) in self.0.extract_if(|_, hint| hint.expires <= now) {
-            index.release(tip);
+        for (tip, hint) in self.0.extract_if(|_, hint| hint.expires <= now) {
+            hint.end(index, tip);
         }
     }
 }

@@ -19,6 +19,8 @@ pub enum ExtraTag {
     PromptEmbeds = 4,
     /// Confines a chain to the engine that drew these random bytes.
     Scope = 5,
+    /// The start of a sequence whose keys each cover some tokens after their block.
+    FirstTokens = 6,
 }
 
 impl ExtraTag {
@@ -29,6 +31,7 @@ impl ExtraTag {
             "media" => Some(Self::Media),
             "prompt_embeds" => Some(Self::PromptEmbeds),
             "scope" => Some(Self::Scope),
+            "first_tokens" => Some(Self::FirstTokens),
             _ => None,
         }
     }

@@ -41,8 +41,27 @@ pub(crate) struct Lease {
     pub tip: BlockId,
     pub blocks: usize,
     pub shard: usize,
+    /// The blocks, if they are sparse. It then has a hold on each.
+    pub sparse: Option<Vec<BlockId>>,
     /// A load's use of the HBM tier, block by block.
     pub hbm: Option<(GpuId, Vec<(BlockId, Use)>)>,
+}
+
+impl Lease {
+    pub fn run(access: Access, tip: BlockId, blocks: usize, shard: usize) -> Self {
+        Self { access, tip, blocks, shard, sparse: None, hbm: None }
+    }
+
+    pub fn sparse(access: Access, blocks: Vec<BlockId>, shard: usize) -> Option<Self> {
+        let run = Self::run(access, *blocks.last()?, blocks.len(), shard);
+        Some(Self { sparse: Some(blocks), ..run })
+    }
+
+    /// Each block that it holds, and the length of the run that ends there.
+    pub fn runs(&self) -> impl Iterator<Item = (BlockId, usize)> {
+        let whole = self.sparse.is_none().then_some((self.tip, self.blocks));
+        self.sparse.iter().flatten().map(|&block| (block, 1)).chain(whole)
+    }
 }
 
 #[derive(Debug, Default)]

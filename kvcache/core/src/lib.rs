@@ -18,7 +18,7 @@ mod namespace;
 mod size;
 
 pub use allocator::Extent;
-pub use cache::{Cache, Counters, Usage};
+pub use cache::{Cache, Counters, Match, SparseGrant, Usage, Wanted};
 pub use error::Error;
 pub use eviction::{Policy, SizeEstimate, UnknownPolicy};
 pub use hbm::{FIRST_HBM_SEGMENT, GpuId, HbmUsage};

@@ -127,6 +127,46 @@ impl KvCache for Service {
         Ok(Response::new(grant.map_err(refusal)?.into()))
     }
 
+    async fn r#match(&self, request: Request<v1::MatchRequest>) -> Reply<v1::MatchResponse> {
+        let (state, request) = (&self.0, request.get_ref());
+        let parts = request.parse_parts()?;
+        if let (Some(recorder), Some(first), false) =
+            (&state.recorder, parts.first(), request.repeated)
+        {
+            recorder.record(first.keys, Some(first.block_tokens.get()));
+        }
+        let now = state.uptime();
+        let hit = state.cache.lock().match_parts(&parts, request.max_tokens, request.repeated, now);
+        let blocks = hit.blocks.into_iter().map(|blocks| blocks as u32).collect();
+        Ok(Response::new(v1::MatchResponse { hit_tokens: hit.tokens, blocks }))
+    }
+
+    async fn begin_sparse_load(
+        &self,
+        request: Request<v1::BeginRequest>,
+    ) -> Reply<v1::BeginResponse> {
+        let request = request.get_ref();
+        let (namespace, keys) = (request.parse_namespace()?, parse_keys(&request.keys)?);
+        let (shard, gpu) = (request.shard as usize, self.0.gpu(&request.gpu));
+        let grant =
+            self.0.cache.lock().begin_sparse_load(gpu, request.session, &namespace, shard, keys);
+        Ok(Response::new(grant.map_err(refusal)?.into()))
+    }
+
+    async fn begin_sparse_store(
+        &self,
+        request: Request<v1::BeginRequest>,
+    ) -> Reply<v1::BeginSparseStoreResponse> {
+        let (state, request) = (&self.0, request.get_ref());
+        let (namespace, keys) = (request.parse_namespace()?, parse_keys(&request.keys)?);
+        let (client, shard, anchor) =
+            (request.session, request.shard as usize, request.parse_parent()?);
+        let now = state.uptime();
+        let grant =
+            state.cache.lock().begin_sparse_store(client, &namespace, shard, &anchor, keys, now);
+        Ok(Response::new(grant.map_err(refusal)?.into()))
+    }
+
     async fn finish(&self, request: Request<v1::FinishRequest>) -> Reply<v1::FinishResponse> {
         let v1::FinishRequest { session, lease, copied } = request.into_inner();
         self.0.cache.lock().finish(session, lease, copied).map_err(refusal)?;

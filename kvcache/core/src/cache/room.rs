@@ -53,6 +53,57 @@ impl Cache {
         (tip, keys.len())
     }
 
+    /// Marks the shard as being written in those of `keys` that lack it, and holds each. Returns
+    /// them with their places in `keys`, and how many keys came before one that found no room.
+    pub(super) fn claim_sparse(
+        &mut self,
+        namespace: &Namespace,
+        shard: usize,
+        anchor: Option<BlockId>,
+        keys: &[Key],
+    ) -> (Vec<(u32, BlockId)>, usize) {
+        let place = anchor.map(|anchor| self.index.get(anchor).place);
+        let found = keys.iter().filter_map(|key| self.index.find(key));
+        let present: Vec<_> = anchor.into_iter().chain(found).collect();
+        // Making room must take neither the anchor nor blocks of this store.
+        present.iter().for_each(|&id| self.index.hold(id));
+        self.advisor.set_pool_blocks(self.pool_blocks(namespace));
+        self.index.rank(&self.advisor, RANKS_REFRESHED);
+        let worth = self.advisor.bid(place.unwrap_or_default());
+        let absent = keys.len() + usize::from(anchor.is_some()) - present.len();
+        self.make_room(namespace, absent, worth);
+
+        let (mut claimed, mut reached) = (Vec::new(), 0);
+        for key in keys {
+            let block = match self.index.find(key) {
+                Some(existing) => self.join_block(existing, namespace, shard, None),
+                None => {
+                    let place = place.unwrap_or_default();
+                    let Some(new) = self.create_block(*key, namespace, None, place, worth) else {
+                        break;
+                    };
+                    Some(new)
+                }
+            };
+            if let Some(id) = block {
+                let block = self.index.get_mut(id);
+                block.writing.insert(shard);
+                block.place = place.unwrap_or(block.place);
+                self.index.touch(id);
+                claimed.push((reached as u32, id));
+            }
+            reached += 1;
+        }
+        if reached < keys.len() && self.next_victim_is_worth_more(worth) {
+            self.counters.declined_blocks += (keys.len() - reached) as u64;
+        }
+        for id in present {
+            self.index.touch(id);
+            self.index.release(id);
+        }
+        (claimed, reached)
+    }
+
     /// Removes a block that only the caller holds, who then holds its parent instead.
     pub(super) fn remove_held(&mut self, id: BlockId) -> Block {
         let block = self.index.remove_held(id, &self.advisor);
