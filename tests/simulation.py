@@ -1,55 +1,68 @@
 """vLLM's real scheduler and the real connector, around a model that checks every KV it reads.
 
-The "KV" of a token is a hash of all that should decide it. Before each step the model verifies the
-whole prefix, so a wrong, stale or missing page fails the test that caused it.
+It runs on each supported release of vLLM, and calls the workers' hooks as that release would.
 """
 
 import collections
 import itertools
+import math
+import os
 import pickle
 import time
-import zlib
 from unittest import mock
 
-import torch
+import pytest
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from benches.daemon import connector_config
 from kvcache_connector import KVCacheConnector, _native, vllm_facts
+from kvcache_connector.jobs import KEY_BYTES
+from kvcache_connector.vllm_versions import RELEASE
+from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name
+from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
 
-BLOCK = 32
-LAYERS = ("first", "second")
-PAGE_BYTES = BLOCK * len(LAYERS) * 8
+PAGE_BYTES = LAYER_BYTES * len(LAYERS)
 """Of one rank."""
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
+OLDEST = RELEASE == "0.19"
+
+both_schedulers = pytest.mark.parametrize("run_ahead", [False, True], ids=["sync", "async"])
+refused_on_oldest = pytest.mark.skipif(OLDEST, reason="the connector refuses this on vLLM 0.19")
 
 _ids = itertools.count()
+init_none_hash(sha256)
 
 
 def make_config(model, socket, *, transfer=None, **engine_args):
-    settings = KVTransferConfig(**{**connector_config(socket), **(transfer or {})})
+    # Patient, so that a busy host does not turn a hit into a miss.
+    patient = connector_config(socket, lookup_timeout_ms=1500)
+    settings = KVTransferConfig(**patient | (transfer or {}))
     defaults = {"max_model_len": 1024, "max_num_batched_tokens": 200, "max_num_seqs": 16}
     defaults |= {"block_size": BLOCK, "enforce_eager": True, "skip_tokenizer_init": True}
     defaults |= {"dtype": "float32"}
     args = EngineArgs(model=str(model), kv_transfer_config=settings, **defaults | engine_args)
-    return args.create_engine_config()
+    if RELEASE != "0.35":
+        return args.create_engine_config()
+    # Its CPU platform insists on a compiler for kernels, which a scheduler never runs.
+    with mock.patch.object(current_platform.__class__, "get_cpu_architecture"):
+        return args.create_engine_config()
 
 
-def make_request(tokens, max_tokens=1, sampling=None, **fields):
-    init_none_hash(sha256)
+def make_request(tokens, max_tokens=1, sampling=None, hasher=None, **fields):
     sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, **(sampling or {}))
-    hasher = get_request_block_hasher(BLOCK, sha256)
+    hasher = hasher or get_request_block_hasher(BLOCK, sha256)
     return Request(f"r{next(_ids)}", tokens, sampling, None, block_hasher=hasher, **fields)
 
 
@@ -58,20 +71,36 @@ class LateWorker:
 
     def __init__(self, worker, steps):
         self._worker, self._steps, self._waiting = worker, steps, collections.deque()
+        self.faults = {}
+        """For "load" or "store": how many jobs to leave alone, and the next one's bad blocks."""
 
     def __getattr__(self, name):
         return getattr(self._worker, name)
 
-    def load(self, *job):
+    def load(self, number, space, keys, *rest):
+        job = number, space, self._spoiled("load", keys), *rest
         self._waiting.append([self._steps, self._worker.load, job])
 
-    def store(self, *job):
+    def store(self, number, space, parent, keys, *rest):
+        job = number, space, parent, self._spoiled("store", keys), *rest
         self._waiting.append([self._steps, self._worker.store, job])
 
-    def tick(self):
+    def _spoiled(self, direction, keys):
+        if direction not in self.faults:
+            return keys
+        jobs, spoiled = self.faults.pop(direction)
+        if jobs > 0:
+            self.faults[direction] = jobs - 1, spoiled
+            return keys
+        blocks = [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+        for place in range(len(blocks))[spoiled]:
+            blocks[place] = os.urandom(KEY_BYTES)
+        return b"".join(blocks)
+
+    def tick(self, at_once):
         for entry in self._waiting:
             entry[0] -= 1
-        while self._waiting and self._waiting[0][0] < 0:
+        while self._waiting and (at_once or self._waiting[0][0] < 0):
             _, start, job = self._waiting.popleft()
             start(*job)
 
@@ -79,65 +108,89 @@ class LateWorker:
         return self._worker.take_outcomes(0 if self._waiting else timeout)
 
 
-class Simulation:
+class Simulation(SimulatedModel):
     def __init__(
         self,
         config,
         *,
         pages=64,
         ranks=1,
+        stages=1,
         delays=None,
         spec=None,
+        caches=None,
         run_ahead=False,
         pages_outermost=False,
+        match_unit=None,
+        adjust=None,
+        extra_tensors=None,
     ):
-        spec = spec or FullAttentionSpec(
-            block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32
-        )
-        kv_cache = KVCacheConfig(pages, [], [KVCacheGroupSpec(list(LAYERS), spec)])
-        config.cache_config.num_gpu_blocks = pages
+        """`ranks` counts those of all pipeline `stages`. `adjust` may change the config."""
+        if adjust is not None:
+            adjust(config)
+        caches = caches or [Cache(spec=spec)]
+        super().__init__(caches, pages, ranks, stages, pages_outermost)
+        config.parallel_config.tensor_parallel_size = ranks // stages
+        config.parallel_config.pipeline_parallel_size = stages
         config.scheduler_config.async_scheduling = run_ahead
-        kind = AsyncScheduler if run_ahead else Scheduler
-        self.scheduler = kind(config, kv_cache, StructuredOutputManager(config), BLOCK)
-        self.weights = 0
-        self.computed = collections.Counter()
-        self._depth = 2 if run_ahead else 1
+        self.scheduler = self._start_scheduler(config, pages, run_ahead, match_unit)
+        self.speculates = False
+        """Whether drafts are proposed unasked. A scheduler that runs ahead always expects some."""
+        self.outputs = collections.defaultdict(list)
+        self._draft_tokens = vllm_facts.draft_tokens(config)
+        self._depth = max(stages, 2 if run_ahead else 1)
         self._in_flight = collections.deque()
         self._aggregator = KVOutputAggregator(ranks)
-        self._sequences = {}
         self._natives, self._late = [], []
-        self.tensors = torch.zeros(ranks, len(LAYERS), pages, BLOCK, dtype=torch.int64)
-        if pages_outermost:
-            self.tensors = self.tensors.transpose(1, 2).contiguous().transpose(1, 2)
+        self._extra_tensors = extra_tensors or {}
         self.workers = [
-            self._start_worker(config, kv_cache, rank, delays[rank] if delays else None)
+            self._start_worker(config, pages, rank, delays[rank] if delays else None)
             for rank in range(ranks)
         ]
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, rank): w.get_handshake_metadata() for rank, w in enumerate(self.workers)}
-        )
+        infos = [worker.get_handshake_metadata() for worker in self.workers]
+        if OLDEST:
+            self.scheduler.connector.set_xfer_handshake_metadata(dict(enumerate(infos)))
+        else:
+            places = (divmod(rank, ranks // stages) for rank in range(ranks))
+            by_place = dict(zip(places, infos, strict=True))
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(by_place)
 
-    def _start_worker(self, config, kv_cache, rank, delay):
+    def _start_scheduler(self, config, pages, run_ahead, match_unit):
+        sizes = [cache.block for cache in self._caches]
+        match_unit = match_unit or math.gcd(*sizes)
+        config.cache_config.num_gpu_blocks, config.cache_config.block_size = pages, min(sizes)
+        ahead = [config.num_hash_lookahead_tokens] if RELEASE == "0.35" else []
+        self._hasher = get_request_block_hasher(match_unit, sha256, *ahead)
+        kv_cache = describe(self._caches, pages, config)
+        blocks = [math.lcm(*sizes)] if OLDEST else [math.lcm(*sizes), match_unit]
+        kind = AsyncScheduler if run_ahead else Scheduler
+        return kind(config, kv_cache, StructuredOutputManager(config), *blocks)
+
+    def _start_worker(self, config, pages, rank, delay):
         def native(*args, real=_native.Worker):
             self._natives.append(worker := real(*args))
             if delay is not None:
                 self._late.append(worker := LateWorker(worker, delay))
             return worker
 
+        stage = self._stage_of[rank]
+        kv_cache = describe(self._caches, pages, config, stage)
         connector = KVCacheConnector(config, KVConnectorRole.WORKER, kv_cache)
+        tensors = {
+            layer_name(group, layer): self._registered(self.tensors[rank, layer])
+            for group, cache in enumerate(self._caches)
+            for layer in range(cache.layers_on(stage))
+        }
         with (
             mock.patch.object(vllm_facts, "rank", return_value=rank),
+            mock.patch.object(vllm_facts, "get_current_attn_backends", return_value=[]),
             mock.patch.object(_native, "Worker", native),
         ):
-            tensors = map(self._registered, self.tensors[rank])
-            connector.register_kv_caches(dict(zip(LAYERS, tensors, strict=True)))
+            connector.register_kv_caches(tensors | self._extra_tensors)
         return connector
 
     def _registered(self, tensor):
         return tensor
-
-    def _write(self, pages, slots, values):
-        self.tensors[:, :, pages, slots] = values
 
     def attached(self):
         for worker in self._natives:
@@ -152,9 +205,8 @@ class Simulation:
 
     def add(self, tokens, max_tokens=1, variant="", **fields):
         """`variant` stands for whatever in `fields` changes the KV."""
-        request = make_request(tokens, max_tokens, **fields)
-        seed = zlib.crc32(f"{self.weights} {variant}".encode())
-        self._sequences[request.request_id] = list(itertools.accumulate(tokens, _mix, initial=seed))
+        request = make_request(tokens, max_tokens, hasher=self._hasher, **fields)
+        self._begin(request.request_id, tokens, variant)
         self.scheduler.add_request(request)
         return request
 
@@ -163,11 +215,28 @@ class Simulation:
 
     def serve(self, tokens, max_tokens=1, **fields):
         """Runs one request with an empty engine cache. Returns the prompt tokens not computed."""
+        return self.skipped(self.complete(tokens, max_tokens, **fields))
+
+    def complete(self, tokens, max_tokens=1, **fields):
+        """The same, but returns the request."""
         self.forget()
         request = self.add(tokens, max_tokens, **fields)
         self.drain()
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
-        return self.skipped(request)
+        return request
+
+    def fail_load(self, block, rank=0, job=0):
+        """The daemon will lack a coming job's blocks from this one on. The rank needs a delay."""
+        self._late[rank].faults["load"] = job, slice(block, None)
+
+    def lose_store(self, start, stop=None, rank=0, job=0):
+        """These blocks of a coming job will go under other keys. The rank needs a delay."""
+        self._late[rank].faults["store"] = job, slice(start, stop)
+
+    def cached_tokens(self, request):
+        """As vLLM reports them to its caller."""
+        first = self.outputs[request.request_id][0]
+        return (first if OLDEST else first.prefill_stats).num_cached_tokens
 
     def skipped(self, request):
         return request.num_tokens - 1 - self.computed[request.request_id]
@@ -192,66 +261,43 @@ class Simulation:
             plan = self.scheduler.schedule()
             self._in_flight.append((plan, self._execute(plan)))
         if self._in_flight and (not busy or len(self._in_flight) >= self._depth):
-            self.scheduler.update_from_output(*self._in_flight.popleft())
+            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                for output in batch.outputs:
+                    self.outputs[output.request_id].append(output)
+            for request in self.scheduler.running if self.speculates else ():
+                if not request.is_prefill_chunk:
+                    request.spec_token_ids = [UNKNOWN_DRAFT] * self._draft_tokens
 
     def _execute(self, plan):
+        if plan.new_block_ids_to_zero:
+            self.tensors[:, :, plan.new_block_ids_to_zero] = 0
+        for copy in getattr(plan, "kv_cache_block_copies", None) or ():
+            self.tensors[:, :, copy.dst_block_id] = self.tensors[:, :, copy.src_block_id]
         for worker in self.workers:
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(plan.kv_connector_metadata)))
-        ids = list(plan.num_scheduled_tokens)
         counts, drafts = plan.num_scheduled_tokens, plan.scheduled_spec_decode_tokens
-        sampled = [self._forward(id_, counts[id_], drafts.get(id_, [])) for id_ in ids]
+        requests, pages = self.scheduler.requests, self.scheduler.kv_cache_manager
+        ids = list(counts)
+        sampled = [self._forward(requests[i], counts[i], drafts.get(i, []), pages) for i in ids]
+        # vLLM 0.19 would not step again for a job that has not even started.
         for late in self._late:
-            late.tick()
-        outputs = []
-        for worker in self.workers:
-            worker.wait_for_save()
-            report = KVConnectorOutput(
-                finished_recving=worker.get_transfer_results(set()).finished_recving,
-                invalid_block_ids=worker.get_block_ids_with_load_errors(),
-                kv_connector_worker_meta=worker.build_connector_worker_meta(),
-            )
-            index = {id_: position for position, id_ in enumerate(ids)}
-            outputs.append(ModelRunnerOutput(ids, index, sampled, kv_connector_output=report))
+            late.tick(at_once=plan.kv_connector_metadata.is_last)
+        batch = {"req_ids": ids, "sampled_token_ids": sampled}
+        if RELEASE != "0.35":
+            batch["req_id_to_index"] = {id_: position for position, id_ in enumerate(ids)}
+        reports = [self._report(worker, bool(ids)) for worker in self.workers]
+        outputs = [ModelRunnerOutput(**batch, kv_connector_output=r) for r in reports]
         return self._aggregator.aggregate(outputs)
 
-    def _forward(self, request_id, count, drafts):
-        request = self.scheduler.requests[request_id]
-        stop, hashes = request.num_computed_tokens, self._sequences[request_id]
-        start, known = stop - count, stop - len(drafts)
-        # A draft leaves its KV in the page whether or not it is accepted.
-        states = hashes[1:known] + list(itertools.accumulate(drafts, _mix, initial=hashes[known]))
-        ranks, layers = self.tensors.shape[:2]
-        expected = torch.tensor(states) + torch.arange(ranks * layers).view(ranks, layers, 1)
-        positions = torch.arange(stop)
-        table = torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(request_id)[0])
-        pages, slots = table[positions // BLOCK], positions % BLOCK
-        found = self.tensors[:, :, pages[:start], slots[:start]]
-        assert torch.equal(found, expected[..., :start]), "the model read wrong KV"
-        self._write(pages[start:], slots[start:], expected[..., start:])
-        self.computed[request_id] += count
-        if request.is_prefill_chunk:
-            return []
-        del hashes[known + 1 :]
-        sampled = []
-        for draft in [*drafts, None]:
-            sampled.append(_next_token(hashes[-1]))
-            hashes.append(_mix(hashes[-1], sampled[-1]))
-            if sampled[-1] != draft:
-                break
-        return sampled
-
-    def draft(self, request, good, bad):
-        """Proposes `good` tokens that the model will accept, then `bad` that it will not."""
-        state, tokens = self._sequences[request.request_id][-1], []
-        for _ in range(good):
-            tokens.append(_next_token(state))
-            state = _mix(state, tokens[-1])
-        request.spec_token_ids = tokens + [_next_token(state) + 1] * bad
-
-
-def _next_token(state):
-    return state % 1000
-
-
-def _mix(state, token):
-    return (state * 1_000_003 + token + 1) % (2**61 - 1)
+    def _report(self, worker, has_run):
+        if has_run or not OLDEST:
+            worker.wait_for_save()
+        if OLDEST:
+            report = KVConnectorOutput(finished_recving=worker.get_finished(set())[1])
+        else:
+            results = worker.get_transfer_results(set())
+            report = KVConnectorOutput(finished_recving=results.finished_recving)
+            report.failed_recving = results.failed_recving
+        report.invalid_block_ids = worker.get_block_ids_with_load_errors()
+        report.kv_connector_worker_meta = worker.build_connector_worker_meta()
+        return report

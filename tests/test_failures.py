@@ -5,7 +5,7 @@ import time
 import pytest
 from vllm.v1.request import RequestStatus
 
-from benches.daemon import Daemon
+from benches.daemon import Daemon, connector_config
 from tests.simulation import BLOCK, PAGE_BYTES
 from tests.support import eventually, fresh_prompt, frozen
 
@@ -75,19 +75,65 @@ def test_a_prompt_larger_than_the_pool_keeps_its_head(simulate, socket, tmp_path
         assert [engine.serve(prompt) for _ in range(2)] == [0, 16 * BLOCK]
 
 
-def test_a_frozen_daemon_costs_only_hits(daemon, simulate, warnings):
-    engine, prompt = simulate(delays=[2]).attached(), fresh_prompt(8 * BLOCK + 5)
+def test_a_frozen_daemon_costs_only_hits(daemon, simulate, socket, warnings):
+    settings = connector_config(socket, lookup_timeout_ms=300)
+    engine, prompt = simulate(delays=[2], transfer=settings).attached(), fresh_prompt(8 * BLOCK + 5)
     loading = begin_reload(engine, prompt)
     with frozen(daemon):
         looking_up = engine.add(fresh_prompt(4 * BLOCK))
-        engine.step_until(looking_up.is_finished)
-        assert not loading.is_finished()
+        engine.step_until(lambda: looking_up.is_finished() and loading.is_finished())
         engine.drain()
         assert engine.skipped(loading) == 0
         engine.forget()
     assert any("counts as a miss" in warning for warning in warnings)
+    assert any("a load failed: the daemon is too slow" in warning for warning in warnings)
     eventually(lambda: engine.serve(prompt) == 8 * BLOCK)
     eventually(lambda: daemon.status()["leases"] == 0)
+
+
+def test_while_one_lookup_is_overdue_no_request_waits_for_another(daemon, simulate, socket):
+    engine = simulate(transfer=connector_config(socket, lookup_timeout_ms=50)).attached()
+    with frozen(daemon):
+        engine.serve(fresh_prompt(4 * BLOCK))
+        request = engine.add(fresh_prompt(4 * BLOCK))
+        engine.step()
+        assert request.is_finished()
+
+
+def test_a_lease_that_comes_too_late_is_returned_unused(daemon, simulate, socket):
+    settings = connector_config(socket, lookup_timeout_ms=300)
+    engine, prompt = simulate(delays=[2], transfer=settings).attached(), fresh_prompt(8 * BLOCK + 5)
+    request = begin_reload(engine, prompt)
+    with frozen(daemon):
+        engine.drain()
+        engine.forget()
+    assert engine.skipped(request) == 0
+    eventually(lambda: daemon.status()["hit_blocks"] == 8 and daemon.status()["leases"] == 0)
+    assert not engine.tensors.any()
+    assert daemon.status()["loaded_bytes"] == 0
+
+
+def test_a_stalled_store_holds_up_no_request_for_the_same_prompt(daemon, simulate):
+    stalled, other = simulate(ranks=2, delays=[0, 10**9]).attached(), simulate(ranks=2).attached()
+    prompt = fresh_prompt(4 * BLOCK + 1)
+    first = stalled.add(prompt, max_tokens=100)
+    stalled.step_until(lambda: first.num_output_tokens > 1)
+    eventually(lambda: daemon.status()["stored_bytes"] == 4 * PAGE_BYTES)
+    assert [other.serve(prompt), other.serve(prompt)] == [0, 4 * BLOCK]
+
+
+def test_lookups_that_lead_to_no_load_leave_the_whole_pool_usable(simulate, socket, tmp_path):
+    with Daemon(socket, f"{128 * PAGE_BYTES}B", tmp_path / "log") as daemon:
+        engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
+        engine.serve(prompt)
+        for _ in range(1000):
+            engine.scheduler.connector.on_new_request(request := engine.add(prompt))
+            engine.abort(request)
+        engine.drain()
+        eventually(lambda: daemon.status()["lookups"] == 1001)
+        time.sleep(1.1)  # The daemon keeps a hit for one second.
+        others = [fresh_prompt(16 * BLOCK + 1) for _ in range(8)]
+        assert [engine.serve(other) for other in others * 2] == [0] * 8 + [16 * BLOCK] * 8
 
 
 def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate):

@@ -2,19 +2,22 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.kv_cache_interface import MLAAttentionSpec, SlidingWindowSpec
+from vllm.v1 import kv_cache_interface
 
 from benches import small_models
+from kvcache_connector import vllm_versions
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
-from tests.simulation import BLOCK, Simulation, make_config, make_request
+from tests.simulated_caches import FULL, STATE, WINDOW
+from tests.simulation import BLOCK, OLDEST, Simulation, make_config, make_request
 from tests.support import fresh_prompt
 
 ROPE = {"rope_type": "default", "rope_theta": 5e5}
@@ -28,12 +31,18 @@ def write_adapter(folder: Path, content: bytes) -> Path:
     return folder
 
 
+def kv_dtype(name):
+    return lambda config: setattr(config.cache_config, "cache_dtype", name)
+
+
 def test_settings_that_change_kv_do_not_share(daemon, simulate):
     variants = [
         {},
         {"engine_args": {"dtype": "bfloat16"}},
         {"engine_args": {"dtype": "float16"}},
         {"engine_args": {"hf_overrides": {"rope_parameters": ROPE}}},
+        {"engine_args": {"dtype": "bfloat16"}, "adjust": kv_dtype("fp8_e4m3")},
+        {"engine_args": {"dtype": "bfloat16"}, "adjust": kv_dtype("fp8_e5m2")},
         {"engine_args": {"load_format": "dummy"}},
         {"transfer": {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "a"}}},
         {"ranks": 2},
@@ -77,15 +86,80 @@ def test_a_reset_ends_hits_on_all_that_came_before(daemon, simulate):
     assert simulate().attached().serve(PROMPT) == HIT
 
 
-@pytest.mark.parametrize(
-    ("kind", "fields"), [(SlidingWindowSpec, {"sliding_window": 512}), (MLAAttentionSpec, {})]
-)
-def test_other_cache_kinds_are_served_uncached(daemon, simulate, warnings, kind, fields):
-    spec = kind(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32, **fields)
-    engine = simulate(spec=spec)
+@pytest.mark.parametrize("method", ["reload_weights", "update_weights"])
+@pytest.mark.parametrize("resets", [True, False], ids=["with a reset", "without one"])
+def test_after_a_weight_update_old_entries_miss_and_new_ones_hit(
+    daemon, simulate, monkeypatch, method, resets
+):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    monkeypatch.setattr(Worker, method, lambda worker: None)
+    engine, longer = simulate(ranks=2).attached(), PROMPT + fresh_prompt(HIT)
+    engine.serve(PROMPT)
+    getattr(Worker, method)(mock.sentinel.worker)
+    engine.weights += 1
+    assert engine.scheduler.reset_prefix_cache(reset_connector=resets)
+    hits = [engine.serve(longer) for _ in range(3)]
+    assert hits == [0, 2 * HIT if resets else 0, 2 * HIT]
+    assert simulate(ranks=2).attached().serve(longer) == HIT
+
+
+def test_a_request_that_is_kept_through_a_reset_stores_nothing_more(daemon, simulate):
+    engine = simulate().attached()
+    request = engine.add(PROMPT, max_tokens=2 * BLOCK)
+    engine.step_until(lambda: request.num_output_tokens > 5 and daemon.status()["stored_bytes"])
+    engine.step_until(lambda: not engine.scheduler.connector.has_pending_push_work())
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    engine.drain()
+    assert engine.serve(list(request.all_token_ids)) == 0
+    assert simulate().attached().serve(list(request.all_token_ids)) == HIT
+
+
+def assert_uncached(engine, warnings, reason):
     assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
     assert "CACHING IS OFF" in warnings[0]
-    assert kind.__name__ in warnings[0]
+    assert reason in warnings[0]
+
+
+def test_an_unknown_kind_of_cache_is_served_uncached(daemon, simulate, warnings):
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    name = "ChunkedLocalAttentionSpec" if OLDEST else "HiddenStateCacheSpec"
+    spec = getattr(kv_cache_interface, name)(
+        **shape, **{"attention_chunk_size": 512} if OLDEST else {}
+    )
+    assert_uncached(simulate(spec=spec), warnings, name)
+
+
+def test_a_tensor_in_no_group_is_served_uncached(daemon, simulate, warnings):
+    assert_uncached(simulate(extra_tensors={"index": torch.zeros(64, 4)}), warnings, "of index")
+
+
+def test_an_unknown_release_is_served_uncached(daemon, simulate, warnings, monkeypatch):
+    monkeypatch.setattr(vllm_versions, "SUPPORTED", ("0.1", "0.2"))
+    assert_uncached(simulate(), warnings, "supports vLLM 0.1, 0.2, and not")
+
+
+def set_field(section, name, value):
+    return {"adjust": lambda config: setattr(getattr(config, section), name, value)}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"caches": [FULL, WINDOW]}, "cannot recover from a failed load"),
+        ({"caches": [WINDOW]}, "cannot recover from a failed load"),
+        ({"caches": [STATE]}, "cannot recover from a failed load"),
+        ({"ranks": 2, "stages": 2}, "each pipeline stage"),
+        (set_field("model_config", "enable_sleep_mode", True), "in sleep"),
+        (set_field("scheduler_config", "policy", "priority"), "higher priority"),
+    ],
+)
+def test_what_only_the_oldest_release_cannot_cache(daemon, simulate, warnings, options, reason):
+    engine = simulate(**options).attached()
+    if OLDEST:
+        assert_uncached(engine, warnings, reason)
+    else:
+        assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
 
 
 def test_salts_and_adapters_have_entries_of_their_own(daemon, simulate, tmp_path):

@@ -1,15 +1,12 @@
 """Loads and stores under vLLM's real schedulers, with a real daemon."""
 
-import random
-
 import pytest
 from vllm.v1.request import RequestStatus
 
-from tests.simulation import BLOCK, PAGE_BYTES
+from benches.daemon import connector_config
+from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers
 from tests.support import eventually, fresh_prompt
-
-LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-both_schedulers = pytest.mark.parametrize("run_ahead", [False, True], ids=["sync", "async"])
+from tests.turmoil import replayed_fraction, run_turmoil
 
 
 def assert_moved(daemon, *, stored, loaded):
@@ -39,22 +36,9 @@ def test_the_simulated_model_notices_a_wrong_page(daemon, simulate):
 @both_schedulers
 def test_generated_tokens_serve_the_next_turn(daemon, simulate, run_ahead):
     engine = simulate(run_ahead=run_ahead).attached()
-    first = engine.add(fresh_prompt(5), max_tokens=3 * BLOCK)
-    engine.drain()
-    assert engine.serve([*first.all_token_ids, 1, 2]) == 3 * BLOCK
-
-
-def test_rejected_drafts_are_never_stored(daemon, simulate):
-    ngram = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}
-    engine = simulate(engine_args={"speculative_config": ngram}).attached()
-    request = engine.add(fresh_prompt(5), max_tokens=4 * BLOCK)
-    engine.step_until(lambda: request.num_output_tokens > 0)
-    while not request.is_finished():
-        engine.draft(request, good=1, bad=3)
-        engine.step()
-    engine.drain()
-    assert engine.computed[request.request_id] > 2 * request.num_tokens
-    assert simulate().attached().serve(list(request.all_token_ids)) == 4 * BLOCK
+    for generated in (3 * BLOCK - 4, 3 * BLOCK):  # The first fills a block in its last step.
+        first = engine.complete(fresh_prompt(5), max_tokens=generated)
+        assert engine.serve([*first.all_token_ids, 1, 2]) == 3 * BLOCK
 
 
 def test_an_in_process_engine_holds_no_page_after_its_last_step(daemon, simulate, monkeypatch):
@@ -113,7 +97,7 @@ def test_followers_load_for_themselves_once_their_leader_is_aborted(daemon, simu
 
 
 def holding(socket, hold=True):
-    return {"kv_connector_extra_config": {"socket": str(socket), "hold_followers": hold}}
+    return connector_config(socket, hold_followers=hold, lookup_timeout_ms=1500)
 
 
 @both_schedulers
@@ -183,28 +167,64 @@ def test_a_slow_store_leaves_heads_in_the_engine_longer_than_tails(daemon, simul
 @both_schedulers
 @pytest.mark.parametrize("seed", range(3))
 def test_slow_copies_through_preemption_and_aborts(daemon, simulate, run_ahead, seed):
-    rng = random.Random(seed)
     engine = simulate(pages=24, ranks=2, delays=[2, 7], run_ahead=run_ahead).attached()
-    stems = [fresh_prompt(rng.randrange(1, 7 * BLOCK)) for _ in range(8)]
-    requests, aborted_while = [], set()
-    for _ in range(60):
-        prompt = rng.choice(stems) + fresh_prompt(rng.choice([0, 3, BLOCK]))
-        requests.append(engine.add(prompt, max_tokens=rng.choice([1, 40, 130])))
-        for _ in range(rng.randrange(30)):
-            engine.step()
-            live = [request for request in requests if not request.is_finished()]
-            for victim in live:
-                chance = 0.05 if victim.status == LOADING else 0.001
-                if victim.status not in aborted_while or rng.random() < chance:
-                    aborted_while.add(victim.status)
-                    engine.abort(victim)
+    requests = run_turmoil(engine, daemon, seed)
+    assert replayed_fraction(simulate(ranks=2).attached(), requests) > 0.5
+
+
+def test_a_chunk_that_ends_inside_a_block_stores_only_whole_ones(daemon, simulate):
+    engine, prompt = simulate().attached(), fresh_prompt(20 * BLOCK)
+    request = engine.add(prompt)
+    engine.step_until(lambda: engine.computed[request.request_id] == 200)
+    engine.abort(request)
     engine.drain()
-    assert sum(request.num_preemptions for request in requests) > 0
-    assert {LOADING, RequestStatus.WAITING, RequestStatus.RUNNING} <= aborted_while
+    assert_moved(daemon, stored=6, loaded=0)
+    assert engine.serve(prompt) == 6 * BLOCK
+
+
+@both_schedulers
+def test_aborted_loads_give_their_pages_back(daemon, simulate, run_ahead):
+    engine = simulate(pages=33, ranks=2, delays=[1, 4], run_ahead=run_ahead).attached()
+    prompt = fresh_prompt(8 * BLOCK + 5)
+    engine.serve(prompt)
     engine.forget()
+    for _ in range(100):
+        request = engine.add(prompt)
+        engine.step_until(lambda request=request: request.status == LOADING)
+        engine.abort(request)
+    engine.drain()
+    assert engine.serve(fresh_prompt(32 * BLOCK - 1)) == 0
     eventually(lambda: daemon.status()["leases"] == 0)
 
-    # Whatever was stored in that turmoil must be right, which the model checks as it reads.
-    replay = simulate(ranks=2).attached()
-    hits = sum(replay.serve(list(request.all_token_ids)) for request in requests)
-    assert hits > 0.5 * sum(request.num_tokens for request in requests)
+
+def test_loads_that_fill_the_pool_do_not_block_each_other(daemon, simulate):
+    engine = simulate(pages=21, delays=[3]).attached()
+    stems = [fresh_prompt(6 * BLOCK + 1) for _ in range(4)]
+    for stem in stems:
+        engine.serve(stem)
+    engine.forget()
+    requests = [engine.add(stem + fresh_prompt(6 * BLOCK)) for stem in stems]
+    engine.drain()
+    assert [engine.cached_tokens(request) for request in requests] == [6 * BLOCK] * 4
+
+
+@both_schedulers
+def test_a_requests_hit_figures_count_only_what_arrived(daemon, simulate, run_ahead):
+    engine = simulate(delays=[1], run_ahead=run_ahead).attached()
+    prompt = fresh_prompt(8 * BLOCK + 5)
+    asked = {"extra_args": {"kv_transfer_params": {"kvcache_report": True}}}
+
+    def figures(local_blocks=0, bad_block=None):
+        engine.serve(prompt[: local_blocks * BLOCK + 1])
+        if bad_block is not None:
+            engine.fail_load(bad_block)
+        request = engine.add(prompt, sampling=asked)
+        engine.drain()
+        report = engine.outputs[request.request_id][-1].kv_transfer_params["kvcache_report"]
+        assert engine.cached_tokens(request) == engine.skipped(request) == sum(report.values())
+        return report["local_tokens"] / BLOCK, report["loaded_tokens"] / BLOCK
+
+    assert [figures(), figures(), figures(3)] == [(0, 0), (0, 8), (3, 5)]
+    assert [figures(0, block) for block in (0, 4, 7)] == [(0, 0), (0, 4), (0, 7)]
+    assert [figures(3, block) for block in (0, 2)] == [(3, 0), (3, 2)]
+    assert engine.outputs[engine.complete(prompt).request_id][-1].kv_transfer_params is None

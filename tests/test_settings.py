@@ -27,5 +27,5 @@ def test_a_bad_setting_is_named(given, cause):
 def test_defaults_and_numbers_given_as_text(monkeypatch):
     monkeypatch.setenv("KVCACHE_SOCKET", "/run/from-environment")
     assert Settings.parse({"copy_threads": "4"}) == Settings(
-        Path("/run/from-environment"), lookup_timeout_ms=100, copy_threads=4, weights_id=None
+        Path("/run/from-environment"), lookup_timeout_ms=70, copy_threads=4, weights_id=None
     )

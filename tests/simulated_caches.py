@@ -1,0 +1,100 @@
+"""The kinds of KV group that a simulated model can have, as each release of vLLM describes them."""
+
+from dataclasses import dataclass
+
+import torch
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from kvcache_connector.vllm_versions import RELEASE
+
+BLOCK = 32
+LAYERS = ("first", "second")
+LAYER_BYTES = BLOCK * 8
+
+
+@dataclass(frozen=True)
+class Cache:
+    """All groups overlay the same tensors, as in vLLM, so their pages are of one size."""
+
+    block: int = BLOCK
+    window: int = 0
+    is_recurrent: bool = False
+    checkpoints: bool = False
+    """A prefill writes the state at its last boundary, without ending a chunk there."""
+    is_mla: bool = False
+    has_indexer: bool = False
+    """The second layer is sparse MLA's index, which has a spec of its own."""
+    is_draft: bool = False
+    """A token's KV depends on the next token too."""
+    layers: int = len(LAYERS)
+    stage: int | None = None
+    """The one pipeline stage that has such layers."""
+    spec: object = None
+    """Instead of the one that the other fields describe."""
+
+    def layers_on(self, stage):
+        return self.layers if self.stage in (None, stage) else 0
+
+
+FULL = Cache()
+WINDOW = Cache(window=2 * BLOCK + 5)
+STATE = Cache(is_recurrent=True)
+MLA = Cache(is_mla=True)
+DRAFT = Cache(is_draft=True)
+
+
+def layer_name(group, layer):
+    return f"{LAYERS[layer]}.{group}"
+
+
+def describe(caches, pages, config, stage=None):
+    """vLLM's `KVCacheConfig` for the workers of one pipeline stage, or for the scheduler."""
+    groups = []
+    for index, cache in enumerate(caches):
+        names = [layer_name(index, layer) for layer in range(cache.layers_on(stage or 0))]
+        groups.append(_group(cache, names, config, in_worker=stage is not None))
+    kv_cache = specs.KVCacheConfig(pages, [], groups)
+    if RELEASE != "0.19":
+        retention = config.cache_config.prefix_cache_retention_interval
+        kv_cache.prefix_cache_retention_interval = retention
+    return kv_cache
+
+
+def _group(cache, names, config, in_worker):
+    by_manager = RELEASE == "0.35"
+    shape = {"block_size": cache.block, "num_kv_heads": BLOCK // cache.block, "head_size": 1}
+    shape["dtype"] = torch.float32
+    manager, policy, kind = managers.FullAttentionManager, {}, "FullAttentionSpec"
+    if cache.is_recurrent:
+        manager, kind = managers.MambaManager, "MambaSpec"
+        shape = {"block_size": cache.block, "shapes": ((BLOCK,),), "dtypes": (torch.int64,)}
+        policy = _recurrent_policy(cache, config)
+    elif cache.window:
+        manager, kind = managers.SlidingWindowManager, "SlidingWindowSpec"
+        policy = {"sliding_window": cache.window}
+    elif cache.is_mla:
+        kind = "MLAAttentionSpec"
+        shape |= {"head_size": 2} | ({} if RELEASE == "0.19" else {"max_tp_shards": 1})
+    make = getattr(specs, kind, specs.AttentionSpec)
+    spec = cache.spec or make(**shape, **({} if by_manager else policy))
+    by_layer = dict.fromkeys(names, spec)
+    if cache.has_indexer and in_worker:
+        by_layer[names[1]] = make(**shape | {"head_size": 8, "dtype": torch.uint8})
+        if not by_manager:
+            spec = specs.UniformTypeKVCacheSpecs(cache.block, by_layer)
+    if not by_manager:
+        return specs.KVCacheGroupSpec(names, spec)
+    allocation = specs.ManagerConfig(manager, manager.Params(**policy))
+    return specs.KVCacheGroup(by_layer, allocation, cache.block, unprojected_specs=(spec,))
+
+
+def _recurrent_policy(cache, config):
+    speculation, caching = config.speculative_config, config.cache_config.enable_prefix_caching
+    policy = {"num_speculative_blocks": speculation.num_speculative_tokens if speculation else 0}
+    if cache.checkpoints:
+        policy |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
+    if RELEASE == "0.35":
+        return policy | {"enable_prefix_caching": caching}
+    config.cache_config.mamba_cache_mode = "align" if caching else "none"
+    return policy | {"mamba_cache_mode": config.cache_config.mamba_cache_mode}

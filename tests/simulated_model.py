@@ -1,0 +1,134 @@
+"""A model that checks every KV it reads.
+
+The "KV" of a token is a hash of all that should decide it. Before each step the model verifies all
+that its layers would read, so a wrong, stale or missing page fails the test that caused it.
+"""
+
+import collections
+import itertools
+import random
+import zlib
+
+import torch
+
+from tests.simulated_caches import BLOCK, LAYERS
+
+UNKNOWN_DRAFT = -1
+"""A scheduler that runs ahead leaves the drafts to the model."""
+
+
+class SimulatedModel:
+    def __init__(self, caches, pages, ranks, stages, pages_outermost):
+        self.weights = 0
+        self.computed = collections.Counter()
+        self.tensors = torch.zeros(ranks, len(LAYERS), pages, BLOCK, dtype=torch.int64)
+        if pages_outermost:
+            self.tensors = self.tensors.transpose(1, 2).contiguous().transpose(1, 2)
+        self._caches = caches
+        self._stage_of = [rank * stages // ranks for rank in range(ranks)]
+        self._marks = [self._mark(group, cache) for group, cache in enumerate(caches)]
+        self._sequences = {}
+        self._state_places = {}
+        self._acceptance = random.Random(0)
+
+    def _mark(self, group, cache):
+        """What tells one rank's and layer's KV from another's, and which layers exist."""
+        owners = self._stage_of if cache.is_mla else range(len(self._stage_of))
+        layers = range(len(LAYERS))
+        marks = [[[1000 * group + 10 * owner + layer] for layer in layers] for owner in owners]
+        exist = [[layer < cache.layers_on(stage) for layer in layers] for stage in self._stage_of]
+        return torch.tensor(marks), torch.tensor(exist)
+
+    def _begin(self, request_id, tokens, variant):
+        seed = zlib.crc32(f"{self.weights} {variant}".encode())
+        self._sequences[request_id] = list(itertools.accumulate(tokens, _mix, initial=seed))
+
+    def _write(self, pages, slots, values):
+        self.tensors[:, :, pages, slots] = values
+
+    def _forward(self, request, count, drafts, manager):
+        """Returns the sampled tokens. `hashes[n]` stands for the first n tokens."""
+        request_id, hashes = request.request_id, self._sequences[request.request_id]
+        # A scheduler that runs ahead still counts the drafts that were just rejected.
+        start = min(request.num_computed_tokens - count, len(hashes) - 2)
+        known = start + count - len(drafts)
+        if UNKNOWN_DRAFT in drafts:
+            good = self._acceptance.randint(0, len(drafts))
+            drafts = _drafts(hashes[known], good, len(drafts) - good)
+        # A draft leaves its KV in the page whether or not it is accepted.
+        seen = hashes[:known] + list(itertools.accumulate(drafts, _mix, initial=hashes[known]))
+        sampled = [] if request.is_prefill_chunk else _sample(hashes, known, drafts)
+        accepted = known + max(0, len(sampled) - 1)
+        for group, table in enumerate(manager.get_block_ids(request_id)):
+            if self._caches[group].is_recurrent:
+                recurrent = manager.coordinator.single_type_managers[group]
+                self._recur(group, table, request, range(start, accepted), known, recurrent)
+            elif self._caches[group].is_draft:
+                self._attend(group, table, start, hashes[2 : accepted + 2] + seen[accepted + 1 :])
+            else:
+                self._attend(group, table, start, seen[1:])
+        self.computed[request_id] += count
+        return sampled
+
+    def _attend(self, group, table, start, values):
+        cache = self._caches[group]
+        first = max(0, start - cache.window + 1) if cache.window else 0
+        positions, read = torch.arange(first, len(values)), start - first
+        expected = torch.tensor(values[first:]) + self._marks[group][0]
+        pages, slots = torch.tensor(table)[positions // cache.block], positions % cache.block
+        self._check(group, self.tensors[:, :, pages[:read], slots[:read]], expected[..., :read])
+        self._write(pages[read:], slots[read:], expected[..., read:])
+
+    def _recur(self, group, table, request, step, known, manager):
+        """The running state is in the page of the step's last token, and moves on with it."""
+        size, hashes = self._caches[group].block, self._sequences[request.request_id]
+        run = request.request_id, request.num_preemptions, group
+
+        def state(tokens):
+            return hashes[tokens] + self._marks[group][0] + 10_000 * torch.arange(BLOCK)
+
+        if step.start > 0:
+            place = self._state_places.get(run, (step.start - 1) // size)
+            self._check(group, self.tensors[:, :, table[place]], state(step.start))
+        place = self._state_places[run] = (request.num_computed_tokens - 1) // size
+        self.tensors[:, :, table[place]] = state(step.stop)
+        # Accepted drafts that pass the end of a block leave the state there behind.
+        if (passed := step.stop // size * size) >= known and passed // size - 1 != place:
+            self.tensors[:, :, table[passed // size - 1]] = state(passed)
+        if checkpoint := getattr(manager, "_checkpoints", {}).get(request.request_id):
+            self.tensors[:, :, table[checkpoint[1]]] = state(checkpoint[0])
+
+    def _check(self, group, found, expected):
+        exist = self._marks[group][1]
+        assert torch.equal(found[exist], expected[exist]), "the model read wrong KV"
+
+    def draft(self, request, good, bad):
+        """Proposes `good` tokens that the model will accept, then `bad` that it will not."""
+        request.spec_token_ids = _drafts(self._sequences[request.request_id][-1], good, bad)
+
+
+def _sample(hashes, known, drafts):
+    del hashes[known + 1 :]
+    sampled = []
+    for draft in [*drafts, None]:
+        sampled.append(_next_token(hashes[-1]))
+        hashes.append(_mix(hashes[-1], sampled[-1]))
+        if sampled[-1] != draft:
+            break
+    return sampled
+
+
+def _drafts(state, good, bad):
+    tokens = []
+    for _ in range(good):
+        tokens.append(_next_token(state))
+        state = _mix(state, tokens[-1])
+    return tokens + [_next_token(state) + 1] * bad
+
+
+def _next_token(state):
+    return state % 1000
+
+
+def _mix(state, token):
+    return (state * 1_000_003 + token + 1) % (2**61 - 1)

@@ -1,0 +1,136 @@
+"""Speculative decoding: drafts are never stored, and a draft model's KV is."""
+
+import pytest
+import torch
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+
+from benches import small_models
+from kvcache_connector import vllm_versions
+from kvcache_connector.jobs import Namespace
+from kvcache_connector.keys import Keys
+from tests.conftest import SHAPE
+from tests.simulated_caches import DRAFT, FULL, STATE, WINDOW
+from tests.simulation import BLOCK, both_schedulers, make_config, make_request, refused_on_oldest
+from tests.support import fresh_prompt
+
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
+
+
+def drafting_by(method, draft_config):
+    """Without vLLM's own checks, which would load the draft model's code."""
+
+    def adjust(config):
+        speculation = config.speculative_config
+        speculation.method, speculation.draft_model_config = method, draft_config.model_config
+        if vllm_versions.RELEASE == "0.35":
+            config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
+
+    return adjust
+
+
+@pytest.fixture
+def speculate(simulate, model, socket):
+    def start(method="eagle", draft=model, **options):
+        adjust = drafting_by(method, make_config(draft, socket))
+        engine = simulate(engine_args=NGRAM, adjust=adjust, **options)
+        engine.speculates = True
+        return engine
+
+    return start
+
+
+def test_rejected_drafts_are_never_stored(daemon, simulate):
+    engine = simulate(engine_args=NGRAM).attached()
+    request = engine.add(fresh_prompt(5), max_tokens=4 * BLOCK)
+    engine.step_until(lambda: request.num_output_tokens > 0)
+    while not request.is_finished():
+        engine.draft(request, good=1, bad=3)
+        engine.step()
+    engine.drain()
+    assert engine.computed[request.request_id] > 2 * request.num_tokens
+    assert simulate().attached().serve(list(request.all_token_ids)) == 4 * BLOCK
+
+
+@both_schedulers
+@pytest.mark.parametrize(
+    ("method", "caches"),
+    [
+        ("eagle", [DRAFT]),
+        ("draft_model", [FULL]),
+        pytest.param("mtp", [FULL, WINDOW, DRAFT], marks=refused_on_oldest),
+    ],
+)
+def test_a_reply_with_drafts_serves_the_next_turn(daemon, speculate, method, caches, run_ahead):
+    engine = speculate(method, caches=caches, run_ahead=run_ahead).attached()
+    for prompt_tokens in (BLOCK - 1, BLOCK, BLOCK + 1, 9 * BLOCK):
+        first = engine.add(fresh_prompt(prompt_tokens), max_tokens=2 * BLOCK + 1)
+        engine.drain()
+        assert engine.computed[first.request_id] > first.num_tokens
+        turn = engine.complete([*first.all_token_ids, 1, 2])
+        assert engine.skipped(turn) == (first.num_tokens - 1) // BLOCK * BLOCK
+
+
+@refused_on_oldest
+@both_schedulers
+@pytest.mark.parametrize("method", ["ngram", "mtp"])
+def test_with_drafts_only_the_prompts_states_are_stored(daemon, speculate, method, run_ahead):
+    caches = [STATE, DRAFT if method == "mtp" else FULL]
+    engine = speculate(method, caches=caches, run_ahead=run_ahead).attached()
+    for length in (4 * BLOCK - 1, 4 * BLOCK, 4 * BLOCK + 1):
+        first = engine.add(fresh_prompt(length), max_tokens=3 * BLOCK)
+        engine.drain()
+        turn = engine.complete(list(first.all_token_ids), 2 * BLOCK)
+        assert length - 2 * BLOCK < engine.cached_tokens(turn) <= length
+
+
+def test_a_draft_layers_block_is_a_hit_only_before_the_same_token(daemon, speculate):
+    engine, prompt = speculate(caches=[DRAFT]).attached(), fresh_prompt(4 * BLOCK)
+    requests = [engine.complete([*prompt, token]) for token in (1, 1, 2, 2, 1)]
+    assert [engine.cached_tokens(request) / BLOCK for request in requests] == [0, 4, 3, 4, 4]
+    assert engine.serve([prompt[0] + 1, *prompt[1:], 1]) == 0
+
+
+def test_followers_do_not_queue_for_the_block_that_vllm_drops(daemon, speculate):
+    engine, prompt = speculate(caches=[DRAFT], delays=[5]).attached(), fresh_prompt(4 * BLOCK + 5)
+    engine.serve(prompt)
+    engine.forget()
+    requests = [engine.add(prompt) for _ in range(12)]
+    for _ in range(40):
+        engine.step()
+    assert all(request.is_finished() for request in requests)
+    assert [engine.skipped(request) for request in requests] == [4 * BLOCK] * 12
+
+
+def test_the_draft_models_weights_keep_entries_apart(daemon, speculate, simulate, model, tmp_path):
+    other, prompt = small_models.write(tmp_path / "draft", SHAPE, seed=1), fresh_prompt(BLOCK + 2)
+    simulate().attached().serve(prompt)
+    drafts = [("eagle", model), ("eagle", other), ("draft_model", other), ("eagle", other)]
+    assert [speculate(*draft).attached().serve(prompt) for draft in drafts] == [0, 0, 0, BLOCK]
+
+
+def test_media_and_embeddings_reach_back_into_the_block_before(model, socket):
+    config = make_config(model, socket, **NGRAM)
+    drafting_by("eagle", config)(config)
+    keys, prompt = Keys(config, Namespace(bytes(32), "m", BLOCK, (1,))), fresh_prompt(3 * BLOCK)
+
+    def with_image(name):
+        image = MultiModalFeatureSpec(None, "image", name * 64, PlaceholderRange(2 * BLOCK, 4))
+        return keys.chain(make_request(prompt, mm_features=[image]))
+
+    def with_embedding(value):
+        embeddings = torch.ones(3 * BLOCK, 8)
+        embeddings[2 * BLOCK] = value
+        return keys.chain(make_request(None, prompt_embeds=embeddings))
+
+    for one, other in (map(with_image, "ab"), map(with_embedding, (1, 2))):
+        assert one.keys(0, 1) == other.keys(0, 1)
+        assert one.keys(1, 2) != other.keys(1, 2)
+
+
+def test_other_methods_are_served_uncached(daemon, simulate, warnings):
+    def adjust(config):
+        config.speculative_config.method = "custom_class"
+
+    engine, prompt = simulate(engine_args=NGRAM, adjust=adjust), fresh_prompt(2 * BLOCK)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 0]
+    assert "speculative decoding with custom_class" in warnings[0]
