@@ -1,13 +1,15 @@
 """What the tests do inside vLLM's workers."""
 
-import os
+import contextlib
 
+import psutil
 import torch
 from vllm.distributed import get_pp_group
 
 from kvcache_connector.copies import Copies
 from kvcache_connector.jobs import KEY_BYTES, Load, Store
 from tests.models import cpu_gaps
+from tests.support import eventually
 
 _start_jobs = Copies.start
 
@@ -21,9 +23,6 @@ class WorkerExtension:
 
     def has_prefix_cache(self):
         return self.cache_config.enable_prefix_caching
-
-    def process_id(self):
-        return os.getpid()
 
     def wipe_pages(self):
         """A cache reset leaves the bytes in place, where they could stand in for a missed copy."""
@@ -51,6 +50,17 @@ class WorkerExtension:
             return job._replace(keys=keys)
 
         _change_jobs(Load, change)
+
+    def kill_before_loads(self, daemon):
+        """The scheduler has promised the hit by then."""
+
+        def kill(job):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                (process := psutil.Process(daemon)).kill()
+                eventually(lambda: process.status() == psutil.STATUS_ZOMBIE)
+            return job
+
+        _change_jobs(Load, kill)
 
     def misplace_loads(self, part):
         """The first page of each load of that part of the cache goes to the null page instead."""

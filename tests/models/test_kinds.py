@@ -1,14 +1,12 @@
 """What every kind of model and engine owes. Each kind has one engine for all these tests."""
 
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from benches.daemon import Daemon
 from tests.models.kinds import KINDS
 from tests.models.rig import DRAM, attached, running_daemon
-from tests.support import eventually, fresh_prompt, frozen, mapped_pool, same
+from tests.support import fresh_prompt, mapped_pool, same
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -141,16 +139,10 @@ def test_a_load_from_a_daemon_that_dies_is_recomputed_and_hits_then_resume(rig):
     """Last, since it replaces the daemon."""
     prompt, old = rig.prompt(), rig.daemon
     cold = rig.compute(prompt)
-    rig.engine.forget()
-    failures, status = failed_loads(rig), old.status()
-    worker = SimpleNamespace(pid=rig.engine.in_workers("process_id")[0])
-    with ThreadPoolExecutor(1) as client:
-        # A frozen worker keeps the load from starting after the scheduler has promised it.
-        with frozen(worker):
-            reply = client.submit(rig.ask, prompt)
-            eventually(lambda: old.status()["lookups"] > status["lookups"])
-            old.stop()
-        assert same(reply.result(), cold)
+    failures = failed_loads(rig)
+    with rig.fault("kill_before_loads", daemon=old.pid):
+        assert same(rig.ask_afresh(prompt), cold)
+    old.stop()
     assert failed_loads(rig) > failures
     with Daemon(old.socket, DRAM, old.log) as rig.daemon:
         rig.wait_for_hits()

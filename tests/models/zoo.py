@@ -102,6 +102,7 @@ def write_llava(folder, llama):
     import transformers
 
     text = transformers.LlamaConfig(**_COMMON | {"vocab_size": VOCABULARY + 1})
+    text.architectures = ["LlamaForCausalLM"]
     vision = transformers.CLIPVisionConfig(
         hidden_size=64,
         intermediate_size=64,
