@@ -1,4 +1,5 @@
 import itertools
+import math
 import random
 import time
 
@@ -6,7 +7,7 @@ from benches.daemon import mapped_pool
 from benches.process import frozen
 from benches.small_models import VOCABULARY
 
-__all__ = ["eventually", "fresh_prompt", "frozen", "mapped_pool"]
+__all__ = ["eventually", "fresh_prompt", "frozen", "idle_status", "mapped_pool", "same"]
 
 _seeds = itertools.count()
 
@@ -21,3 +22,18 @@ def eventually(condition, timeout=15):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def same(first, second):
+    assert len(first.logprobs) == len(first.token_ids) > 0
+    return first.token_ids == second.token_ids and all(
+        math.isclose(a, b, abs_tol=1e-4)
+        for a, b in zip(first.logprobs, second.logprobs, strict=True)
+    )
+
+
+def idle_status(daemon):
+    deadline = time.monotonic() + 15
+    while (status := daemon.status())["leases"] > 0:
+        assert time.monotonic() < deadline, "a lease is still held"
+    return status

@@ -18,11 +18,11 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::client::{Client, DaemonError, Lookup};
+    use crate::client::{Client, DaemonError, Lookup, Match};
     #[pymodule_export]
     use crate::keys::{KeyChain, Namespace};
     #[pymodule_export]
-    use crate::worker::{Fence, Layout, Worker};
+    use crate::worker::{Fence, Layout, Part, Worker};
 
     #[pyfunction]
     fn default_socket() -> PathBuf {

@@ -18,6 +18,8 @@ pub enum Error {
     Version(#[from] VersionMismatch),
     #[error("the daemon did not answer within {CALL_TIMEOUT:?}")]
     Timeout,
+    #[error("the daemon is too slow to answer")]
+    Overdue,
     #[error("the connection to the daemon was lost: {0}")]
     Lost(String),
     #[error("the daemon refused the call: {0}")]
@@ -56,6 +58,9 @@ impl From<tonic::Status> for Error {
             {
                 Self::Refused(status.message().into())
             }
+            tonic::Code::Unimplemented if from_daemon => Self::Refused(
+                "it is older than this client, and lacks a call that is needed".into(),
+            ),
             _ => Self::Lost(status.message().into()),
         }
     }
