@@ -40,6 +40,7 @@ SIMULATED = $(shell grep -l simulat tests/test_*.py | grep -v test_gpu)
 compat: setup
 	sh scripts/setup-compat.sh
 	.compat/oldest/bin/pytest tests/compat tests/models
+	.compat/oldest/bin/pytest $(SIMULATED)
 	VLLM_TARGET_DEVICE=cpu .compat/newest/bin/pytest $(SIMULATED)
 
 # docs/faults.md. A million simulated steps, then real vLLM under faults for MINUTES.

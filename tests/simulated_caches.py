@@ -18,6 +18,7 @@ class Cache:
     """All groups overlay the same tensors, as in vLLM, so their pages are of one size."""
 
     block: int = BLOCK
+    dtype: torch.dtype = torch.float32
     window: int = 0
     is_recurrent: bool = False
     checkpoints: bool = False
@@ -63,8 +64,8 @@ def describe(caches, pages, config, stage=None):
 
 def _group(cache, names, config, in_worker):
     by_manager = RELEASE == "0.35"
-    shape = {"block_size": cache.block, "num_kv_heads": BLOCK // cache.block, "head_size": 1}
-    shape["dtype"] = torch.float32
+    shape = {"block_size": cache.block, "num_kv_heads": BLOCK // cache.block}
+    shape |= {"head_size": 4 // cache.dtype.itemsize, "dtype": cache.dtype}
     manager, policy, kind = managers.FullAttentionManager, {}, "FullAttentionSpec"
     if cache.is_recurrent:
         manager, kind = managers.MambaManager, "MambaSpec"

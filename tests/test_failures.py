@@ -1,5 +1,6 @@
 """An absent, dead, frozen or full daemon costs hits, and nothing else."""
 
+import collections
 import time
 
 import pytest
@@ -127,6 +128,7 @@ def test_lookups_that_lead_to_no_load_leave_the_whole_pool_usable(simulate, sock
         engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
         engine.serve(prompt)
         for _ in range(1000):
+            # vLLM 0.19 does not announce a request.
             engine.scheduler.connector.on_new_request(request := engine.add(prompt))
             engine.abort(request)
         engine.drain()
@@ -136,21 +138,35 @@ def test_lookups_that_lead_to_no_load_leave_the_whole_pool_usable(simulate, sock
         assert [engine.serve(other) for other in others * 2] == [0] * 8 + [16 * BLOCK] * 8
 
 
-def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate):
-    engine = simulate().attached()
+@pytest.mark.parametrize("ending", ["done", "wait_for_save", "get_finished", "no call at all"])
+def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate, ending):
+    """Nor are those of the step that was queued behind it."""
+    engine = simulate(engine_args={"max_num_batched_tokens": 2 * BLOCK}).attached()
     (worker,) = engine.workers
-    request = engine.add(fresh_prompt(4 * BLOCK + 1))
+    engine.add(fresh_prompt(8 * BLOCK))
     eventually(lambda: daemon.status()["lookups"] == 1)
     worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
-    assert request.status == RequestStatus.RUNNING
+    if ending == "done":
+        worker.wait_for_save()
+        eventually(lambda: daemon.status()["stored_bytes"] == 2 * PAGE_BYTES)
     try:
         raise MemoryError
     except MemoryError:
-        worker.wait_for_save()
-    time.sleep(0.2)
-    assert daemon.status()["stored_bytes"] == 0
-    worker.wait_for_save()  # The same call stores them when nothing has failed.
-    eventually(lambda: daemon.status()["stored_bytes"] == 4 * PAGE_BYTES)
+        if ending == "wait_for_save":
+            worker.wait_for_save()
+        elif ending == "get_finished":
+            worker.get_finished(set())
+    worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
+    worker.wait_for_save()
+    reported = collections.Counter()
+
+    def both_stores_ended():
+        worker.get_finished(set())
+        reported.update(getattr(worker.build_connector_worker_meta(), "ranks_done", ()))
+        return len(reported) == 2
+
+    eventually(both_stores_ended)
+    assert daemon.status()["stored_bytes"] == (4 * PAGE_BYTES if ending == "done" else 0)
 
 
 def test_a_slow_daemon_does_not_cost_a_long_prompt_its_place_in_the_queue(daemon, simulate):

@@ -6,17 +6,19 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.config import LoRAConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface
 
 from benches import small_models
-from kvcache_connector import vllm_versions
+from kvcache_connector import vllm_facts, vllm_versions
+from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
-from tests.simulated_caches import FULL, STATE, WINDOW
+from tests.simulated_caches import FULL, STATE, WINDOW, Cache
 from tests.simulation import BLOCK, OLDEST, Simulation, make_config, make_request
 from tests.support import fresh_prompt
 
@@ -52,6 +54,20 @@ def test_settings_that_change_kv_do_not_share(daemon, simulate):
     for variant in variants:
         engine = simulate(**variant).attached()
         assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT], variant
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8])
+def test_fp8_pages_come_back_byte_for_byte(daemon, simulate, dtype):
+    """The model's hashes make every bit pattern, NaNs among them."""
+
+    class InFp8(Simulation):
+        def _registered(self, tensor):
+            return tensor.view(dtype)
+
+    options = {"engine_args": {"dtype": "bfloat16"}, "adjust": kv_dtype("fp8")}
+    engine = simulate(kind=InFp8, caches=[Cache(dtype=dtype)], ranks=2, **options).attached()
+    prompt = fresh_prompt(20 * BLOCK + 5)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 20 * BLOCK]
 
 
 def test_pool_size_context_limit_and_path_do_not_matter(daemon, simulate, model, tmp_path):
@@ -102,6 +118,31 @@ def test_after_a_weight_update_old_entries_miss_and_new_ones_hit(
     hits = [engine.serve(longer) for _ in range(3)]
     assert hits == [0, 2 * HIT if resets else 0, 2 * HIT]
     assert simulate(ranks=2).attached().serve(longer) == HIT
+
+
+def test_old_pages_in_vllms_own_cache_are_not_stored_after_an_update(
+    daemon, simulate, monkeypatch, warnings
+):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    monkeypatch.setattr(Worker, "reload_weights", lambda worker: None)
+    engine = simulate().attached()
+    engine.serve(PROMPT)
+    Worker.reload_weights(mock.sentinel.worker)
+    for _ in range(3):
+        request = engine.add(PROMPT)
+        engine.drain()
+        assert engine.skipped(request) == HIT
+    assert any("reset it, and stores resume" in warning for warning in warnings)
+    engine.weights += 1
+    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
+
+
+def test_each_setting_of_media_and_adapters_exists_in_this_release():
+    assert vllm_facts._pick(MultiModalConfig(), vllm_facts._MEDIA_SETTINGS)
+    assert vllm_facts.lora_facts(mock.Mock(lora_config=LoRAConfig()))
+    with pytest.raises(NotCacheable, match="lacks a setting"):
+        vllm_facts.lora_facts(mock.Mock(lora_config=object()))
 
 
 def test_a_request_that_is_kept_through_a_reset_stores_nothing_more(daemon, simulate):

@@ -96,7 +96,12 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.note_failed_step()
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        return None, self._worker.take_loaded_requests() if self._worker else None
+        if self._worker is None:
+            return None, None
+        # With speculation vLLM asks for the stores only after this, or on an early stage never.
+        if not self._worker.writes_drafts:
+            self.wait_for_save()
+        return None, self._worker.take_loaded_requests()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         loaded = self.get_finished(finished_req_ids)[1] or set()
@@ -159,7 +164,8 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         hits = self._scheduler.finished(request, block_ids) if self._scheduler else None
-        if hits is None or not (request.kv_transfer_params or {}).get("kvcache_report"):
+        params = request.kv_transfer_params
+        if hits is None or not (isinstance(params, dict) and params.get("kvcache_report")):
             return False, None
         return False, {"kvcache_report": {"local_tokens": hits[0], "loaded_tokens": hits[1]}}
 

@@ -40,6 +40,8 @@ class StepJobs(KVConnectorMetadata):
     runs_model: bool = True
     resets: int = 0
     """How often the keys have started afresh."""
+    own_resets: int = 0
+    """How often vLLM's own cache has been found emptied."""
 
 
 @dataclass

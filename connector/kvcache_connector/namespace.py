@@ -19,6 +19,8 @@ _LABEL_CHARACTERS = 200
 
 def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None) -> list[Part]:
     for rank in ranks:
+        if not isinstance(rank, RankInfo):
+            raise NotCacheable("another connector took the handshake; list this one first")
         if rank.refusal is not None:
             raise NotCacheable(rank.refusal)
     if len({rank.host for rank in ranks}) > 1:

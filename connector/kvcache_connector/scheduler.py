@@ -42,10 +42,17 @@ class SchedulerSide:
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_store = config.kv_transfer_config.is_kv_producer
         self._in_callers_process = vllm_facts.runs_in_callers_process()
+        if self._in_callers_process and len(vllm_facts.models(config)) > 1:
+            # Its last step's stores would start too late to be reported, and their pages stay held.
+            logger.warning(
+                "kvcache: with a draft model, an in-process engine loads but never stores"
+            )
+            self._may_store = False
         self._steps_with_others = config.parallel_config.data_parallel_size > 1
         self._tracked: dict[str, Tracked] = {}
         self._uncached: set[str] = set()
-        self._resets = 0
+        self._resets = self._own_resets = 0
+        self._pool, self._own_cache = pool, vllm_facts.own_cache(pool)
 
         pool_pages, first = len(pool.blocks), parts[0]
         step_tokens = config.scheduler_config.max_num_batched_tokens
@@ -148,6 +155,9 @@ class SchedulerSide:
         if jobs.loads or jobs.stores:
             jobs.parts = self._parts
         jobs.runs_model, jobs.resets = bool(scheduled_tokens), self._resets
+        if (own_cache := vllm_facts.own_cache(self._pool)) is not self._own_cache:
+            self._own_cache, self._own_resets = own_cache, self._own_resets + 1
+        jobs.own_resets = self._own_resets
         jobs.is_last = not (vllm_versions.STEPS_UNTIL_COPIES_END or self._tracked or self._uncached)
         jobs.patience_s = _LAST_STEP_WAIT_S if jobs.is_last else self._patience(scheduled_tokens)
         return jobs

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvcache_connector import _native
 
+DEFAULT_TIMEOUT_MS = 70
 _WHERE = "kvcache: kv_connector_extra_config"
 
 
@@ -33,7 +34,8 @@ class Settings:
         socket = _text(given, "socket") or _native.default_socket()
         return cls(
             socket=Path(socket).expanduser(),
-            lookup_timeout_ms=_number(given, "lookup_timeout_ms", most=60_000) or 70,
+            lookup_timeout_ms=_number(given, "lookup_timeout_ms", most=60_000)
+            or DEFAULT_TIMEOUT_MS,
             copy_threads=_number(given, "copy_threads", most=256),
             weights_id=_text(given, "weights_id"),
             hold_followers=_switch(given, "hold_followers", default=cls.hold_followers),

@@ -109,6 +109,18 @@ def models(config: VllmConfig) -> list[tuple[Any, Any]]:
     return found
 
 
+def writes_draft_kv(config: VllmConfig, rank: int) -> bool:
+    """A draft model runs on the last pipeline stage, after the step's forward pass."""
+    parallel = config.parallel_config
+    stage = rank // parallel.tensor_parallel_size
+    return len(models(config)) > 1 and bool(stage == parallel.pipeline_parallel_size - 1)
+
+
+def own_cache(pool: Any) -> object:
+    """Stands for vLLM's prefix cache. It is another object after each reset."""
+    return pool.cached_block_hash_to_block
+
+
 def engine_name(config: VllmConfig) -> str:
     return f"vllm-{str(config.kv_transfer_config.engine_id)[:8]}"
 
@@ -233,7 +245,10 @@ def _spec_facts(spec: Any) -> dict[str, Any]:
 
 def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
     present = (name for name in names if name not in vllm_versions.ABSENT_SETTINGS)
-    return {} if settings is None else {name: getattr(settings, name) for name in present}
+    try:
+        return {} if settings is None else {name: getattr(settings, name) for name in present}
+    except AttributeError as error:
+        raise NotCacheable(f"this vLLM lacks a setting that decides KV: {error}") from error
 
 
 def _without_provenance(value: Any) -> Any:

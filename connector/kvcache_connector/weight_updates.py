@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_METHODS = ("reload_weights", "update_weights")
+_METHODS = ("reload_weights", "update_weights", "finish_weight_update", "reset_weights")
 _count = 0
 
 

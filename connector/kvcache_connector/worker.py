@@ -12,9 +12,10 @@ from kvcache_connector import vllm_facts, vllm_versions, weight_updates
 from kvcache_connector.copies import Copies
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import KEY_BYTES, Load, Store
+from kvcache_connector.log import warn_once
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
 from kvcache_connector.parts import Part, Share
-from kvcache_connector.settings import Settings
+from kvcache_connector.settings import DEFAULT_TIMEOUT_MS, Settings
 from kvcache_connector.vllm_versions import Group
 
 
@@ -31,13 +32,14 @@ class WorkerSide:
         self._copies = Copies(settings, name, self._rank, first, kv_cache.num_blocks, by_group)
         # Under the other policy a load that is given up would fail its request.
         if config.kv_transfer_config.kv_load_failure_policy == "recompute":
-            self._copies.set_patience(settings.lookup_timeout_ms / 1e3)
+            self._copies.set_patience(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
         self.info = self._describe(config, groups, layers)
+        self.writes_drafts = vllm_facts.writes_draft_kv(config, self._rank)
         # Only then can vLLM keep the pages that came before a bad one.
         self._reports_pages = len(groups) == 1 and not groups[0].kind.is_sparse
 
         self._step = StepJobs()
-        self._step_failed = False
+        self._has_failed = False
         self._loads_left: Counter[str] = Counter()
         self._loaded_requests: set[str] = set()
         self._failed_requests: set[str] = set()
@@ -45,7 +47,8 @@ class WorkerSide:
         self._report = StoreReport()
         weight_updates.watch()
         self._weight_updates = weight_updates.count()
-        self._resets_needed = 0
+        self._resets_needed = self._own_resets_needed = 0
+        self._has_own_cache = config.cache_config.enable_prefix_caching
 
     def _describe(
         self, config: VllmConfig, groups: list[Group], layers: Mapping[str, list[Any]]
@@ -68,13 +71,15 @@ class WorkerSide:
         """Loads start before the forward pass, which uses none of their pages."""
         if jobs is self._step:
             return
-        # With speculation, an early pipeline stage is never asked to store.
-        if not self._step_failed:
+        if self._step.stores:  # vLLM gave up on the last step without a word.
+            self.note_failed_step()
             self.start_stores()
         if self._weight_updates != weight_updates.count():
             self._weight_updates = weight_updates.count()
             self._resets_needed = self._report.resets_needed = self._step.resets + 1
-        self._step, self._step_failed = jobs, False
+            if self._has_own_cache:
+                self._own_resets_needed = self._step.own_resets + 1
+        self._step = jobs
         self._copies.begin_serving()
         if jobs.loads:
             self._loads_left.update(load.request_id for load in jobs.loads)
@@ -89,7 +94,9 @@ class WorkerSide:
             self._start(stores)
 
     def note_failed_step(self) -> None:
-        self._step_failed = True
+        """For good: later steps build on pages that were never written."""
+        warn_once("a forward pass did not finish, so this engine stores nothing more")
+        self._has_failed = True
 
     def take_loaded_requests(self) -> set[str]:
         """Those whose loads have ended. Also collects what the other `take_` methods return."""
@@ -124,7 +131,7 @@ class WorkerSide:
             if not (own := [job for job in jobs if job.part == index]):
                 continue
             route = part.route(self._rank)
-            if self._step.resets < self._resets_needed:
+            if not self._allows(own[0]):
                 for job in own:
                     self._record(job, 0)
             elif route is None or (isinstance(own[0], Store) and not part.is_stored_by(self._rank)):
@@ -134,6 +141,16 @@ class WorkerSide:
                 if part.kind.is_sparse and not self._step.parts[0].is_stored_by(self._rank):
                     own = [_unanchored(job, part) for job in own]
                 self._copies.start(part.namespace, own, route)
+
+    def _allows(self, job: Load | Store) -> bool:
+        if self._step.resets < self._resets_needed:
+            return False
+        if isinstance(job, Load):
+            return True
+        if self._step.own_resets < self._own_resets_needed:
+            warn_once("vLLM's own cache has KV of the old weights; reset it, and stores resume")
+            return False
+        return not self._has_failed
 
     def _record(self, job: Load | Store, blocks: int) -> None:
         is_complete = blocks * KEY_BYTES == len(job.keys)

@@ -12,6 +12,7 @@ from tests.models import cpu_gaps
 from tests.support import eventually
 
 _start_jobs = Copies.start
+_changed_jobs = []
 
 
 class WorkerExtension:
@@ -73,12 +74,17 @@ class WorkerExtension:
             _change_jobs(Store, lambda j: j._replace(keys=j.keys[keys], pages=j.pages[:blocks]))
 
     def mend(self):
+        """Returns how many jobs the fault struck."""
         Copies.start = _start_jobs
+        struck = len(_changed_jobs)
+        _changed_jobs.clear()
+        return struck
 
 
 def _change_jobs(kind, change):
     def start(copies, namespace, jobs, *route):
         changed = [change(job) if isinstance(job, kind) else job for job in jobs]
+        _changed_jobs.extend(job for job in jobs if isinstance(job, kind))
         _start_jobs(copies, namespace, changed, *route)
 
     Copies.start = start

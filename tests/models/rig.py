@@ -110,4 +110,5 @@ class Rig:
         try:
             yield
         finally:
-            self.engine.in_workers("mend")
+            struck = self.engine.in_workers("mend")
+        assert any(struck), f"{name} struck no job"

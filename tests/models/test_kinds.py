@@ -1,6 +1,5 @@
 """What every kind of model and engine owes. Each kind has one engine for all these tests."""
 
-
 import pytest
 
 from benches.daemon import Daemon
@@ -85,14 +84,15 @@ def tokens_from(rig, source):
     return rig.engine.counter("vllm:prompt_tokens_by_source", source=source)
 
 
-def test_a_prompt_that_branches_off_is_the_same_as_if_computed(rig):
-    """It may hit only where the daemon has a window or a state to resume from."""
+def test_a_prompt_that_branches_off_is_the_same_as_if_computed(rig, kind):
+    """A recurrent model may hit only where the daemon has a state to resume from."""
     prompt = rig.prompt()
     rig.compute(prompt)
     branch = prompt[: 5 * rig.block + 9] + rig.prompt(1)
     expected = rig.compute(branch, cache_salt="reference")
     reply = rig.ask_afresh(branch)
-    assert reply.cached_tokens <= 5 * rig.block
+    least = 0 if "MambaSpec" in KINDS[kind].specs else 4 * rig.block
+    assert least <= reply.cached_tokens <= 5 * rig.block
     assert same(reply, expected)
 
 
@@ -112,15 +112,11 @@ def test_the_next_turn_hits_generated_blocks(rig):
 def test_a_failed_load_is_recomputed(rig, at):
     prompt = rig.prompt()
     cold = rig.compute(prompt)
-    failures = failed_loads(rig)
     with rig.fault("break_loads", at=at):
-        assert same(rig.ask_afresh(prompt), cold)
-    assert failed_loads(rig) > failures
+        reply = rig.ask_afresh(prompt)
+    assert reply.cached_tokens < 8 * rig.block
+    assert same(reply, cold)
     assert same(rig.reload(prompt), cold)
-
-
-def failed_loads(rig):
-    return rig.engine.log_text().count("Recovered from KV load failure")
 
 
 def test_requests_in_one_batch_store_and_load_their_own_pages(rig):
@@ -139,11 +135,9 @@ def test_a_load_from_a_daemon_that_dies_is_recomputed_and_hits_then_resume(rig):
     """Last, since it replaces the daemon."""
     prompt, old = rig.prompt(), rig.daemon
     cold = rig.compute(prompt)
-    failures = failed_loads(rig)
     with rig.fault("kill_before_loads", daemon=old.pid):
         assert same(rig.ask_afresh(prompt), cold)
     old.stop()
-    assert failed_loads(rig) > failures
     with Daemon(old.socket, DRAM, old.log) as rig.daemon:
         rig.wait_for_hits()
         rig.assert_reloads(prompt, rig.warm(prompt))

@@ -62,5 +62,5 @@ def test_hits_outlast_a_sleep_that_keeps_the_cache_and_resume_after_one_that_cle
 
     rig.engine.call("sleep", 1)
     rig.engine.call("wake_up")
-    assert same(rig.ask_afresh(prompt), local)
+    assert same(rig.compute(prompt), local)
     rig.assert_reloads(prompt, local)

@@ -1,7 +1,6 @@
 //! Namespaces: sets of engines whose KV bytes are interchangeable.
 
-use std::collections::HashMap;
-
+use hashbrown::HashMap;
 use slab::Slab;
 
 use crate::allocator::slot_bytes;

@@ -20,14 +20,14 @@ pub struct Replay {
 }
 
 pub fn replay(workload: &Workload, capacity_tokens: u64, policy: Policy) -> Replay {
-    let (mut own, mut lru) = (None, 0);
-    std::thread::scope(|scope| {
+    let mut own = None;
+    let (lru, bound) = std::thread::scope(|scope| {
         if policy != Policy::Lru {
             scope.spawn(|| own = Some(hit_blocks(workload, capacity_tokens, policy)));
         }
-        lru = hit_blocks(workload, capacity_tokens, Policy::Lru);
+        let bound = clairvoyant::hit_blocks(workload, capacity_tokens / BLOCK_TOKENS);
+        (hit_blocks(workload, capacity_tokens, Policy::Lru), bound)
     });
-    let bound = clairvoyant::hit_blocks(workload, capacity_tokens / BLOCK_TOKENS);
     let rate = |blocks: u64| (blocks * BLOCK_TOKENS) as f64 / workload.prompt_tokens() as f64;
     Replay {
         basis: "modelled",

@@ -50,19 +50,38 @@ pub struct Users {
     pub think_seconds: f64,
 }
 
+/// With the parent, so that an id which a trace reuses after another prefix is no hit.
+type Name = (Option<Block>, u64);
+
+#[derive(Default)]
+struct Numbers {
+    names: Vec<Name>,
+    by_name: HashMap<Name, Block>,
+}
+
+impl Numbers {
+    fn of(&mut self, parent: Option<Block>, id: u64) -> Block {
+        // Most blocks were numbered straight after their parent, which saves a hash.
+        let guess = parent.map_or(0, |parent| parent + 1);
+        if self.names.get(guess as usize) == Some(&(parent, id)) {
+            return guess;
+        }
+        *self.by_name.entry((parent, id)).or_insert_with(|| {
+            self.names.push((parent, id));
+            self.names.len() as Block - 1
+        })
+    }
+}
+
 impl Workload {
     pub fn read_trace(path: &Path) -> anyhow::Result<Self> {
         let (mut requests, mut total) = (Vec::new(), 0);
-        // With the parent, so that an id which a trace reuses after another prefix is no hit.
-        let mut numbers = HashMap::<(Option<Block>, u64), Block>::new();
+        let mut numbers = Numbers::default();
         trace::read(path, |line| {
             total += line.hash_ids.len() as u64;
             check_size(requests.len() as u64 + 1, total)?;
             let mut parent = None;
-            let number = |&id: &u64| {
-                let next = numbers.len() as Block;
-                *parent.insert(*numbers.entry((parent, id)).or_insert(next))
-            };
+            let number = |&id: &u64| *parent.insert(numbers.of(parent, id));
             let full = &line.hash_ids[..(line.input_length / BLOCK_TOKENS) as usize];
             requests.push(Request {
                 at: line.timestamp / 1e3,
@@ -76,7 +95,7 @@ impl Workload {
         })?;
         let start = requests.iter().map(|request| request.at).fold(f64::INFINITY, f64::min);
         requests.iter_mut().for_each(|request| request.at -= start);
-        Ok(Self { requests, distinct_blocks: numbers.len() })
+        Ok(Self { requests, distinct_blocks: numbers.names.len() })
     }
 
     pub fn of_users(users: Users) -> anyhow::Result<Self> {

@@ -7,8 +7,8 @@ use super::Finding;
 use crate::Launcher;
 
 const CHECK: &str = "vLLM";
-/// As in the connector's `vllm_facts.py`.
-const SUPPORTED: &str = "0.32";
+/// As in the connector's `vllm_versions.py`.
+const SUPPORTED: [&str; 3] = ["0.19", "0.32", "0.35"];
 
 pub fn version(launcher: &Launcher) -> Finding {
     let path = env::var_os("PATH").unwrap_or_default();
@@ -19,21 +19,26 @@ pub fn version(launcher: &Launcher) -> Finding {
         let remedy = "none is needed beside the daemon; otherwise activate vLLM's environment";
         return Finding::warning(CHECK, "there is no vllm on PATH", remedy);
     };
+    let supported = SUPPORTED.join(", ");
     match installed_version(&program) {
-        Some(version) if version.split('.').take(2).eq(SUPPORTED.split('.')) => {
+        Some(version) if is_supported(&version) => {
             Finding::ok(CHECK, format!("{version}, at {program:?}"))
         }
         Some(version) => Finding::failure(
             CHECK,
             format!("{version}, at {program:?}, for which nothing would be cached"),
-            format!("install vLLM {SUPPORTED}"),
+            format!("install one of vLLM {supported}"),
         ),
         None => Finding::warning(
             CHECK,
             format!("the version of {program:?} is unknown"),
-            format!("check that `vllm --version` says {SUPPORTED}"),
+            format!("check that `vllm --version` says one of {supported}"),
         ),
     }
+}
+
+fn is_supported(version: &str) -> bool {
+    SUPPORTED.iter().any(|release| version.split('.').take(2).eq(release.split('.')))
 }
 
 fn installed_version(program: &Path) -> Option<String> {

@@ -94,16 +94,21 @@ fn draw(points: &[Point], (title, value, is_time): Curve, page: &mut String) -> 
         .x_label_area_size(40)
         .y_label_area_size(56)
         .build_cartesian_2d(0..(sizes.len() - 1).max(1), heights)?;
-    (chart.configure_mesh().max_light_lines(0).label_style(("sans-serif", 14)).x_desc("DRAM"))
-        .x_labels(sizes.len().min(8))
-        .x_label_formatter(&|&index| match sizes.get(index) {
-            Some(0) => "none".into(),
-            size => size.copied().map(wording::size).unwrap_or_default(),
-        })
-        .y_label_formatter(&|&y| {
-            if is_time { wording::time(10f64.powf(y)) } else { format!("{y:.0}") }
-        })
-        .draw()?;
+    (chart
+        .configure_mesh()
+        .x_max_light_lines(1)
+        .y_max_light_lines(0)
+        .label_style(("sans-serif", 14))
+        .x_desc("DRAM"))
+    .x_labels(sizes.len().min(8))
+    .x_label_formatter(&|&index| match sizes.get(index) {
+        Some(0) => "none".into(),
+        size => size.copied().map(wording::size).unwrap_or_default(),
+    })
+    .y_label_formatter(&|&y| {
+        if is_time { wording::time(10f64.powf(y)) } else { format!("{y:.0}") }
+    })
+    .draw()?;
     for ((name, line), colour) in lines.into_iter().zip(COLOURS.into_iter().cycle()) {
         let style = colour.filled().stroke_width(2);
         (chart.draw_series(LineSeries::new(line, style).point_size(3))?.label(name))

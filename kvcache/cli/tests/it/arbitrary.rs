@@ -25,8 +25,18 @@ const POOL_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const BLOCKS: usize = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-const METHODS: [&str; 7] =
-    ["Attach", "Lookup", "BeginLoad", "BeginStore", "Finish", "Status", "Unheard"];
+const METHODS: [&str; 10] = [
+    "Attach",
+    "Lookup",
+    "Match",
+    "BeginLoad",
+    "BeginStore",
+    "BeginSparseLoad",
+    "BeginSparseStore",
+    "Finish",
+    "Status",
+    "Unheard",
+];
 
 /// Goes on the wire as it is.
 #[derive(Debug)]
@@ -105,7 +115,7 @@ fn steps(engine: &Engine, chains: Vec<Vec<Key>>) -> impl Strategy<Value = Vec<St
     let keys = prop_oneof![select(chains), vec(key.clone(), 0..6)];
     let parent = prop_oneof![3 => select(vec![digest, digest, [1; 32], [2; 32]]), 1 => key];
     let spoilt = prop_oneof![4 => Just(vec![]), 1 => vec(any::<(Index, u8)>(), 1..20)];
-    let method = select([&METHODS[..], &METHODS[2..5], &METHODS[2..5]].concat());
+    let method = select([&METHODS[..], &METHODS[3..8], &METHODS[3..8]].concat());
     let fields =
         (method, any::<Index>(), namespace, keys, parent, number(), ".{0,99}", 0..4u64, spoilt);
     let call = fields.prop_map(
@@ -153,6 +163,22 @@ impl Call {
                 repeated: self.lease == 0,
             }
             .encode_to_vec(),
+            "Match" => {
+                let part = |(reach_tokens, block_tokens)| v1::Part {
+                    keys: self.keys.concat().into(),
+                    block_tokens,
+                    reach_tokens,
+                };
+                let kinds =
+                    [(self.lease / 3, 1), (self.lease, self.number.wrapping_add(1)), (u64::MAX, 2)];
+                let parts = kinds.into_iter().take(self.text.len() % 4).map(part).collect();
+                v1::MatchRequest {
+                    parts,
+                    max_tokens: u64::MAX >> (self.lease * 20),
+                    repeated: self.lease == 0,
+                }
+                .encode_to_vec()
+            }
             "Finish" => {
                 let lease = newest_lease.wrapping_sub(self.lease);
                 v1::FinishRequest { session, lease, copied: self.number == 0 }.encode_to_vec()
@@ -217,15 +243,18 @@ impl Stranger<'_> {
     fn call(&mut self, call: &Call) -> Code {
         let message = call.encode(call.session.get(&self.sessions).1, self.newest_lease);
         let answer = match call.method {
-            "BeginLoad" | "BeginStore" => self.send(call.method, message).map(|grant| {
-                let v1::BeginResponse { lease, extents, .. } = &grant;
-                self.newest_lease = lease.unwrap_or(self.newest_lease);
-                if call.method == "BeginStore" && !extents.is_empty() {
-                    self.client.write(&grant, &vec![0xEE; POOL_BYTES]);
-                }
-            }),
-            method => self.send::<()>(method, message),
+            "BeginSparseStore" => self
+                .send(call.method, message)
+                .map(|answer: v1::BeginSparseStoreResponse| answer.grant),
+            method if method.starts_with("Begin") => self.send(method, message).map(Some),
+            method => self.send(method, message).map(|()| None),
         };
+        if let Ok(Some(grant)) = &answer {
+            self.newest_lease = grant.lease.unwrap_or(self.newest_lease);
+            if call.method.ends_with("Store") && !grant.extents.is_empty() {
+                self.client.write(grant, &vec![0xEE; POOL_BYTES]);
+            }
+        }
         let Err(refusal) = answer else { return Code::Ok };
         let named = match refusal.code() {
             Code::FailedPrecondition | Code::InvalidArgument | Code::NotFound => {
@@ -305,7 +334,7 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
         Ok(())
     });
     outcome.unwrap();
-    for method in &METHODS[..5] {
+    for method in &METHODS[..8] {
         let seen = |code| answers.borrow().contains(&(*method, code));
         assert!(seen(Code::Ok) && seen(Code::Internal), "{method}: {:?}", answers.borrow());
     }

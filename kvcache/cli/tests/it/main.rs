@@ -13,6 +13,7 @@ mod gpu_engine;
 mod group;
 mod http;
 mod life_cycle;
+mod plan;
 mod protocol;
 mod run;
 mod serve;

@@ -112,7 +112,11 @@ impl Advisor {
             *last = self.split(*last, shared);
         }
         let known: usize = path.iter().map(|&id| self.history[id].len()).sum();
-        let visit = self.describe(path.last().copied(), keys.len() - known);
+        let visit = Visit {
+            new_blocks: (keys.len() - known) as u32,
+            blocks: keys.len() as u32,
+            ..self.continued(path.last().copied(), known < keys.len())
+        };
         let reused = path.len();
         if known < keys.len() {
             path.push(self.history.add(path.last().copied(), &keys[known..], self.now));
@@ -167,19 +171,12 @@ impl Advisor {
         self.policy == Policy::Learned || self.trials.len() > 1
     }
 
-    /// A prompt that leaves the known blocks after the stretch `last`.
-    fn describe(&self, last: Option<StretchId>, new_blocks: usize) -> Visit {
-        let new_blocks = new_blocks as u32;
-        let Some(last) = last.map(|id| &self.history[id]) else {
-            return Visit { new_blocks, ..Visit::default() };
-        };
-        let starts_afresh = last.habits.is_common() && new_blocks > 0;
-        let visit = if starts_afresh {
-            Visit::default()
-        } else {
-            last.habits.continued(self.now - last.used())
-        };
-        Visit { new_blocks, branches: last.children + u32::from(new_blocks > 0), ..visit }
+    /// The turn and pace of a prompt whose known blocks end with the stretch `last`.
+    fn continued(&self, last: Option<StretchId>, goes_on: bool) -> Visit {
+        let last = last.map(|id| &self.history[id]);
+        // New blocks after a common prefix start a conversation.
+        let own = last.filter(|last| !(last.habits.is_common() && goes_on));
+        own.map(|last| last.habits.continued(self.now - last.used())).unwrap_or_default()
     }
 
     /// Records a use of known stretches, and joins those that no branch keeps apart.

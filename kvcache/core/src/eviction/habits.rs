@@ -33,8 +33,7 @@ pub(super) struct Visit {
     /// The usual time between those, as a power of two.
     pub pace: f32,
     pub new_blocks: u32,
-    /// The branches, its own among them, at the point where it left the known blocks.
-    pub branches: u32,
+    pub blocks: u32,
 }
 
 /// A block whose return the model is waiting for.
@@ -64,7 +63,7 @@ impl Habits {
     }
 
     pub fn traits(&self) -> Traits {
-        let Visit { turn, pace, new_blocks, branches } = self.visit;
+        let Visit { turn, pace, new_blocks, blocks } = self.visit;
         let last = VALUES as u32 - 1;
         let role = match self.role {
             Role::Unannounced | Role::New => 0,
@@ -75,9 +74,10 @@ impl Habits {
         let follows = u32::from(turn > 0);
         let growth = (octave(new_blocks) + follows * (last / 2)).min(last - 1);
         let growth = if self.is_common() { last } else { growth };
-        let fork = branches.min(COMMON_BRANCHES) + follows * (COMMON_BRANCHES + 1);
+        let dilution = follows * (1 + octave(blocks / new_blocks.max(1)));
         let turn = if turn < 4 { turn } else { octave(turn) + 1 };
-        [role, fork, turn, follows * (1 + pace as u32), growth].map(|value| value.min(last) as u8)
+        [role, turn, follows * (1 + pace as u32), growth, dilution]
+            .map(|value| value.min(last) as u8)
     }
 }
 

@@ -13,15 +13,13 @@ use super::ranking::Worth;
 const BANDS: usize = 48;
 pub(super) const SAMPLES_MAX: usize = 1 << 14;
 /// A fit is spread over many lookups, so that none of them waits for it.
-const SAMPLES_PER_STEP: usize = 256;
-/// A long stretch is many hits at once, but still only one piece of evidence.
-const WEIGHT_EXPONENT: f32 = 0.75;
+const SAMPLES_PER_STEP: usize = 128;
 /// A return at the very start of a band still shows that the band was reached.
 const LEAST_SHARE_OF_BAND: f32 = 0.05;
 
 /// With no returns seen the hazard is the same in each band, which ranks as LRU does.
-const BASE: Prior = Prior { mean: 1e-3, mean_returns: 0.1, band_returns: 0.002, blur: 0.3 };
-const FACTOR: Prior = Prior { mean: 1.0, mean_returns: 16.0, band_returns: 64.0, blur: 0.75 };
+const BASE: Prior = Prior { mean: 1e-3, mean_returns: 0.1, band_returns: 0.002, blur: 0.1 };
+const FACTOR: Prior = Prior { mean: 1.0, mean_returns: 96.0, band_returns: 32.0, blur: 0.65 };
 
 type Curve = [f32; BANDS];
 
@@ -83,7 +81,8 @@ impl Hazard {
             self.samples.pop_front();
             self.first_sample += 1;
         }
-        let (weight, from) = ((blocks as f32).powf(WEIGHT_EXPONENT), in_bands(now - used));
+        // A long stretch is many hits at once, but still only one piece of evidence.
+        let (weight, from) = ((blocks as f32).sqrt(), in_bands(now - used));
         self.samples.push_back(Sample { traits, weight, used, from, until: None, returned: false });
         self.first_sample + self.samples.len() as u64 - 1
     }

@@ -7,7 +7,7 @@ use super::ranking::{Rank, Worth};
 use super::shadow::Shadow;
 
 /// A lead fades as this many pools' worth of blocks are missed, but never within so few prompts.
-const MEMORY_IN_POOLS: f32 = 8.0;
+const MEMORY_IN_POOLS: f32 = 2.0;
 const MEMORY_IN_PROMPTS: f32 = 64.0;
 const RANKS_REFRESHED: usize = 8;
 

@@ -11,13 +11,15 @@ pub(super) struct Row<const N: usize> {
 
 /// With fewer rows than costs, it fits only the first ones.
 pub(super) fn fit<const N: usize>(rows: &[Row<N>]) -> Option<[f64; N]> {
+    const ROUNDING: f64 = 1e-9;
     let error = |costs: &[f64; N]| -> f64 {
         let miss = |row: &Row<N>| (dot(&row.amounts, costs) - row.seconds) / row.whole;
         rows.iter().map(|row| miss(row).powi(2)).sum()
     };
     // So few costs that every choice of those above zero can be tried.
     let choices = (1..1usize << N.min(rows.len())).filter_map(|chosen| solve(rows, chosen));
-    choices.min_by(|a, b| error(a).total_cmp(&error(b)))
+    // Where the rows cannot tell two costs apart, rounding must not pick the later one.
+    choices.reduce(|best, next| if error(&next) < error(&best) - ROUNDING { next } else { best })
 }
 
 /// The normal equations, by Gauss-Jordan elimination, for the costs whose bit is set in `chosen`.

@@ -59,7 +59,7 @@ fn download(model: &str) -> anyhow::Result<String> {
     let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
     ensure!(!["1", "true", "yes", "on"].contains(&&*offline), "HF_HUB_OFFLINE is set");
     let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-    // ring, since the default provider takes minutes to compile.
+    #[expect(deprecated, reason = "the provider that replaces ring takes minutes to compile")]
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
         .root_certs(RootCerts::PlatformVerifier)

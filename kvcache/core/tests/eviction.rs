@@ -1,0 +1,142 @@
+//! The learned policy against LRU, on seeded workloads.
+#![cfg(test)]
+
+mod common;
+
+use std::time::Duration;
+
+use common::{keys, namespace};
+use fastrand::Rng;
+use kvcache_core::{Cache, Key, Namespace, Policy};
+
+const CLIENT: u64 = 1;
+const BLOCK_BYTES: u32 = 64;
+const GAP: Duration = Duration::from_secs(2);
+
+type Prompt = Vec<Key>;
+
+fn model() -> Namespace {
+    namespace(1, &[BLOCK_BYTES])
+}
+
+/// The first `blocks` of a text that shares nothing with any other.
+fn prompt(text: u32, blocks: usize) -> Prompt {
+    keys(&model(), std::iter::repeat_n(text, blocks))
+}
+
+fn serve(mut cache: Cache, pool_blocks: u32, prompts: &[Prompt]) -> Cache {
+    let model = model();
+    cache.add_segment(pool_blocks * BLOCK_BYTES);
+    cache.add_client(CLIENT);
+    for (turn, keys) in (0..).zip(prompts) {
+        cache.lookup(keys, GAP * turn);
+        let grant = cache.begin_store(CLIENT, &model, 0, &model.digest, keys, GAP * turn).unwrap();
+        grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+    }
+    cache
+}
+
+fn hit_percent(policy: Policy, pool_blocks: u32, prompts: &[Prompt]) -> f64 {
+    let counters = serve(Cache::new(policy), pool_blocks, prompts).usage().counters;
+    100.0 * counters.hit_blocks as f64 / counters.looked_up_blocks as f64
+}
+
+fn cycle(texts: u32, blocks: usize, passes: u32) -> Vec<Prompt> {
+    (0..texts * passes).map(|turn| prompt(turn % texts, blocks)).collect()
+}
+
+/// Documents of which a few are popular.
+fn skewed(random: &mut Rng) -> Vec<Prompt> {
+    let texts = (0..3000).map(|_| 2000f64.powf(random.f64()) as u32);
+    texts.map(|text| prompt(text, 4 + text as usize % 24)).collect()
+}
+
+/// Conversations that grow with each turn and then end, among prompts that never come back.
+fn chats(random: &mut Rng) -> Vec<Prompt> {
+    let mut open: Vec<_> = (0..40).map(|text| (text, 8)).collect();
+    let mut turn = |fresh| {
+        let chat = &mut open[random.usize(..40)];
+        match random.u8(..20) {
+            0..8 => return prompt(fresh, random.usize(4..60)),
+            8 => *chat = (fresh, 8),
+            _ => chat.1 += random.usize(1..4),
+        }
+        prompt(chat.0, chat.1)
+    };
+    (100..3100).map(&mut turn).collect()
+}
+
+/// A small working set that moves on, which is the best case for LRU.
+fn moving(random: &mut Rng) -> Vec<Prompt> {
+    (0..3000).map(|turn| prompt(turn / 8 + random.u32(..12), 16)).collect()
+}
+
+#[test]
+fn a_cycle_of_twice_the_pool_hits_where_lru_never_does() {
+    for (texts, blocks) in [(16, 64), (64, 16), (256, 8)] {
+        let (prompts, pool) = (cycle(texts, blocks, 20), texts * blocks as u32 / 2);
+        assert_eq!(hit_percent(Policy::Lru, pool, &prompts), 0.0);
+        let learned = hit_percent(Policy::Learned, pool, &prompts);
+        assert!(learned >= 40.0, "{texts} prompts of {blocks} blocks: {learned}");
+    }
+}
+
+#[test]
+fn it_is_never_half_a_point_below_lru() {
+    for (number, workload) in [skewed, chats, moving].into_iter().enumerate() {
+        let prompts = workload(&mut Rng::with_seed(7));
+        for pool in [256, 1024, 4096, 32_768] {
+            let [lru, learned] =
+                [Policy::Lru, Policy::Learned].map(|policy| hit_percent(policy, pool, &prompts));
+            assert!(learned >= lru - 0.5, "workload {number}, {pool} blocks: {learned} and {lru}");
+        }
+    }
+}
+
+#[test]
+fn it_keeps_conversations_over_prompts_that_never_return() {
+    let prompts = chats(&mut Rng::with_seed(7));
+    let [lru, learned] =
+        [Policy::Lru, Policy::Learned].map(|policy| hit_percent(policy, 1024, &prompts));
+    assert!(learned >= lru + 5.0, "{learned} and {lru}");
+}
+
+#[test]
+fn it_gives_up_a_working_set_that_has_ended() {
+    let mut prompts = cycle(64, 16, 20);
+    let before = serve(Cache::default(), 512, &prompts).usage().counters.hit_blocks;
+    prompts.extend((0..800).map(|turn| prompt(1000 + turn % 16, 16)));
+    let after = serve(Cache::default(), 512, &prompts).usage().counters.hit_blocks;
+    assert!(after - before >= 650 * 16, "{} prompts of 800 hit", (after - before) / 16);
+}
+
+#[test]
+fn asking_again_teaches_nothing() {
+    let mut cache = serve(Cache::with_estimates(Policy::Learned), 64, &[prompt(0, 8)]);
+    let before = cache.usage().estimates;
+    assert_eq!(cache.lookup_again(&prompt(0, 8), GAP), 8);
+    assert_eq!(cache.usage().estimates, before);
+}
+
+#[test]
+fn estimates_match_real_pools_of_those_sizes() {
+    let prompts = chats(&mut Rng::with_seed(3));
+    for (policy, points) in [(Policy::Lru, 0.1), (Policy::Learned, 2.0)] {
+        let estimates = serve(Cache::with_estimates(policy), 1024, &prompts).usage().estimates;
+        assert_eq!(estimates.iter().map(|e| e.scale).collect::<Vec<_>>(), [0.5, 1.0, 2.0, 4.0]);
+        for estimate in estimates {
+            let real = hit_percent(policy, (1024.0 * estimate.scale) as u32, &prompts);
+            let estimated = 100.0 * estimate.hit_blocks as f64 / estimate.looked_up_blocks as f64;
+            assert!((estimated - real).abs() <= points, "{policy}, {estimate:?}: {real}");
+        }
+    }
+}
+
+#[test]
+fn the_history_is_bounded_in_blocks_and_in_prompts() {
+    for (texts, blocks, most) in [(300, 4096, 1 << 20), (40_000, 1, 1 << 15)] {
+        let prompts = cycle(texts, blocks, 1);
+        let remembered = serve(Cache::default(), 64, &prompts).usage().remembered_blocks;
+        assert!((most / 2..=most).contains(&remembered), "{remembered}");
+    }
+}

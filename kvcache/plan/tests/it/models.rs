@@ -1,0 +1,112 @@
+//! Sizes from configs, against those that the models' makers publish.
+
+use kvcache_core::ByteSize;
+use kvcache_plan::{Deployment, KvDtype, Model};
+use serde_json::{Value, json};
+
+use crate::support::{assert_near, assert_refused, llama, llama_config, minimax, on};
+
+fn parse(config: &Value, tp: u32) -> anyhow::Result<Model> {
+    Model::parse(&config.to_string(), on(tp))
+}
+
+fn llama_with(field: &str, value: Value) -> Value {
+    let mut config = llama_config();
+    config[field] = value;
+    config
+}
+
+#[test]
+fn grouped_query_attention() {
+    assert_eq!(llama().kv_bytes_per_token, 131_072);
+    assert_near(llama().parameters as f64, 8.03e9, 0.001);
+    let fp8 = Deployment { kv_dtype: KvDtype::Fp8, ..on(1) };
+    assert_eq!(Model::parse(&llama_config().to_string(), fp8).unwrap().kv_bytes_per_token, 65_536);
+}
+
+#[test]
+fn kv_heads_are_repeated_on_more_gpus_than_there_are_heads() {
+    let model = parse(&llama_config(), 16).unwrap();
+    assert_eq!((model.kv_bytes_per_token_per_gpu, model.kv_bytes_per_token), (16_384, 262_144));
+}
+
+#[test]
+fn experts_in_fp8() {
+    assert_eq!(minimax().kv_bytes_per_token, 253_952);
+    assert_near(minimax().parameters as f64, 228.7e9, 0.001);
+    assert_near(minimax().weight_bytes as f64, 230e9, 0.002);
+}
+
+#[test]
+fn latent_attention_is_whole_on_each_gpu_and_stored_once() {
+    let deepseek_v3 = json!({
+        "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168,
+        "vocab_size": 129_280, "num_attention_heads": 128, "kv_lora_rank": 512, "q_lora_rank": 1536,
+        "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
+        "intermediate_size": 18_432, "moe_intermediate_size": 2048, "n_routed_experts": 256,
+        "n_shared_experts": 1, "num_experts_per_tok": 8, "first_k_dense_replace": 3,
+    });
+    let model = parse(&deepseek_v3, 8).unwrap();
+    assert_eq!((model.kv_bytes_per_token, model.kv_bytes_per_token_per_gpu), (70_272, 70_272));
+    assert_near(model.parameters as f64, 671e9, 0.002);
+}
+
+#[test]
+fn windows_under_a_text_config_stop_growing() {
+    let gemma_3_27b = json!({"model_type": "gemma3", "text_config": {
+        "model_type": "gemma3_text", "num_hidden_layers": 62, "hidden_size": 5376, "head_dim": 128,
+        "num_attention_heads": 32, "num_key_value_heads": 16, "intermediate_size": 21_504,
+        "sliding_window": 1024,
+    }});
+    let (model, layer) = (parse(&gemma_3_27b, 1).unwrap(), 2.0 * 16.0 * 128.0 * 2.0);
+    assert_eq!(model.request_bytes_per_gpu(100_000), layer * (10.0 * 100_000.0 + 52.0 * 1024.0));
+    assert_near(model.parameters as f64, 27e9, 0.01);
+}
+
+#[test]
+fn recurrent_layers_keep_a_state_and_no_kv() {
+    let qwen3_next = json!({
+        "model_type": "qwen3_next", "num_hidden_layers": 48, "hidden_size": 2048, "head_dim": 256,
+        "vocab_size": 151_936, "num_attention_heads": 16, "num_key_value_heads": 2,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "intermediate_size": 5120, "moe_intermediate_size": 512, "num_experts": 512,
+        "num_experts_per_tok": 10, "shared_expert_intermediate_size": 512,
+    });
+    let model = parse(&qwen3_next, 1).unwrap();
+    assert_eq!(model.kv_bytes_per_token, 12 * 2 * 2 * 256 * 2);
+    assert_eq!(model.state_bytes_per_gpu, 36 * (32 * 128 * 128 + 8192 * 3) * 2);
+    assert_near(model.parameters as f64, 80e9, 0.01);
+}
+
+#[test]
+fn quantised_weights_are_sized_or_must_be_given() {
+    let awq = json!({"quant_method": "awq", "bits": 4, "group_size": 128});
+    let model = parse(&llama_with("quantization_config", awq), 1).unwrap();
+    assert_near(model.weight_bytes as f64, 5.73e9, 0.01);
+    assert_eq!(model.kv_bytes_per_token, llama().kv_bytes_per_token);
+
+    let unknown = llama_with("quantization_config", json!({"quant_method": "novel"}));
+    assert_refused(parse(&unknown, 1), "give --weights");
+    let given = Deployment { weights: Some(ByteSize(1 << 32)), ..on(1) };
+    assert_eq!(Model::parse(&unknown.to_string(), given).unwrap().weight_bytes, 1 << 32);
+}
+
+#[test]
+fn what_is_missing_or_not_understood_is_named() {
+    let faults = [
+        ("num_hidden_layers", Value::Null, "the field num_hidden_layers is missing"),
+        ("hidden_size", json!("wide"), "the field hidden_size must be a whole number"),
+        ("num_key_value_heads", json!(0), "num_key_value_heads must be above zero"),
+        ("num_hidden_layers", json!(1e9), "4096 at most"),
+        ("model_type", json!("rwkv"), "the architecture \"rwkv\" is not one"),
+        ("layer_types", json!(vec!["novel"; 32]), "layer_types has \"novel\""),
+        ("layer_types", json!(vec!["mamba"; 32]), "is missing"),
+        ("text_config", json!({"model_type": "llama"}), "text_config.num_hidden_layers is missing"),
+    ];
+    for (field, value, cause) in faults {
+        assert_refused(parse(&llama_with(field, value), 1), cause);
+    }
+    assert_refused(parse(&llama_config(), 3), "--tp 3 does not divide its 32 attention heads");
+    assert_refused(Model::parse("{", on(1)), "not valid JSON");
+}
