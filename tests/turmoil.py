@@ -14,8 +14,11 @@ def run_turmoil(engine, daemon, seed, count=60):
     stems = [fresh_prompt(rng.randrange(1, 7 * BLOCK)) for _ in range(8)]
     # These are all admitted, and then outgrow the pool.
     requests = [engine.add(fresh_prompt(BLOCK - 2), max_tokens=130) for _ in range(8)]
-    aborted_while = set()
-    for _ in range(count):
+    aborted_while, wanted = set(), {LOADING, RequestStatus.WAITING, RequestStatus.RUNNING}
+    for added in range(10 * count):
+        # When a load comes depends on the host's timing.
+        if added >= count and wanted <= aborted_while:
+            break
         prompt = rng.choice(stems) + fresh_prompt(rng.choice([0, 3, BLOCK]))
         requests.append(engine.add(prompt, max_tokens=rng.choice([1, 40, 130])))
         for _ in range(rng.randrange(30)):
@@ -28,7 +31,7 @@ def run_turmoil(engine, daemon, seed, count=60):
                     engine.abort(victim)
     engine.drain()
     assert sum(request.num_preemptions for request in requests) > 0
-    assert {LOADING, RequestStatus.WAITING, RequestStatus.RUNNING} <= aborted_while
+    assert wanted <= aborted_while
     engine.forget()
     eventually(lambda: daemon.status()["leases"] == 0)
     return requests

@@ -64,7 +64,7 @@ fn describe_eviction(eviction: &Eviction) -> String {
         text += &format!(", which follows {leader} until it can do better");
     }
     if *declined_blocks > 0 {
-        text += &format!("; {declined_blocks} blocks were not worth storing");
+        text += &format!("; it has declined {declined_blocks} offers of a block");
     }
     if !estimates.is_empty() {
         let rows = estimates.iter().map(|estimate| {

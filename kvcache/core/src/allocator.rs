@@ -29,6 +29,13 @@ impl Extent {
     fn is_followed_by(self, next: Self) -> bool {
         self.segment == next.segment && self.offset + self.len == next.offset
     }
+
+    /// The two as one, if they touch in either order.
+    fn joined(self, other: Self) -> Option<Self> {
+        let (first, second) =
+            if self.offset < other.offset { (self, other) } else { (other, self) };
+        first.is_followed_by(second).then(|| Self { len: first.len + second.len, ..first })
+    }
 }
 
 /// The space of one shard of one block.
@@ -58,6 +65,10 @@ pub(crate) fn slot_bytes(bytes: u32) -> u32 {
 pub(crate) struct Allocator {
     holes_by_address: BTreeMap<Address, u32>,
     holes_by_len: BTreeSet<(u32, Address)>,
+    /// The hole that changed last. A run of blocks keeps changing it, so it stays out of the trees.
+    loose: Option<Extent>,
+    /// The size of slot for which that hole is the best fit, as long as it fits at all.
+    loose_fits: Option<u32>,
     total_bytes: u64,
     free_bytes: u64,
 }
@@ -66,7 +77,7 @@ impl Allocator {
     pub fn add_segment(&mut self, segment: u32, len: u32) {
         let len = len - len % SLOT_ALIGN;
         if len > 0 {
-            self.insert_hole(Extent { segment, offset: 0, len });
+            self.free(&[Extent { segment, offset: 0, len }]);
         }
         self.total_bytes += u64::from(len);
     }
@@ -81,6 +92,11 @@ impl Allocator {
 
     pub fn allocate(&mut self, bytes: u32) -> Option<Slot> {
         let mut missing = slot_bytes(bytes);
+        let is_best = self.loose_fits == Some(missing);
+        if let Some(hole) = self.loose.take_if(|hole| is_best && hole.len >= missing) {
+            return Some(Slot::from([self.carve(hole, missing)]));
+        }
+        self.file_loose();
         let mut largest_holes = self.holes_by_len.iter().rev().take(SLOT_EXTENTS_MAX);
         let mut reachable = 0;
         while reachable < u64::from(missing) {
@@ -92,45 +108,51 @@ impl Allocator {
             let best_fit = self.holes_by_len.range((missing, (0, 0))..).next();
             let &(len, (segment, offset)) = best_fit.or(self.holes_by_len.last())?;
             self.remove_hole(Extent { segment, offset, len });
-            let taken = len.min(missing);
-            if taken < len {
-                self.insert_hole(Extent { segment, offset: offset + taken, len: len - taken });
-            }
-            slot.push(Extent { segment, offset, len: taken });
-            missing -= taken;
+            slot.push(self.carve(Extent { segment, offset, len }, len.min(missing)));
+            missing -= len.min(missing);
         }
         Some(slot)
     }
 
     pub fn free(&mut self, slot: &[Extent]) {
-        let as_extent =
-            |(&(segment, offset), &len): (&Address, &u32)| Extent { segment, offset, len };
         for &extent in slot {
-            let mut hole = extent;
-            let before = self.holes_by_address.range(..extent.address()).next_back().map(as_extent);
-            if let Some(before) = before.filter(|before| before.is_followed_by(extent)) {
-                self.remove_hole(before);
-                hole = Extent { len: before.len + extent.len, ..before };
+            let joined = self.loose.and_then(|hole| hole.joined(extent));
+            if joined.is_none() {
+                self.file_loose();
             }
-            let end = (extent.segment, extent.offset + extent.len);
-            if let Some(after) = self.holes_by_address.get_key_value(&end).map(as_extent) {
-                self.remove_hole(after);
-                hole.len += after.len;
-            }
-            self.insert_hole(hole);
+            (self.loose, self.loose_fits) = (joined.or(Some(extent)), None);
+            self.free_bytes += u64::from(extent.len);
         }
     }
 
-    fn insert_hole(&mut self, hole: Extent) {
+    /// Takes the start of a hole that is in no tree, and leaves the rest loose.
+    fn carve(&mut self, hole: Extent, len: u32) -> Extent {
+        let rest = Extent { offset: hole.offset + len, len: hole.len - len, ..hole };
+        (self.loose, self.loose_fits) = (Some(rest).filter(|rest| rest.len > 0), Some(len));
+        self.free_bytes -= u64::from(len);
+        Extent { len, ..hole }
+    }
+
+    /// Puts the loose hole into the trees, joined with its neighbours.
+    fn file_loose(&mut self) {
+        let Some(mut hole) = self.loose.take() else { return };
+        let as_extent =
+            |(&(segment, offset), &len): (&Address, &u32)| Extent { segment, offset, len };
+        let before = self.holes_by_address.range(..hole.address()).next_back().map(as_extent);
+        let after = self.holes_by_address.range(hole.address()..).next().map(as_extent);
+        for neighbour in [before, after].into_iter().flatten() {
+            if let Some(joined) = hole.joined(neighbour) {
+                self.remove_hole(neighbour);
+                hole = joined;
+            }
+        }
         self.holes_by_address.insert(hole.address(), hole.len);
         self.holes_by_len.insert((hole.len, hole.address()));
-        self.free_bytes += u64::from(hole.len);
     }
 
     fn remove_hole(&mut self, hole: Extent) {
         self.holes_by_address.remove(&hole.address());
         self.holes_by_len.remove(&(hole.len, hole.address()));
-        self.free_bytes -= u64::from(hole.len);
     }
 }
 

@@ -46,6 +46,7 @@ impl Shards {
 pub(crate) struct Block {
     pub key: Key,
     pub parent: Option<BlockId>,
+    is_sparse: bool,
     pub namespace: NamespaceId,
     pub slots: SmallVec<[Slot; 1]>,
     pub committed: Shards,
@@ -76,6 +77,7 @@ pub(crate) struct Index {
     /// Blocks without holds.
     evictable: Candidates,
     uses: u64,
+    sparse_blocks: usize,
 }
 
 impl Index {
@@ -86,11 +88,22 @@ impl Index {
             hasher: DefaultHashBuilder::default(),
             evictable: Candidates::new(policy),
             uses: 0,
+            sparse_blocks: 0,
         }
     }
 
     pub fn len(&self) -> usize {
         self.blocks.len()
+    }
+
+    /// Those that are not sparse.
+    pub fn chained_blocks(&self) -> usize {
+        self.len() - self.sparse_blocks
+    }
+
+    pub fn mark_sparse(&mut self, id: BlockId) {
+        let was_sparse = std::mem::replace(&mut self.get_mut(id).is_sparse, true);
+        self.sparse_blocks += usize::from(!was_sparse);
     }
 
     pub fn is_full(&self) -> bool {
@@ -144,9 +157,19 @@ impl Index {
         slots: SmallVec<[Slot; 1]>,
         place: Place,
     ) -> BlockId {
-        let (committed, writing, last_used) = Default::default();
-        let block =
-            Block { key, parent, namespace, slots, committed, writing, place, holds: 1, last_used };
+        let (committed, writing, last_used, is_sparse) = Default::default();
+        let block = Block {
+            key,
+            parent,
+            is_sparse,
+            namespace,
+            slots,
+            committed,
+            writing,
+            place,
+            holds: 1,
+            last_used,
+        };
         let id = self.blocks.insert(block) as BlockId;
         let (table, hash) = self.locate(&key);
         let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
@@ -201,6 +224,7 @@ impl Index {
     pub fn remove_held(&mut self, id: BlockId, advisor: &Advisor) -> Block {
         let block = self.blocks.remove(id as usize);
         debug_assert_eq!(block.holds, 1);
+        self.sparse_blocks -= usize::from(block.is_sparse);
         let (table, hash) = self.locate(&block.key);
         if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
             entry.remove();

@@ -3,11 +3,12 @@
 
 mod common;
 
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use common::{keys, namespace};
 use fastrand::Rng;
-use kvcache_core::{Cache, Key, Namespace, Policy};
+use kvcache_core::{Cache, Key, Namespace, Policy, Wanted};
 
 const CLIENT: u64 = 1;
 const BLOCK_BYTES: u32 = 64;
@@ -108,6 +109,36 @@ fn it_gives_up_a_working_set_that_has_ended() {
     prompts.extend((0..800).map(|turn| prompt(1000 + turn % 16, 16)));
     let after = serve(Cache::default(), 512, &prompts).usage().counters.hit_blocks;
     assert!(after - before >= 650 * 16, "{} prompts of 800 hit", (after - before) / 16);
+}
+
+fn part(keys: &[Key], reach: u64) -> Wanted<'_> {
+    Wanted { keys, block_tokens: NonZeroU32::MIN, reach_tokens: NonZeroU64::new(reach) }
+}
+
+#[test]
+fn a_model_without_a_chain_puts_lru_in_charge() {
+    let mut cache = serve(Cache::default(), 512, &cycle(64, 16, 5));
+    assert_eq!(cache.usage().leader, Policy::Learned);
+    cache.match_parts(&[part(&prompt(0, 4), 1)], 4, false, GAP * 400);
+    assert_eq!(cache.usage().leader, Policy::Lru);
+}
+
+#[test]
+fn estimates_allow_for_the_room_that_sparse_blocks_take() {
+    let (full, window) = (model(), namespace(2, &[BLOCK_BYTES]));
+    // Each prompt takes 32 blocks, so the cycle fits only in twice the pool.
+    let mut cache = serve(Cache::with_estimates(Policy::Lru), 256, &[]);
+    for turn in 0..120 {
+        let (chain, sparse) = (prompt(turn % 12, 16), keys(&window, [turn % 12; 16]));
+        let now = GAP * turn;
+        cache.match_parts(&[part(&chain, 0), part(&sparse, 16)], 16, false, now);
+        let grant = cache.begin_store(CLIENT, &full, 0, &full.digest, &chain, now).unwrap();
+        grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+        let found = cache.begin_sparse_store(CLIENT, &window, 0, &chain[15], &sparse, now).unwrap();
+        found.grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+    }
+    let hits: Vec<_> = cache.usage().estimates.iter().map(|e| e.hit_blocks / 16).collect();
+    assert_eq!(hits, [0, 0, 108, 108]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use kvcache_proto::socket_path;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::geteuid;
 
 use crate::Error;
 use crate::group::Group;
@@ -93,7 +94,10 @@ fn make_directory(socket: &Path, group: Option<&Group>) -> io::Result<PathBuf> {
     let absolute = std::path::absolute(socket)?;
     let directory = absolute.parent().unwrap_or(&absolute);
     // Any other was given its permissions by someone else, who may depend on them.
-    let is_ours = |folder: &&Path| !folder.exists() || *folder == socket_path::user_directory();
+    let is_ours = |folder: &&Path| match folder.metadata() {
+        Ok(found) => *folder == socket_path::user_directory() && found.uid() == geteuid().as_raw(),
+        Err(_) => true,
+    };
     let ours: Vec<_> = directory.ancestors().filter(is_ours).collect();
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
     socket_path::check_owner(socket)?;

@@ -25,7 +25,9 @@ const PROMPT_TOKENS_MAX: u64 = 1 << 24;
 /// Any JSON reader holds these exactly.
 const ID_BITS: u32 = f64::MANTISSA_DIGITS;
 const QUEUED_MAX: usize = 256;
-const FILE_MAX: ByteSize = ByteSize(4 << 30);
+/// Both are within what the planner takes.
+const FILE_MAX: ByteSize = ByteSize(2 << 30);
+const PROMPTS_MAX: usize = 4_000_000;
 const LAST_WRITES_WAIT: Duration = Duration::from_secs(1);
 
 struct Prompt {
@@ -105,15 +107,16 @@ fn open_new(path: &Path) -> io::Result<File> {
 
 fn write_all(mut file: File, prompts: &Receiver<Prompt>) -> io::Result<()> {
     let (mut first, mut written) = (None, 0);
-    for Prompt { at, tokens, ids } in prompts {
+    for (count, Prompt { at, tokens, ids }) in prompts.iter().enumerate() {
         let ms = at.saturating_duration_since(*first.get_or_insert(at)).as_millis();
         // The daemon never learns how long an answer is.
         let line = format!(
             "{{\"timestamp\": {ms}, \"input_length\": {tokens}, \"output_length\": 0, \
              \"hash_ids\": {ids:?}}}\n"
         );
-        if written + line.len() as u64 > FILE_MAX.0 {
-            return Err(io::Error::other(format!("it has reached its limit of {FILE_MAX}")));
+        if written + line.len() as u64 > FILE_MAX.0 || count == PROMPTS_MAX {
+            let limits = format!("{FILE_MAX} or {PROMPTS_MAX} prompts");
+            return Err(io::Error::other(format!("it has reached its limit of {limits}")));
         }
         if let Err(error) = file.write_all(line.as_bytes()) {
             // Half a line would make the whole file unreadable.

@@ -16,7 +16,9 @@ pub(crate) struct Fields {
 
 impl Fields {
     pub fn parse(json: &str) -> anyhow::Result<Self> {
-        match serde_json::from_str(json).context("it is not valid JSON")? {
+        // Python writes `Infinity`, as in Mamba 2's `time_step_limit`.
+        let as_python = |_| serde_json::from_str(&json.replace("Infinity", "1e308"));
+        match serde_json::from_str(json).or_else(as_python).context("it is not valid JSON")? {
             Value::Object(values) => Ok(Self::new(String::new(), values)),
             _ => bail!("it is not a JSON object"),
         }

@@ -11,6 +11,9 @@ const ASSUMED_OVERHEAD: ByteSize = ByteSize(5 << 30);
 /// The daemon's context on a GPU where it has a pool.
 const DAEMON_CONTEXT: ByteSize = ByteSize(512 << 20);
 
+/// How far the memory that a driver reports may be from the datasheet's.
+const DATASHEET_SLACK: f64 = 0.1;
+
 /// The two ways to size vLLM's cache.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,7 +55,13 @@ impl EngineMemory {
             ensure!(tp == model.tp, "the vLLM log is of {tp} GPU(s), and --tp is {}", model.tp);
         }
         let total = memory.total_bytes.context("a vLLM log sizes only a GPU")? as f64;
-        let total = log.total_bytes.unwrap_or(total);
+        let (named, total) = (total, log.total_bytes.unwrap_or(total));
+        ensure!(
+            (total / named - 1.0).abs() <= DATASHEET_SLACK,
+            "the vLLM log is of a GPU with {}, and --gpu has {}",
+            ByteSize(total as u64),
+            ByteSize(named as u64)
+        );
         let weights = log.weight_bytes.unwrap_or(memory.weight_bytes as f64);
         let overhead = log.gpu_mem * total - log.kv_bytes - weights;
         ensure!(

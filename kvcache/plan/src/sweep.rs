@@ -75,7 +75,13 @@ impl Grid {
         let mut engines = Vec::new();
         for &engine in &self.engines {
             let bytes = memory.kv_bytes(engine, ByteSize(0));
-            let tokens = bytes.map(|bytes| (bytes as f64 / engine_per_token) as u64 / page * page);
+            let tokens = bytes.map(|bytes| {
+                let tokens = (bytes as f64 / engine_per_token) as u64 / page * page;
+                // A hybrid's longest request takes fewer bytes a token than its mean one.
+                let needed = longest.next_multiple_of(page) + page;
+                let fits = model.request_bytes_per_gpu(needed) <= bytes as f64;
+                if fits { tokens.max(needed) } else { tokens }
+            });
             match tokens {
                 // vLLM keeps one page for itself.
                 Ok(tokens) if tokens >= longest + page => engines.push((engine, tokens - page)),

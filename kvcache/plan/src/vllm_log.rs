@@ -10,8 +10,9 @@ use crate::text;
 /// The start-up comes first, however long the engine then ran.
 const READ_BYTES: ByteSize = ByteSize(64 << 20);
 const GIB: f64 = (1u64 << 30) as f64;
-/// vLLM 0.32's, for a log that shows no other.
+/// vLLM's, for a log that shows no other.
 const DEFAULT_GPU_MEM: f64 = 0.92;
+const DEFAULT_GPU_MEM_IN_0_19: f64 = 0.9;
 
 /// Sizes are bytes on each GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +49,9 @@ impl StartupLog {
         ]
         .iter()
         .find_map(|label| numbers_after(log, label).next());
-        let gpu_mem = gpu_mem.or(log.starts_with("non-default args").then_some(DEFAULT_GPU_MEM));
+        let is_old = log.contains("engine (v0.19.");
+        let default = if is_old { DEFAULT_GPU_MEM_IN_0_19 } else { DEFAULT_GPU_MEM };
+        let gpu_mem = gpu_mem.or(log.starts_with("non-default args").then_some(default));
         // The GPU with the least room decides for all.
         let kv_gib = numbers_after(log, sized).min_by(f64::total_cmp);
         let device =

@@ -148,6 +148,10 @@ impl Workload {
         self.prompt_tokens() / self.requests.len().max(1) as u64
     }
 
+    pub fn output_tokens(&self) -> u64 {
+        self.requests.iter().map(|request| request.output_tokens).sum()
+    }
+
     /// A prompt and its answer together.
     pub fn longest_request_tokens(&self) -> u64 {
         self.requests.iter().map(|r| r.prompt_tokens + r.output_tokens).max().unwrap_or(0)

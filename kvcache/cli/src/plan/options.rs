@@ -111,7 +111,7 @@ pub struct WorkloadFlags {
 #[derive(Debug, Args)]
 pub struct SweepFlags {
     /// vLLM's --gpu-memory-utilization
-    #[arg(long, default_value = "0.9,0.85,0.8", value_name = "SHARES", value_delimiter = ',', value_parser = values::fraction)]
+    #[arg(long, default_value = "0.92,0.85,0.78", value_name = "SHARES", value_delimiter = ',', value_parser = values::fraction)]
     pub gpu_mem: Vec<f64>,
     /// Instead: vLLM's --kv-cache-memory-bytes, as on a CPU
     #[arg(long, value_name = "SIZES", value_delimiter = ',', conflicts_with = "gpu_mem")]

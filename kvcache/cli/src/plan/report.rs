@@ -3,9 +3,9 @@
 use anyhow::{Context, ensure};
 use kvcache_core::{ByteSize, Policy};
 use kvcache_plan::{
-    Deployment, EngineMemory, EngineSize, Gpu, Grid, KvDtype, Measurements, Model, ModelDtype,
-    Point, Recommendation, Scenario, Scheduling, Setting, Speeds, StartupLog, Target, Users,
-    Workload,
+    BLOCK_TOKENS, Deployment, EngineMemory, EngineSize, Gpu, Grid, KvDtype, Measurements, Model,
+    ModelDtype, Point, Recommendation, Scenario, Scheduling, Setting, Speeds, StartupLog, Target,
+    Users, Workload,
 };
 use serde::Serialize;
 
@@ -137,7 +137,7 @@ impl Forecast {
                     mean_prompt_tokens,
                 ),
             },
-            flags: Flags::of(&recommendation.point.setting, options),
+            flags: Flags::of(&recommendation.point.setting, model, options),
             points,
             target,
             recommendation,
@@ -146,7 +146,7 @@ impl Forecast {
 }
 
 impl Flags {
-    fn of(setting: &Setting, Options { deployment, .. }: &Options) -> Option<Self> {
+    fn of(setting: &Setting, model: &Model, Options { deployment, .. }: &Options) -> Option<Self> {
         let kvcache = [
             Some(format!("--dram {}", exact(setting.dram_bytes))),
             (setting.hbm_bytes > 0).then(|| format!("--hbm {}", exact(setting.hbm_bytes))),
@@ -155,6 +155,7 @@ impl Flags {
         ];
         let vllm = [
             Some(setting.engine.flag()),
+            lacks_room_for_context(setting, model).then(|| "--max-model-len auto".into()),
             (deployment.tp > 1).then(|| format!("--tensor-parallel-size {}", deployment.tp)),
             (deployment.dtype == ModelDtype::Float32).then(|| "--dtype float32".into()),
             (deployment.kv_dtype == KvDtype::Fp8).then(|| "--kv-cache-dtype fp8".into()),
@@ -167,6 +168,11 @@ impl Flags {
         let kvcache = (setting.dram_bytes > 0).then(|| join(&kvcache));
         (setting.disk_bytes == 0).then(|| Self { kvcache, vllm: join(&vllm) })
     }
+}
+
+/// vLLM would not start then, unless it is told to shorten the context.
+fn lacks_room_for_context(setting: &Setting, model: &Model) -> bool {
+    model.context_tokens_max.is_some_and(|context| setting.engine_tokens < context)
 }
 
 /// In the largest unit that loses nothing.
@@ -239,6 +245,19 @@ fn cautions(
                 model.window_tokens,
                 ByteSize(model.state_bytes_per_gpu)
             )
+        }),
+        settings.iter().any(|setting| lacks_room_for_context(setting, model)).then(|| {
+            "Where vLLM holds less than the model's longest context, it needs --max-model-len.".into()
+        }),
+        model.weights_may_be_larger.then(|| {
+            "Some layers are not quantised, so the weights may be larger: give --weights.".into()
+        }),
+        workload.filter(|w| w.mean_prompt_tokens() < 4 * BLOCK_TOKENS).map(|_| {
+            format!("Hits are modelled in blocks of {BLOCK_TOKENS} tokens, so prompts this short hit more than is shown.")
+        }),
+        workload.filter(|w| 4 * w.output_tokens() > w.distinct_tokens()).map(|_| {
+            "Answers are a large part of all tokens, and the room that finished ones keep is not \
+             modelled: allow more.".into()
         }),
         uses_disk.then(|| {
             format!(

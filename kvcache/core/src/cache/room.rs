@@ -40,7 +40,7 @@ impl Cache {
                         self.make_room(namespace, alike.count(), worth);
                     }
                     let block = self.create_block(*key, namespace, tip, place, worth);
-                    if block.is_none() && self.next_victim_is_worth_more(worth) {
+                    if block.is_none() && shard == 0 && self.next_victim_is_worth_more(worth) {
                         self.counters.declined_blocks += (keys.len() - claimed) as u64;
                     }
                     block
@@ -67,8 +67,8 @@ impl Cache {
         let present: Vec<_> = anchor.into_iter().chain(found).collect();
         // Making room must take neither the anchor nor blocks of this store.
         present.iter().for_each(|&id| self.index.hold(id));
-        self.advisor.set_pool_blocks(self.pool_blocks(namespace));
-        self.index.rank(&self.advisor, RANKS_REFRESHED);
+        // Each sparse block is a candidate of its own, so ranks go stale as fast as they come.
+        self.index.rank(&self.advisor, RANKS_REFRESHED + 2 * keys.len());
         let worth = self.advisor.bid(place.unwrap_or_default());
         let absent = keys.len() + usize::from(anchor.is_some()) - present.len();
         self.make_room(namespace, absent, worth);
@@ -89,12 +89,13 @@ impl Cache {
                 let block = self.index.get_mut(id);
                 block.writing.insert(shard);
                 block.place = place.unwrap_or(block.place);
+                self.index.mark_sparse(id);
                 self.index.touch(id);
                 claimed.push((reached as u32, id));
             }
             reached += 1;
         }
-        if reached < keys.len() && self.next_victim_is_worth_more(worth) {
+        if reached < keys.len() && shard == 0 && self.next_victim_is_worth_more(worth) {
             self.counters.declined_blocks += (keys.len() - reached) as u64;
         }
         for id in present {
@@ -115,11 +116,11 @@ impl Cache {
         block
     }
 
-    /// How many blocks the pool would hold at their present mean size.
+    /// How many blocks of chains the pool would hold, each with its present share of sparse ones.
     fn pool_blocks(&self, namespace: &Namespace) -> usize {
         let total = self.allocator.total_bytes();
         let used = total - self.allocator.free_bytes() + namespace.block_footprint();
-        (total / (used / (self.index.len() as u64 + 1))) as usize
+        (total / (used / (self.index.chained_blocks() as u64 + 1))) as usize
     }
 
     /// Moves the hold on `parent` to a block that another rank made, if its shard is empty.

@@ -62,8 +62,10 @@ impl Cache {
     ) -> Match {
         let Some(first) = parts.first() else { return Match::default() };
         let chain = first.reach_tokens.is_none().then_some(first.keys);
-        if let Some(keys) = chain.filter(|_| !repeated) {
-            self.observe(keys, now);
+        match chain {
+            None => self.advisor.miss_a_prompt(),
+            Some(keys) if !repeated => self.observe(keys, now),
+            Some(_) => {}
         }
         let mut leading = |part: &Wanted| match part.reach_tokens {
             None => self.refresh_prefix(part.keys, now),

@@ -17,6 +17,7 @@ const HISTORY_IN_POOLS: usize = 6;
 const HISTORY_BLOCKS_MIN: usize = 1 << 20;
 const POOL_BLOCKS_PER_STRETCH: usize = 4;
 const HISTORY_STRETCHES_MIN: usize = 1 << 15;
+const PROMPTS_WHILE_BLIND: u32 = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Advisor {
@@ -27,6 +28,8 @@ pub(crate) struct Advisor {
     trials: Vec<Trial>,
     /// `None` until a store has shown how large a block is.
     pool_blocks: Option<usize>,
+    /// For so many more prompts, the pool may have blocks in use that the history lacks.
+    blind_for: u32,
     now: u64,
     random: fastrand::Rng,
 }
@@ -39,6 +42,7 @@ impl Advisor {
             hazard: Hazard::default(),
             trials: vec![Trial::new(policy, 1.0)],
             pool_blocks: None,
+            blind_for: 0,
             now: 0,
             random: fastrand::Rng::with_seed(0),
         }
@@ -55,7 +59,12 @@ impl Advisor {
 
     /// The order that the real pool should evict in just now.
     pub fn leader(&self) -> Policy {
-        self.trials[0].leader()
+        if self.blind_for > 0 { Policy::Lru } else { self.trials[0].leader() }
+    }
+
+    /// Notes a prompt without a chain. Its blocks have no place, and would always go first.
+    pub fn miss_a_prompt(&mut self) {
+        self.blind_for = PROMPTS_WHILE_BLIND;
     }
 
     /// Smallest first.
@@ -106,6 +115,7 @@ impl Advisor {
         if keys.is_empty() || !self.is_needed() {
             return;
         }
+        self.blind_for = self.blind_for.saturating_sub(1);
         self.now = (self.now + 1).max((time.as_millis() / TICK.as_millis()) as u64);
         let (mut path, shared) = self.history.follow(keys);
         if let Some(last) = path.last_mut().filter(|last| shared < self.history[**last].len()) {

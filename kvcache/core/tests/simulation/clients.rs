@@ -13,6 +13,8 @@ use crate::world::{Request, World};
 const SEGMENTS: usize = 4;
 const GPUS: usize = 2;
 const LEASES_EACH: usize = 3;
+/// The model whose blocks are sparse. The first is its full attention.
+const WINDOW: usize = 3;
 
 /// Proof that a run met the cases that it is for.
 #[derive(Debug, Default)]
@@ -38,7 +40,7 @@ pub struct Simulation<'a> {
     world: World,
     random: StdRng,
     tally: &'a mut Tally,
-    models: [Namespace; 3],
+    models: [Namespace; 4],
     clients: Vec<Client>,
     /// Sessions of dead clients, which the daemon has yet to notice.
     dying: Vec<ClientId>,
@@ -53,10 +55,11 @@ impl<'a> Simulation<'a> {
         let (mut world, mut random) = (World::new(cache), StdRng::seed_from_u64(seed));
         let near_gpus =
             Namespace { shard_nodes: vec![Some(1), Some(0)], ..namespace(2, &[150, 100]) };
-        let models = [namespace(1, &[64]), near_gpus, namespace(3, &[40, 200, 64])];
+        let models =
+            [namespace(1, &[64]), near_gpus, namespace(3, &[40, 200, 64]), namespace(4, &[80, 64])];
         (0..GPUS).for_each(|_| world.add_gpu(&[448, 640]));
-        let ranks = [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2)];
-        let count = ranks.len() * random.random_range(1..=11);
+        let ranks = [(0, 0), (1, 0), (1, 1), (2, 0), (2, 1), (2, 2), (WINDOW, 0), (WINDOW, 1)];
+        let count = ranks.len() * random.random_range(1..=8);
         let clients = (1..=count).map(|number| {
             let (session, (model, shard)) = (number as ClientId, ranks[number % ranks.len()]);
             world.cache.add_client(session);
@@ -119,23 +122,34 @@ impl<'a> Simulation<'a> {
             }
             return;
         }
-        let (keys, model) = (&self.prompt(model), &self.models[model]);
+        let (tokens, is_window) = (self.tokens(), model == WINDOW);
+        let chain = &keys(&self.models[0], tokens.clone());
+        let (keys, model) = (&keys(&self.models[model], tokens), &self.models[model]);
         let from = self.random.random_range(0..3 * keys.len()).saturating_sub(2 * keys.len());
         let request = Request { session, model, shard, gpu, keys, from };
-        if self.random.random_bool(0.6) {
-            self.world.lookup(model, keys);
+        match self.random.random_bool(0.6) {
+            true if is_window => self.world.match_parts((&self.models[0], chain), (model, keys)),
+            true => drop(self.world.lookup(model, keys)),
+            false => {}
         }
         match self.random.random_range(0..5) {
             0 => {}
+            1 | 2 if is_window => self.world.begin_sparse_load(&request),
+            3 if is_window => self.world.begin_sparse_store(&request, &chain[from]),
+            4 if is_window => self.world.begin_sparse_store(&request, &model.digest),
             1 | 2 => self.world.begin_load(&request),
             _ => self.world.begin_store(&request),
         }
     }
 
     /// A small alphabet makes prompts share prefixes, and a drifting one makes old ones go cold.
-    fn prompt(&mut self, model: usize) -> Vec<Key> {
+    fn tokens(&mut self) -> Vec<u32> {
         let (era, len) = (self.world.now.as_secs() as u32 / 40, self.random.random_range(1..8));
-        let tokens = (0..len).map(|_| era + u32::from(self.random.random_bool(0.25)));
+        (0..len).map(|_| era + u32::from(self.random.random_bool(0.25))).collect()
+    }
+
+    fn prompt(&mut self, model: usize) -> Vec<Key> {
+        let tokens = self.tokens();
         keys(&self.models[model], tokens)
     }
 
@@ -183,7 +197,7 @@ impl<'a> Simulation<'a> {
     }
 
     fn check_that_heads_outlast_tails(&mut self, who: usize) {
-        let model = self.clients[who].model;
+        let model = self.clients[who].model % WINDOW;
         let (keys, model) = (self.prompt(model), &self.models[model]);
         let present: Vec<_> = keys.iter().map(|&key| self.world.lookup(model, &[key])).collect();
         assert!(present.is_sorted_by(|head, tail| head >= tail), "{present:?}");

@@ -1,11 +1,12 @@
 //! The cache, and a record of what its clients have done. Each call checks its answer against that.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use kvcache_core::{
     Cache, ClientId, Error, FIRST_HBM_SEGMENT, GpuId, Grant, HINT_LIFETIME, Key, LeaseId,
-    Namespace, Usage,
+    Namespace, SparseGrant, Usage, Wanted,
 };
 
 use crate::memory::Memory;
@@ -79,13 +80,45 @@ impl World {
         hit
     }
 
+    /// A hit of a chain, and of a window of two blocks beside it.
+    pub fn match_parts(&mut self, chain: (&Namespace, &[Key]), window: (&Namespace, &[Key])) {
+        let part = |keys, reach| Wanted {
+            keys,
+            block_tokens: NonZeroU32::MIN,
+            reach_tokens: NonZeroU64::new(reach),
+        };
+        let parts = [part(chain.1, 0), part(window.1, 2)];
+        let found = self.cache.match_parts(&parts, u64::MAX, false, self.now);
+        self.check_hit(chain.0, chain.1, found.blocks[0]);
+        let needed = &window.1[found.blocks[1].saturating_sub(2)..found.blocks[1]];
+        self.check_hit(window.0, needed, needed.len());
+    }
+
+    pub fn begin_sparse_load(&mut self, request: &Request) {
+        let &Request { session, model, shard, gpu, keys, from } = request;
+        let grant =
+            self.cache.begin_sparse_load(gpu, session, model, shard, &keys[from..]).unwrap();
+        // The blocks after the first miss may well be there.
+        let until_miss = &keys[from..keys.len().min(from + grant.blocks + 1)];
+        self.check_hit(model, until_miss, grant.blocks);
+        self.start_copy(request, &grant, false, until_miss[..grant.blocks].to_vec());
+    }
+
+    pub fn begin_sparse_store(&mut self, request: &Request, anchor: &Key) {
+        let &Request { session, model, shard, keys, .. } = request;
+        let found = self.cache.begin_sparse_store(session, model, shard, anchor, keys, self.now);
+        let SparseGrant { grant, places } = found.unwrap();
+        let granted = places.iter().map(|&place| keys[place as usize]).collect();
+        self.start_copy(request, &grant, true, granted);
+    }
+
     pub fn begin_load(&mut self, request: &Request) {
         let &Request { session, model, shard, gpu, keys, from } = request;
         let grant = self.cache.begin_load_on(gpu, session, model, shard, &keys[from..]).unwrap();
         self.check_hit(model, &keys[from..], grant.blocks);
         // The last rank's load ends a hint.
         keys[from..][..grant.blocks].last().map(|tip| self.hints.remove(tip));
-        self.start_copy(request, &grant, false);
+        self.start_copy(request, &grant, false, keys[..from + grant.blocks].to_vec());
     }
 
     pub fn begin_store(&mut self, request: &Request) {
@@ -100,12 +133,7 @@ impl World {
             let has = |key: &Key| self.committed.contains(&(*key, shard));
             assert!(keys[..start].iter().all(has), "a store builds on a block that is not there");
         }
-        for key in &keys[start..][..grant.blocks] {
-            let is_writing = |copy: &Copy| copy.store && copy.shards.contains(&(*key, shard));
-            let twice = self.is_kept(key) || self.copies.values().any(is_writing);
-            assert!(!twice, "a shard is stored twice");
-        }
-        self.start_copy(request, &grant, true);
+        self.start_copy(request, &grant, true, keys[..start + grant.blocks].to_vec());
     }
 
     /// Moves up to `bytes` more. Returns whether the copy is complete.
@@ -171,12 +199,17 @@ impl World {
             || self.copies.values().any(|copy| !copy.store && copy.chain.contains(key))
     }
 
-    fn start_copy(&mut self, request: &Request, grant: &Grant, store: bool) {
+    /// `chain` is all that the lease keeps, and ends with the blocks that it copies.
+    fn start_copy(&mut self, request: &Request, grant: &Grant, store: bool, chain: Vec<Key>) {
         assert_eq!(grant.lease.is_some(), grant.blocks > 0);
         let Some(lease) = grant.lease else { return };
-        let &Request { session, model, shard, gpu, keys, from } = request;
-        let chain = keys[..from + grant.skipped + grant.blocks].to_vec();
-        let granted = &chain[from + grant.skipped..];
+        let &Request { session, model, shard, gpu, .. } = request;
+        let granted = &chain[chain.len() - grant.blocks..];
+        for key in granted.iter().filter(|_| store) {
+            let is_writing = |copy: &Copy| copy.store && copy.shards.contains(&(*key, shard));
+            let twice = self.is_kept(key) || self.copies.values().any(is_writing);
+            assert!(!twice, "a shard is stored twice");
+        }
         let promoted = grant.promoted.iter().map(|&place| &granted[place as usize]);
         let bytes_of = |&key: &Key| {
             (0..model.shard_bytes[shard] as usize).map(move |at| key[at % 32] ^ (at + shard) as u8)

@@ -21,7 +21,7 @@ pub(crate) fn decode(
 ) -> Option<Decode> {
     let decoded =
         measured.singles.iter().filter(|one| one.output_tokens > 1 && one.decode_ms > 0.0);
-    let steps = medians(decoded.map(|one| {
+    let steps = means(decoded.map(|one| {
         (
             one.prompt_tokens + one.output_tokens / 2,
             one.decode_ms / 1e3 / (one.output_tokens - 1) as f64,
@@ -51,7 +51,7 @@ pub(crate) fn prefill(
 ) -> Option<Prefill> {
     let computed = measured.singles.iter().filter(|one| one.loaded_tokens == 0);
     let times =
-        medians(computed.map(|one| ((one.cached_tokens, one.prompt_tokens), one.ttft_ms / 1e3)));
+        means(computed.map(|one| ((one.cached_tokens, one.prompt_tokens), one.ttft_ms / 1e3)));
     // Hits alone say nothing of what computing costs.
     let cold: Vec<_> = times.iter().filter(|&(&(from, to), _)| 2 * (to - from) >= to).collect();
     if let [(&(from, to), &seconds)] = cold[..] {
@@ -104,6 +104,8 @@ pub(crate) fn link(
     let page = (model.kv_bytes_per_token_per_gpu * PAGE_TOKENS).max(1) as f64;
     let copying = |hbm: bool| {
         let rows = measured.loads.iter().filter(|row| (row.tier.as_deref() == Some("hbm")) == hbm);
+        // A copy within the host says nothing of a GPU's link.
+        let rows = rows.filter(|row| row.tier.is_some() == assumed.is_some());
         let distance = |bytes: u64| (bytes as f64 / page).ln().abs();
         rows.min_by(|a, b| distance(a.page_bytes).total_cmp(&distance(b.page_bytes)))
             .map(|row| row.gbps)
@@ -115,12 +117,15 @@ pub(crate) fn link(
         seconds: whole - alone(cached + loaded, prompt),
         whole,
     };
-    let times = medians(loaded.map(|one| (tokens(one), one.ttft_ms / 1e3)));
-    let [per_byte, per_load] =
-        fit(&times.into_iter().map(row).collect::<Vec<_>>()).unwrap_or_default();
+    let times = means(loaded.map(|one| (tokens(one), one.ttft_ms / 1e3)));
+    let rows: Vec<_> = times.into_iter().map(row).collect();
+    let [per_byte, per_load] = fit(&rows).unwrap_or_default();
 
     // Requests show what the engine gets of the link, so they come before a bare copy.
     let measured_gbps = (per_byte > 0.0).then(|| 1e-9 / per_byte).or(copying(false));
+    // Loads too quick to tell apart still show the least that the link can be.
+    let least = rows.iter().map(|row| row.amounts[0] / row.whole / 1e9).reduce(f64::max);
+    let measured_gbps = measured_gbps.or(least.filter(|_| assumed.is_none()));
     let gbps = measured_gbps.or(assumed.map(|assumed| assumed.gbps))?;
     Some(Link {
         per_load: assumed
@@ -132,12 +137,16 @@ pub(crate) fn link(
     })
 }
 
-fn medians<K: Ord>(samples: impl Iterator<Item = (K, f64)>) -> BTreeMap<K, f64> {
+/// Not medians, since queues and the predicted mean feel the slow requests too. A stall does not count.
+fn means<K: Ord>(samples: impl Iterator<Item = (K, f64)>) -> BTreeMap<K, f64> {
+    const STALL_IN_MEDIANS: f64 = 10.0;
     let mut groups = BTreeMap::<K, Vec<f64>>::new();
     samples.for_each(|(key, sample)| groups.entry(key).or_default().push(sample));
-    let median = |mut group: Vec<f64>| {
+    let mean = |mut group: Vec<f64>| {
         group.sort_by(f64::total_cmp);
-        (group[group.len() / 2] + group[(group.len() - 1) / 2]) / 2.0
+        let most = group[(group.len() - 1) / 2] * STALL_IN_MEDIANS;
+        group.retain(|&sample| sample <= most);
+        group.iter().sum::<f64>() / group.len() as f64
     };
-    groups.into_iter().map(|(key, group)| (key, median(group))).collect()
+    groups.into_iter().map(|(key, group)| (key, mean(group))).collect()
 }

@@ -51,6 +51,13 @@ const FAMILIES: [(Family, &str); 13] = [
     (GraniteHybrid, "granitemoehybrid"),
 ];
 
+/// Where these lack `num_key_value_heads`, they have one for each attention head.
+const DERIVES_KV_HEADS: &str = "llama phi phi3 gpt_neox olmo olmo2 olmo3 olmoe granite granitemoe \
+    granitemoehybrid cohere cohere2 internlm2";
+/// In these, `head_dim` does not follow from the width and the number of heads.
+const STATES_HEAD_DIM: &str = "gemma gemma2 qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 \
+    qwen3_5_moe gpt_oss minimax_m2 llama4 seed_oss ministral3 glm glm4 glm4_moe";
+
 /// Also fills in the fields that the family's configs leave to its class in transformers.
 pub(super) fn identify(config: &mut Fields) -> anyhow::Result<(&'static str, Family)> {
     let first_class = || Some(config.get("architectures")?.get(0)?.as_str()?.to_lowercase());
@@ -75,6 +82,11 @@ pub(super) fn identify(config: &mut Fields) -> anyhow::Result<(&'static str, Fam
     if name.starts_with("gemma") || name.starts_with("cohere") || matches!(family, Mamba) {
         config.set_default("tie_word_embeddings", true);
     }
+    if DERIVES_KV_HEADS.split(' ').any(|own| own == name)
+        && let Some(heads) = config.get("num_attention_heads")
+    {
+        config.set_default("num_key_value_heads", heads.clone());
+    }
     if name == "gemma3" {
         let defaults = [
             ("vocab_size", 262_208),
@@ -84,6 +96,9 @@ pub(super) fn identify(config: &mut Fields) -> anyhow::Result<(&'static str, Fam
             ("sliding_window", 4096),
         ];
         defaults.into_iter().for_each(|(field, value)| config.set_default(field, value));
+    }
+    if STATES_HEAD_DIM.split(' ').any(|own| own == name) {
+        config.size(&["head_dim"])?;
     }
     Ok((name, family))
 }

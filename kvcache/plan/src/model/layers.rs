@@ -33,6 +33,7 @@ pub(super) struct Attention {
 /// One recurrent layer.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Recurrence {
+    pub convolved_values: f64,
     pub state_values: f64,
     pub parameters: f64,
 }
@@ -100,7 +101,7 @@ pub(super) fn attention(config: &Fields, family: Family, hidden: f64) -> anyhow:
     if family == Family::Latent {
         return latent_attention(config, heads, hidden);
     }
-    let kv_heads = config.size_or(&["num_key_value_heads"], heads)?;
+    let kv_heads = config.size(&["num_key_value_heads"])?;
     let head = config.size_or(&["head_dim"], (hidden / heads).floor())?;
     ensure!(head > 0.0, config.missing("head_dim"));
     // These gate the attention's output, with a second matrix of the queries' size.
@@ -163,7 +164,8 @@ pub(super) fn recurrence(
         _ => anyhow::bail!("layer_types has recurrent layers, which this architecture should not"),
     };
     Ok(Recurrence {
-        state_values: convolved * (kernel - 1.0) + inner * state,
+        convolved_values: convolved * (kernel - 1.0),
+        state_values: inner * state,
         parameters: hidden * (convolved + 2.0 * inner),
     })
 }

@@ -92,6 +92,9 @@ pub struct Model {
     /// Of recurrent layers, whatever the request's length.
     pub state_bytes_per_gpu: u64,
     pub context_tokens_max: Option<u64>,
+    /// Its config leaves some layers unquantised, which `weight_bytes` does not allow for.
+    #[serde(skip)]
+    pub weights_may_be_larger: bool,
     #[serde(skip)]
     pub(crate) work: Work,
 }
@@ -154,7 +157,10 @@ impl Model {
         let expert_bytes = parameters.experts * widths.experts;
         let weight_bytes =
             parameters.unquantised * plain + parameters.dense * widths.dense + expert_bytes;
-        let state_bytes = recurrence.state_values * recurrent * plain;
+        let in_float32 = config.word("mamba_ssm_dtype").is_some_and(|dtype| dtype == "float32");
+        let state_bytes = recurrent
+            * (recurrence.convolved_values * plain
+                + recurrence.state_values * if in_float32 { 4.0 } else { plain });
         ensure!(
             weight_bytes + state_bytes + kv_per_gpu * tp < BYTES_MAX,
             "its sizes are past 8 PiB"
@@ -171,6 +177,8 @@ impl Model {
             window_tokens: window.unwrap_or(0.0) as u64,
             state_bytes_per_gpu: (state_bytes / tp).ceil() as u64,
             context_tokens_max: config.size(&["max_position_embeddings"]).ok().map(|n| n as u64),
+            weights_may_be_larger: deployment.weights.is_none()
+                && quantisation.as_ref().is_some_and(weights::spares_layers),
             work: Work {
                 flops_per_token: 2.0
                     * (parameters.dense + parameters.experts * parameters.active_share),
@@ -229,5 +237,7 @@ fn layer_bytes_per_gpu(attention: &layers::Attention, tp: f64, width: f64) -> an
         kv_heads % tp == 0.0 || tp % kv_heads == 0.0,
         "--tp {tp} does not suit its {kv_heads} KV heads"
     );
-    Ok((kv_heads / tp).max(1.0) * attention.values * width + attention.index_bytes)
+    // Sparse MLA in FP8 keeps its 64 rotary values in 16 bits, and four scales.
+    let beside_fp8 = if width == 1.0 && attention.index_bytes > 0.0 { 64.0 + 16.0 } else { 0.0 };
+    Ok((kv_heads / tp).max(1.0) * attention.values * width + attention.index_bytes + beside_fp8)
 }

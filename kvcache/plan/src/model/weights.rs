@@ -76,6 +76,12 @@ fn vision_tower(outer: &Fields) -> anyhow::Result<f64> {
     Ok(12.0 * width * width * vision.count(&["num_hidden_layers", "depth"])?.unwrap_or(0.0))
 }
 
+pub(super) fn spares_layers(quantisation: &Fields) -> bool {
+    let lists = ["ignore", "ignored_layers", "modules_to_not_convert"];
+    let mut names = lists.iter().filter_map(|name| quantisation.get(name)?.as_array()).flatten();
+    names.any(|name| name != "lm_head")
+}
+
 pub(super) fn widths(quantisation: Option<&Fields>, plain: f64) -> anyhow::Result<Widths> {
     let alike = |bytes, computes_in_fp8| Widths { dense: bytes, experts: bytes, computes_in_fp8 };
     let Some(config) = quantisation else { return Ok(alike(plain, false)) };

@@ -43,10 +43,13 @@ fn what_was_not_measured_is_said_to_be_from_the_datasheet() {
 
 #[test]
 fn the_link_is_that_of_loads_of_the_nearest_page_size() {
-    let row = |direction, page_bytes: u64, gbps: f64| json!({"direction": direction, "page_bytes": page_bytes, "gbps": gbps});
+    let row = |direction, page_bytes: u64, gbps: f64| json!({"direction": direction, "page_bytes": page_bytes, "gbps": gbps, "tier": "dram"});
     let rows = [row("load", 4096, 9.0), row("store", 2 << 20, 30.0), row("load", 1 << 20, 47.0)];
     let speeds = fit(&json!({"rows": rows}).to_string(), &llama(), Some(&gpu("H100"))).unwrap();
     assert_eq!(speeds.link.gbps, 47.0);
+    let on_host = json!({"rows": [{"direction": "load", "page_bytes": 4096, "gbps": 9}]});
+    let speeds = fit(&on_host.to_string(), &llama(), Some(&gpu("H100"))).unwrap();
+    assert_eq!(speeds.link.source, "datasheet");
 }
 
 #[test]

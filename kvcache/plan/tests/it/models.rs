@@ -80,6 +80,18 @@ fn recurrent_layers_keep_a_state_and_no_kv() {
 }
 
 #[test]
+fn a_config_as_python_writes_it() {
+    let codestral_mamba = r#"{
+        "model_type": "mamba2", "num_hidden_layers": 64, "hidden_size": 4096, "vocab_size": 32768,
+        "conv_kernel": 4, "expand": 2, "n_groups": 8, "state_size": 128,
+        "time_step_limit": [0.0, Infinity]
+    }"#;
+    let model = Model::parse(codestral_mamba, on(1)).unwrap();
+    assert_eq!(model.kv_bytes_per_token, 0);
+    assert_near(model.parameters as f64, 7.29e9, 0.01);
+}
+
+#[test]
 fn quantised_weights_are_sized_or_must_be_given() {
     let awq = json!({"quant_method": "awq", "bits": 4, "group_size": 128});
     let model = parse(&llama_with("quantization_config", awq), 1).unwrap();
@@ -99,6 +111,7 @@ fn what_is_missing_or_not_understood_is_named() {
         ("hidden_size", json!("wide"), "the field hidden_size must be a whole number"),
         ("num_key_value_heads", json!(0), "num_key_value_heads must be above zero"),
         ("num_hidden_layers", json!(1e9), "4096 at most"),
+        ("model_type", json!("qwen3"), "the field head_dim is missing"),
         ("model_type", json!("rwkv"), "the architecture \"rwkv\" is not one"),
         ("layer_types", json!(vec!["novel"; 32]), "layer_types has \"novel\""),
         ("layer_types", json!(vec!["mamba"; 32]), "is missing"),
