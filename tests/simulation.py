@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
@@ -55,8 +55,11 @@ def make_config(model, socket, *, transfer=None, **engine_args):
     args = EngineArgs(model=str(model), kv_transfer_config=settings, **defaults | engine_args)
     if RELEASE != "0.35":
         return args.create_engine_config()
-    # Its CPU platform insists on a compiler for kernels, which a scheduler never runs.
-    with mock.patch.object(current_platform.__class__, "get_cpu_architecture"):
+    # Its CPU platform insists on a compiler and a model runner, which a scheduler never uses.
+    with (
+        mock.patch.object(current_platform.__class__, "get_cpu_architecture"),
+        mock.patch.object(VllmConfig, "_validate_model_runner"),
+    ):
         return args.create_engine_config()
 
 
@@ -208,6 +211,11 @@ class Simulation(SimulatedModel):
         request = make_request(tokens, max_tokens, hasher=self._hasher, **fields)
         self._begin(request.request_id, tokens, variant)
         self.scheduler.add_request(request)
+        return request
+
+    def announce(self, tokens, max_tokens=1):
+        """Adds a request and starts its lookup, which vLLM 0.19 would leave to the next step."""
+        self.scheduler.connector.on_new_request(request := self.add(tokens, max_tokens))
         return request
 
     def abort(self, request):

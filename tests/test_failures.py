@@ -128,9 +128,7 @@ def test_lookups_that_lead_to_no_load_leave_the_whole_pool_usable(simulate, sock
         engine, prompt = simulate().attached(), fresh_prompt(8 * BLOCK + 5)
         engine.serve(prompt)
         for _ in range(1000):
-            # vLLM 0.19 does not announce a request.
-            engine.scheduler.connector.on_new_request(request := engine.add(prompt))
-            engine.abort(request)
+            engine.abort(engine.announce(prompt))
         engine.drain()
         eventually(lambda: daemon.status()["lookups"] == 1001)
         time.sleep(1.1)  # The daemon keeps a hit for one second.
@@ -143,7 +141,7 @@ def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate, ending)
     """Nor are those of the step that was queued behind it."""
     engine = simulate(engine_args={"max_num_batched_tokens": 2 * BLOCK}).attached()
     (worker,) = engine.workers
-    engine.add(fresh_prompt(8 * BLOCK))
+    engine.announce(fresh_prompt(8 * BLOCK))
     eventually(lambda: daemon.status()["lookups"] == 1)
     worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
     if ending == "done":
@@ -171,8 +169,8 @@ def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate, ending)
 
 def test_a_slow_daemon_does_not_cost_a_long_prompt_its_place_in_the_queue(daemon, simulate):
     engine = simulate(pages=16).attached()
-    running = engine.add(fresh_prompt(8 * BLOCK), max_tokens=50)
-    long, short = engine.add(fresh_prompt(12 * BLOCK)), engine.add(fresh_prompt(5))
+    running = engine.announce(fresh_prompt(8 * BLOCK), max_tokens=50)
+    long, short = engine.announce(fresh_prompt(12 * BLOCK)), engine.add(fresh_prompt(5))
     eventually(lambda: daemon.status()["lookups"] == 2)
     engine.step_until(lambda: running.num_output_tokens > 5)
     with frozen(daemon):

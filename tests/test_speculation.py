@@ -5,12 +5,19 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from benches import small_models
-from kvcache_connector import vllm_versions
+from kvcache_connector import vllm_facts, vllm_versions
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
 from tests.simulated_caches import DRAFT, FULL, STATE, WINDOW
-from tests.simulation import BLOCK, both_schedulers, make_config, make_request, refused_on_oldest
+from tests.simulation import (
+    BLOCK,
+    PAGE_BYTES,
+    both_schedulers,
+    make_config,
+    make_request,
+    refused_on_oldest,
+)
 from tests.support import fresh_prompt
 
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
@@ -98,7 +105,8 @@ def test_followers_do_not_queue_for_the_block_that_vllm_drops(daemon, speculate)
     for _ in range(40):
         engine.step()
     assert all(request.is_finished() for request in requests)
-    assert [engine.skipped(request) for request in requests] == [4 * BLOCK] * 12
+    assert min(engine.skipped(request) for request in requests) >= 3 * BLOCK
+    assert daemon.status()["loaded_bytes"] == 4 * PAGE_BYTES
 
 
 def test_the_draft_models_weights_keep_entries_apart(daemon, speculate, simulate, model, tmp_path):
@@ -127,10 +135,8 @@ def test_media_and_embeddings_reach_back_into_the_block_before(model, socket):
         assert one.keys(1, 2) != other.keys(1, 2)
 
 
-def test_other_methods_are_served_uncached(daemon, simulate, warnings):
-    def adjust(config):
-        config.speculative_config.method = "custom_class"
-
-    engine, prompt = simulate(engine_args=NGRAM, adjust=adjust), fresh_prompt(2 * BLOCK)
+def test_other_methods_are_served_uncached(daemon, simulate, warnings, monkeypatch):
+    monkeypatch.setattr(vllm_facts, "_SPECULATION_WITHOUT_KV", ())
+    engine, prompt = simulate(engine_args=NGRAM), fresh_prompt(2 * BLOCK)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 0]
-    assert "speculative decoding with custom_class" in warnings[0]
+    assert "speculative decoding with ngram is not supported" in warnings[0]

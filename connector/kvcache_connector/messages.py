@@ -41,7 +41,7 @@ class StepJobs(KVConnectorMetadata):
     resets: int = 0
     """How often the keys have started afresh."""
     own_resets: int = 0
-    """How often vLLM's own cache has been found emptied."""
+    """How often vLLM's own cache has been reset."""
 
 
 @dataclass

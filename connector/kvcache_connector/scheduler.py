@@ -22,6 +22,7 @@ from kvcache_connector.room import Room
 from kvcache_connector.settings import Settings
 from kvcache_connector.stores import Stores
 from kvcache_connector.tracked import Tracked
+from kvcache_connector.weight_updates import OwnResets
 
 # The longest that a request arriving at an idle engine waits behind other requests' copies.
 _IDLE_WAIT_S = 0.02
@@ -51,8 +52,8 @@ class SchedulerSide:
         self._steps_with_others = config.parallel_config.data_parallel_size > 1
         self._tracked: dict[str, Tracked] = {}
         self._uncached: set[str] = set()
-        self._resets = self._own_resets = 0
-        self._pool, self._own_cache = pool, vllm_facts.own_cache(pool)
+        self._resets = 0
+        self._own_resets = OwnResets(pool)
 
         pool_pages, first = len(pool.blocks), parts[0]
         step_tokens = config.scheduler_config.max_num_batched_tokens
@@ -106,7 +107,9 @@ class SchedulerSide:
             return None
         # The engine must compute one token, to have logits to sample from.
         limit = (request.num_tokens - 1) // self._hit_unit * self._hit_unit
-        if local_tokens >= limit or not self._may_load or tracked.retired:
+        # Under EAGLE vLLM drops the last block of its own hit, which is not worth a load.
+        dropped = self._hit_unit if self._lookahead and local_tokens else 0
+        if local_tokens + dropped >= limit or not self._may_load or tracked.retired:
             return 0
         tracked.hash_new_tokens()
         if self._loads.should_follow(tracked):
@@ -155,9 +158,7 @@ class SchedulerSide:
         if jobs.loads or jobs.stores:
             jobs.parts = self._parts
         jobs.runs_model, jobs.resets = bool(scheduled_tokens), self._resets
-        if (own_cache := vllm_facts.own_cache(self._pool)) is not self._own_cache:
-            self._own_cache, self._own_resets = own_cache, self._own_resets + 1
-        jobs.own_resets = self._own_resets
+        jobs.own_resets = self._own_resets.count
         jobs.is_last = not (vllm_versions.STEPS_UNTIL_COPIES_END or self._tracked or self._uncached)
         jobs.patience_s = _LAST_STEP_WAIT_S if jobs.is_last else self._patience(scheduled_tokens)
         return jobs

@@ -116,11 +116,6 @@ def writes_draft_kv(config: VllmConfig, rank: int) -> bool:
     return len(models(config)) > 1 and bool(stage == parallel.pipeline_parallel_size - 1)
 
 
-def own_cache(pool: Any) -> object:
-    """Stands for vLLM's prefix cache. It is another object after each reset."""
-    return pool.cached_block_hash_to_block
-
-
 def engine_name(config: VllmConfig) -> str:
     return f"vllm-{str(config.kv_transfer_config.engine_id)[:8]}"
 

@@ -1,4 +1,4 @@
-"""Notices when vLLM replaces a worker's weights, which it does not tell a connector."""
+"""Notices when vLLM replaces a worker's weights or resets its own cache. It tells no connector."""
 
 import functools
 import sys
@@ -7,6 +7,20 @@ from typing import Any
 
 _METHODS = ("reload_weights", "update_weights", "finish_weight_update", "reset_weights")
 _count = 0
+
+
+class OwnResets:
+    """Counts the resets of vLLM's prefix cache that succeed."""
+
+    def __init__(self, pool: Any) -> None:
+        self.count = 0
+        self._reset = pool.reset_prefix_cache
+        pool.reset_prefix_cache = self._counted
+
+    def _counted(self, *args: Any, **kwargs: Any) -> Any:
+        succeeded = self._reset(*args, **kwargs)
+        self.count += bool(succeeded)
+        return succeeded
 
 
 def count() -> int:

@@ -25,6 +25,9 @@ class WorkerExtension:
     def has_prefix_cache(self):
         return self.cache_config.enable_prefix_caching
 
+    def drops_last_block(self):
+        return self.speculative_config is not None and self.speculative_config.use_eagle()
+
     def wipe_pages(self):
         """A cache reset leaves the bytes in place, where they could stand in for a missed copy."""
         for layer in self.vllm_config.compilation_config.static_forward_context.values():

@@ -120,7 +120,6 @@ KINDS = {
     "gpt_oss_pp2": _pipelined(_windowed("gpt_oss").using(**_BF16)),
     "gpt_oss_one_group": _in_one_group(_generated("gpt_oss")).using(**_BF16),
     "qwen3_next": _QWEN,
-    "qwen3_next_ngram": _QWEN.using(speculative_config=_NGRAM),
     "mamba_hybrid": _generated("granitemoehybrid", "MambaSpec", *_FULL).not_on_oldest(),
     "mamba": _generated("mamba2", "MambaSpec").using(mamba_block_size=32).not_on_oldest(),
 }

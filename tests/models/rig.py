@@ -55,6 +55,8 @@ class Rig:
         self.ranks = engine.in_workers("describe_groups")
         self.block = math.lcm(*(group["block_tokens"] for group in self.ranks[0]))
         self.has_own_cache = all(engine.in_workers("has_prefix_cache"))
+        self.surplus = self.block * any(engine.in_workers("drops_last_block"))
+        """What a reload has beyond a hit in vLLM's own cache."""
         self.wait_for_hits()
 
     def wait_for_hits(self):
@@ -101,7 +103,7 @@ class Rig:
 
     def assert_reloads(self, prompt, local, **fields):
         reply = self.reload(prompt, **fields)
-        assert reply.cached_tokens == local.cached_tokens
+        assert reply.cached_tokens == local.cached_tokens + self.surplus
         assert same(reply, local)
 
     @contextlib.contextmanager

@@ -72,7 +72,7 @@ def test_a_load_continues_a_partial_local_hit(rig):
     rig.ask_afresh(head)
     before = {source: tokens_from(rig, source) for source in (LOCAL, EXTERNAL)}
     reply = rig.ask(prompt)
-    assert reply.cached_tokens == local.cached_tokens
+    assert reply.cached_tokens == local.cached_tokens + rig.surplus
     assert same(reply, local)
     assert all(tokens_from(rig, source) > tokens for source, tokens in before.items())
 
@@ -89,10 +89,14 @@ def test_a_prompt_that_branches_off_is_the_same_as_if_computed(rig, kind):
     prompt = rig.prompt()
     rig.compute(prompt)
     branch = prompt[: 5 * rig.block + 9] + rig.prompt(1)
-    expected = rig.compute(branch, cache_salt="reference")
+    is_recurrent = "MambaSpec" in KINDS[kind].specs
+    rig.engine.forget()
+    if is_recurrent:
+        # A chunk then ends at the branch, which changes the rounding in bfloat16.
+        rig.ask(prompt, cache_salt="reference")
+    expected = rig.ask(branch, cache_salt="reference")
     reply = rig.ask_afresh(branch)
-    least = 0 if "MambaSpec" in KINDS[kind].specs else 4 * rig.block
-    assert least <= reply.cached_tokens <= 5 * rig.block
+    assert (0 if is_recurrent else 4 * rig.block) <= reply.cached_tokens <= 5 * rig.block
     assert same(reply, expected)
 
 

@@ -190,7 +190,7 @@ fn workload(flags: &WorkloadFlags, notes: &mut Vec<String>) -> anyhow::Result<Op
             let &WorkloadFlags { shared_fraction, question_tokens, turns, think_time, .. } = flags;
             notes.push(format!(
                 "Each of {users} users asks {turns} questions of {question_tokens} tokens, a mean of \
-                 {think_time} s after each answer. A first, cold request of each is not counted."
+                 {think_time} s after each answer. They start once each context has been computed."
             ));
             let think_seconds = think_time;
             Workload::of_users(Users {

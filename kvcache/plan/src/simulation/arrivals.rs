@@ -18,13 +18,16 @@ pub(super) struct Arrivals<'a> {
     /// By the bits of the time of sending, which sort as it does.
     unsent: BinaryHeap<Reverse<(u64, usize)>>,
     server_free_at: f64,
+    /// Requests that only warm the caches, and have not ended. The others wait for them.
+    warming: usize,
 }
 
 impl<'a> Arrivals<'a> {
     pub fn new(requests: &'a [Request], costs: Prefill) -> Self {
         let timed = requests.iter().enumerate().filter(|(_, request)| !request.follows);
         let unsent = timed.map(|(index, request)| Reverse((request.at.abs().to_bits(), index)));
-        Self { requests, costs, unsent: unsent.collect(), server_free_at: 0.0 }
+        let warming = requests.iter().filter(|request| !request.counted).count();
+        Self { requests, costs, unsent: unsent.collect(), server_free_at: 0.0, warming }
     }
 
     pub fn peek(&self) -> Option<Arrival> {
@@ -41,7 +44,22 @@ impl<'a> Arrivals<'a> {
         Some(arrival)
     }
 
-    pub fn ended(&mut self, index: usize, now: f64) {
+    /// Returns whether that was the end of the warm-up.
+    pub fn ended(&mut self, index: usize, now: f64) -> bool {
+        let requests = self.requests;
+        if requests[index].counted {
+            self.send_next(index, now);
+            return false;
+        }
+        self.warming -= 1;
+        if self.warming == 0 {
+            let firsts = (0..requests.len()).filter(|&first| !requests[first].counted);
+            firsts.for_each(|first| self.send_next(first, now));
+        }
+        self.warming == 0
+    }
+
+    fn send_next(&mut self, index: usize, now: f64) {
         if let Some(next) = self.requests.get(index + 1).filter(|next| next.follows) {
             self.unsent.push(Reverse(((now + next.at).to_bits(), index + 1)));
         }

@@ -90,7 +90,8 @@ impl<'a> Engine<'a> {
                 self.now = event.max(self.now);
             }
         }
-        debug_assert_eq!(self.tally.requests as usize, self.scenario.workload.requests());
+        let counted = self.scenario.workload.requests.iter().filter(|request| request.counted);
+        debug_assert_eq!(self.tally.requests as usize, counted.count());
         let link = self.offload.map(|offload| (offload.load_seconds, offload.store_seconds));
         let (load_seconds, store_seconds) = link.unwrap_or_default();
         self.tally.predict(self.now, load_seconds, store_seconds)
@@ -192,7 +193,7 @@ impl<'a> Engine<'a> {
             });
             let [hbm, dram, disk] = transfer.as_ref().map_or([0; 3], |transfer| transfer.blocks);
             sequence.computed = (local + hbm + dram + disk) as u64 * BLOCK_TOKENS;
-            if !std::mem::replace(&mut sequence.was_admitted, true) && sequence.request.counted {
+            if !std::mem::replace(&mut sequence.was_admitted, true) {
                 self.tally.prompt_tokens += sequence.request.prompt_tokens;
                 let totals = self.tally.hit_blocks.iter_mut();
                 totals.zip([local, hbm, dram, disk]).for_each(|(total, hit)| *total += hit as u64);
@@ -229,7 +230,7 @@ impl<'a> Engine<'a> {
                 offload.store(computed, &mut sequence.stored, self.now);
             }
             if sequence.computed >= sequence.tokens() {
-                if sequence.generated == 0 && sequence.request.counted {
+                if sequence.generated == 0 {
                     self.tally.ttfts.push(self.now - sequence.sent_at);
                 }
                 sequence.generated += steps;
@@ -239,9 +240,12 @@ impl<'a> Engine<'a> {
             |sequence: &mut Sequence| sequence.generated >= sequence.request.output_tokens.max(1);
         for sequence in self.running.extract_if(.., ended) {
             self.pages.release(sequence.holding, &sequence.request.blocks);
-            self.arrivals.ended(sequence.index, self.now);
             self.tally.requests += 1;
             self.tally.output_tokens += sequence.generated;
+            if self.arrivals.ended(sequence.index, self.now) {
+                self.tally = Tally::starting_at(self.now);
+                self.offload.iter_mut().for_each(Offload::restart_counts);
+            }
         }
     }
 

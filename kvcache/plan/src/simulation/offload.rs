@@ -51,6 +51,10 @@ impl<'a> Offload<'a> {
         })
     }
 
+    pub fn restart_counts(&mut self) {
+        (self.load_seconds, self.store_seconds) = (0.0, 0.0);
+    }
+
     pub fn announce(&mut self, keys: &[Key], now: f64) -> Progress {
         let stored = |pool: &mut Pool| Stored { blocks: pool.lookup(keys, now), failures: 0 };
         [stored(&mut self.dram), self.disk.as_mut().map(stored).unwrap_or_default()]

@@ -36,18 +36,23 @@ pub struct Prediction {
 
 #[derive(Debug, Default)]
 pub(super) struct Tally {
+    started_at: f64,
     pub ttfts: Vec<f64>,
     pub prompt_tokens: u64,
     /// From vLLM's own cache, HBM, DRAM and disk.
     pub hit_blocks: [u64; 4],
-    /// From here on, of uncounted requests too.
     pub requests: u64,
     pub output_tokens: u64,
     pub preemptions: u64,
 }
 
 impl Tally {
-    pub fn predict(mut self, seconds: f64, load_seconds: f64, store_seconds: f64) -> Prediction {
+    pub fn starting_at(started_at: f64) -> Self {
+        Self { started_at, ..Self::default() }
+    }
+
+    pub fn predict(mut self, now: f64, load_seconds: f64, store_seconds: f64) -> Prediction {
+        let seconds = now - self.started_at;
         self.ttfts.sort_by(f64::total_cmp);
         let count = self.ttfts.len();
         let p95 = self.ttfts.get((count * 95).div_ceil(100).saturating_sub(1)).copied();

@@ -110,10 +110,17 @@ fn users_hit_what_they_share_however_small_the_cache() {
         turns: 4,
         think_seconds: 1000.0,
     };
-    let scenario = scenario(Workload::of_users(users).unwrap());
-    let points = predict(&scenario, blocks(21), with_dram(&[510])).unwrap();
+    let points =
+        predict(&scenario(Workload::of_users(users).unwrap()), blocks(21), with_dram(&[510]))
+            .unwrap();
     assert_near(points[0].prediction.hit_rate.total, 0.5, 0.05);
     assert_near(points[1].prediction.hit_rate.total, 0.99, 0.001);
+
+    // No counted request waits behind the cold ones that fill the caches.
+    let eager = scenario(Workload::of_users(Users { think_seconds: 0.0, ..users }).unwrap());
+    let warm = predict(&eager, blocks(600), with_dram(&[0])).unwrap()[0].prediction;
+    let cold = eager.speeds.cold_seconds(&eager.model, 8192, users.context);
+    assert!(warm.ttft_seconds.p95 < 10.0 * cold, "{warm:?}");
 }
 
 #[test]
