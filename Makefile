@@ -88,7 +88,7 @@ blowup-full: setup
 	$(FULL) --model wide --only published,controlled,interference,load $(ARGS)
 	$(FULL) --model wide $(OVERFLOW) $(ARGS)
 
-# docs/planner.md. About a quarter of an hour on two cores, which it needs to itself.
+# docs/planner.md. About half an hour on two cores, which it needs to itself.
 gpu-mem-sweep: setup
 	$(BIN)/python -m benches.sweep $(ARGS)
 

@@ -1,5 +1,6 @@
 """`make gpu-mem-sweep` without its engines: what it makes of their measurements."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -27,8 +28,8 @@ def rows(tmp_path_factory):
     for tokens in (1024, 4096):
         singles.batches += [batch("cold", tokens / 10, tokens), batch("hit", 20, 32, 0, tokens)]
     cases = [grid.case(setup, dram) for setup in sweep.setups for dram in sweep.drams]
-    for number, case in enumerate(cases):
-        loads.batches.append(batch(case, 100 + number, 50, 30, 20))
+    for drift, (number, case) in itertools.product((-5, 5), enumerate(cases)):
+        loads.batches.append(batch(case, 100 + number + drift, 50, 30, 20))
         loads.batches[-1].requests *= 2
     results.save()
     return compare.rows(sweep, results, loads, None)
@@ -37,6 +38,7 @@ def rows(tmp_path_factory):
 def test_each_measurement_meets_the_prediction_for_its_own_setting(rows):
     assert [row.measured.mean_ttft_ms for row in rows] == list(range(100, 112))
     assert {(row.measured.hit_percent, row.measured.dram_hit_percent) for row in rows} == {(50, 20)}
+    assert rows[0].ttft_range_ms == (95, 105)
     sizes = [(row.engine_tokens, row.dram_tokens) for row in rows]
     assert sizes == sorted(set(sizes))
 

@@ -70,8 +70,6 @@ class Setup:
     dram_gib: float
     hbm_bytes: int | None
     vllm_args: tuple[str, ...]
-    spare_cores: int = 0
-    """Those that a CPU engine leaves to its API server, the daemon and the client."""
 
     def fits_together(self, names: Sequence[str]) -> bool:
         if self.pool_tokens is None:
@@ -146,11 +144,10 @@ def _start_arm(
     (logs / "probe.jsonl").write_bytes(b"")
     backend = stack.enter_context(_backend(setup, name, sockets / f"{name}.sock", logs))
     path = [str(_ROOT), backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
-    cores = len(os.sched_getaffinity(0)) - setup.spare_cores
     env = {
         **backend.env,
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "OMP_NUM_THREADS": str(max(1, cores // setup.tp)),
+        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // setup.tp)),
         probe.FILE_VARIABLE: str((logs / "probe.jsonl").resolve()),
     }
     engine = Engine(

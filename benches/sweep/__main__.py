@@ -39,6 +39,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         default=0.4,
         help="the mean seconds between requests",
     )
+    add("--rounds", type=count, default=2, help="of the whole sweep")
     add("--seed", type=int, default=0)
     add("--out", type=Path, default=Path("results", time.strftime("sweep-%Y%m%d-%H%M%S")))
     return parser.parse_args(arguments)
@@ -57,7 +58,7 @@ def run(options: argparse.Namespace, scratch: Path) -> None:
         "workload": hashlib.sha256(msgspec.json.encode(sweep.entries)).hexdigest()[:12],
     }
     singles, loads = (results.section(name, options.model, settings) for name in ("single", "load"))
-    measure.run(sweep, results, singles, loads)
+    measure.run(sweep, results, singles, loads, options.rounds)
     rows = compare.rows(sweep, results, loads, options.gpu)
     compare.save(rows, options.out / "sweep.json")
     plot.write(rows, options.out / "sweep.svg")

@@ -1,8 +1,9 @@
 """Asks the planner about the settings that were measured, and sets the two side by side."""
 
 import json
+import statistics
 import subprocess
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ class Row:
     dram_tokens: int
     measured: Outcome
     modelled: Outcome
+    ttft_range_ms: tuple[float, float]
+    """Of the rounds' measured means."""
 
     @property
     def hit_error(self) -> float:
@@ -50,8 +53,10 @@ def rows(sweep: Grid, results: Results, loads: Section, gpu: str | None) -> list
     for setup in sweep.setups:
         for dram, point in zip(sweep.drams, points, strict=False):
             sizes = point["engine_capacity_tokens"], point["dram_capacity_tokens"]
-            for batch in loads.select(KVCACHE, grid.case(setup, dram)):
-                compared.append(Row(*sizes, _measured(batch), _modelled(point)))
+            rounds = [_measured(batch) for batch in loads.select(KVCACHE, grid.case(setup, dram))]
+            mean = Outcome(*map(statistics.fmean, zip(*map(astuple, rounds), strict=True)))
+            ttfts = [outcome.mean_ttft_ms for outcome in rounds]
+            compared.append(Row(*sizes, mean, _modelled(point), (min(ttfts), max(ttfts))))
     return compared
 
 
@@ -105,7 +110,8 @@ def describe(compared: list[Row]) -> str:
         pairs = zip(asdict(row.measured).values(), asdict(row.modelled).values(), strict=True)
         hits, dram, mean, p95 = (f"{measured:.1f} / {modelled:.1f}" for measured, modelled in pairs)
         sizes = [str(row.engine_tokens), str(row.dram_tokens or "-")]
-        return [*sizes, hits, f"{row.hit_error:+.1f}", dram, mean, f"{row.ttft_error:+.0%}", p95]
+        times = [mean, f"{row.ttft_error:+.0%}", "{:.0f} to {:.0f}".format(*row.ttft_range_ms), p95]
+        return [*sizes, hits, f"{row.hit_error:+.1f}", dram, *times]
 
     def target(name: str, held: int) -> str:
         return f"{name}: {held} of {len(compared)}, {'met' if held == len(compared) else 'missed'}"
@@ -116,7 +122,7 @@ def describe(compared: list[Row]) -> str:
     return "\n".join(
         [
             "Each pair is measured / modelled.\n",
-            report.columns([[*header, "p95 TTFT ms"], *map(cells, compared)]),
+            report.columns([[*header, "its rounds", "p95 TTFT ms"], *map(cells, compared)]),
             "",
             target(f"Hit rate within {HIT_POINTS_MAX} points", hits),
             target(f"Mean time to first token within {TTFT_ERROR_MAX:.0%}", times),

@@ -63,8 +63,6 @@ def plan(options: argparse.Namespace, scratch: Path) -> Grid:
             dram_gib=max(drams[-1], 2 * longest * model.kv_bytes_per_token, 2**20) / 2**30,
             hbm_bytes=None,
             vllm_args=(),
-            # Otherwise its threads wait for each other, at random, whenever anything else runs.
-            spare_cores=1,
         )
 
     if not on_cpu:

@@ -29,14 +29,19 @@ def log_folder(results: Results, setup: fleet.Setup) -> Path:
     return results.folder / "logs" / grid.engine_size(setup)
 
 
-def run(sweep: Grid, results: Results, singles: Section, loads: Section) -> None:
-    """Leaves out the settings that `loads` has already."""
-    left = {
-        setup: [dram for dram in sweep.drams if grid.case(setup, dram) not in loads.cases]
-        for setup in sweep.setups
-    }
-    with tqdm(total=sum(map(len, left.values())), desc="sweep", unit="setting") as progress:
-        for setup, drams in ((setup, drams) for setup, drams in left.items() if drams):
+def run(sweep: Grid, results: Results, singles: Section, loads: Section, rounds: int) -> None:
+    """Leaves out what `loads` has already. Rounds go back and forth, to even out a host's drift."""
+    left = []
+    for round_ in range(rounds):
+        order = -1 if round_ % 2 else 1
+        for setup in sweep.setups[::order]:
+            done = {
+                dram: len(loads.select(KVCACHE, grid.case(setup, dram))) for dram in sweep.drams
+            }
+            if drams := [dram for dram in sweep.drams[::order] if done[dram] <= round_]:
+                left.append((setup, drams))
+    with tqdm(total=sum(len(drams) for _, drams in left), desc="sweep", unit="setting") as progress:
+        for setup, drams in left:
             logs = log_folder(results, setup)
             with fleet.start(setup, [KVCACHE], logs) as running:
                 target = running.targets[KVCACHE]

@@ -174,6 +174,7 @@ class SchedulerSide:
         self._uncached.discard(request.request_id)
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return None
+        vllm_versions.close_hit_figures(request)
         self._loads.release_followers(tracked)
         if self._room is not None:
             self._room.leave(tracked)

@@ -190,6 +190,12 @@ def correct_hit_figures(request: Request, local_tokens: int, loaded_tokens: int)
         request.prefill_stats.set(request.num_prompt_tokens, local_tokens, loaded_tokens)
 
 
+def close_hit_figures(request: Request) -> None:
+    """0.19 leaves -1 for a request that fails in its load, which kills its API server."""
+    if _OLDEST:
+        request.num_cached_tokens = max(request.num_cached_tokens, 0)
+
+
 def transfer_results(loaded: set[str], failed: set[str]) -> Any:
     """0.19 never asks for these."""
     return base.KVConnectorTransferResults(finished_recving=loaded, failed_recving=failed)

@@ -4,6 +4,7 @@ import pytest
 
 from benches import small_models
 from tests.conftest import SHAPE
+from tests.models.kinds import ON_OLDEST_VLLM
 from tests.support import same
 
 
@@ -62,5 +63,6 @@ def test_hits_outlast_a_sleep_that_keeps_the_cache_and_resume_after_one_that_cle
 
     rig.engine.call("sleep", 1)
     rig.engine.call("wake_up")
-    assert same(rig.compute(prompt), local)
+    # vLLM 0.19 resets no connector, and without sleep mode its weights stay as they are.
+    assert same((rig.reload if ON_OLDEST_VLLM else rig.compute)(prompt), local)
     rig.assert_reloads(prompt, local)
