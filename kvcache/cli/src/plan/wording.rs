@@ -6,6 +6,9 @@ use kvcache_plan::{EngineSize, Point, Setting, Statistic, Verdict};
 use super::report::{Flags, Forecast, Report};
 use crate::output::percent;
 
+/// A mean time to first token of so many cold prefills is one that no cache can mend.
+const QUEUED: f64 = 20.0;
+
 pub enum Part {
     Lines(Vec<String>),
     Table { title: &'static str, header: Vec<&'static str>, rows: Vec<Vec<String>> },
@@ -144,7 +147,7 @@ fn predictions(points: &[Point]) -> Part {
     }
 }
 
-fn advice(Forecast { target, recommendation, flags, .. }: &Forecast) -> Vec<String> {
+fn advice(Forecast { target, recommendation, flags, workload, .. }: &Forecast) -> Vec<String> {
     let times = |Point { prediction, .. }: &Point| {
         let ttft = prediction.ttft_seconds;
         format!("a mean time to first token of {} and a p95 of {}", time(ttft.mean), time(ttft.p95))
@@ -169,6 +172,9 @@ fn advice(Forecast { target, recommendation, flags, .. }: &Forecast) -> Vec<Stri
             "Offloading will not help: no size tried is 5% better than vLLM alone.".into()
         }
     }];
+    if recommendation.point.prediction.ttft_seconds.mean > QUEUED * workload.cold_ttft_seconds {
+        lines.push("Requests mostly wait in the queue: this workload needs more engines.".into());
+    }
     lines.push(format!("{chosen} gives {} (modelled):", times(&recommendation.point)));
     if flags.is_none() {
         let Setting { dram_bytes, disk_bytes, .. } = recommendation.point.setting;

@@ -49,7 +49,9 @@ fn it_ends_with_flags_that_meet_the_target() {
 
     let shown = text(&mut plan(MINIMAX, "--users 2 --context 8k"));
     assert!(shown.contains("Offloading will not help") && !shown.contains("kvcache run"));
-    assert!(!shown.contains("--max-model-len"));
+    assert!(!shown.contains("--max-model-len") && !shown.contains("needs more engines"));
+    let crowd = "--users 2000 --context 8k --turns 2 --think-time 0 --dram 0";
+    assert!(text(&mut plan(MINIMAX, crowd)).contains("needs more engines"));
     let shown = text(&mut plan(MINIMAX, "--users 2 --context 8k --gpu-mem 0.6"));
     assert!(shown.lines().last().unwrap().contains("--max-model-len auto"), "{shown}");
 }
