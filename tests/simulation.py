@@ -214,8 +214,11 @@ class Simulation(SimulatedModel):
         return request
 
     def announce(self, tokens, max_tokens=1):
-        """Adds a request and starts its lookup, which vLLM 0.19 would leave to the next step."""
-        self.scheduler.connector.on_new_request(request := self.add(tokens, max_tokens))
+        """Adds a request and waits for its lookup, so that no later request can overtake it."""
+        connector = self.scheduler.connector
+        connector.on_new_request(request := self.add(tokens, max_tokens))  # 0.19 would not.
+        lookup = connector._scheduler._tracked[request.request_id].pending_lookup
+        assert lookup is None or lookup.wait(15) is not None
         return request
 
     def abort(self, request):

@@ -142,7 +142,6 @@ def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate, ending)
     engine = simulate(engine_args={"max_num_batched_tokens": 2 * BLOCK}).attached()
     (worker,) = engine.workers
     engine.announce(fresh_prompt(8 * BLOCK))
-    eventually(lambda: daemon.status()["lookups"] == 1)
     worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
     if ending == "done":
         worker.wait_for_save()

@@ -5,7 +5,7 @@ from vllm.v1.request import RequestStatus
 
 from benches.daemon import connector_config
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers
-from tests.support import eventually, fresh_prompt
+from tests.support import eventually, fresh_prompt, frozen
 from tests.turmoil import replayed_fraction, run_turmoil
 
 
@@ -107,7 +107,7 @@ def test_held_followers_start_one_step_after_their_leaders_last_chunk(
 ):
     engine = simulate(transfer=holding(socket, hold), run_ahead=run_ahead).attached()
     prompt = fresh_prompt(15 * BLOCK + 5)
-    leader, *followers = [engine.add(prompt) for _ in range(4)]
+    leader, *followers = [engine.announce(prompt) for _ in range(4)]
     stranger = engine.add(fresh_prompt(5))
     engine.step_until(lambda: engine.computed[leader.request_id] == len(prompt))
     assert [engine.computed[each.request_id] for each in followers] == [0 if hold else 5] * 3
@@ -130,7 +130,7 @@ def test_a_held_follower_takes_over_from_an_aborted_leader(daemon, simulate, soc
     chunks = {"long_prefill_token_threshold": 2 * BLOCK}
     engine = simulate(transfer=holding(socket), engine_args=chunks).attached()
     prompt = fresh_prompt(15 * BLOCK + 5)
-    leader, follower = engine.add(prompt), engine.add(prompt)
+    leader, follower = engine.announce(prompt), engine.announce(prompt)
     engine.step_until(lambda: engine.computed[leader.request_id] == 6 * BLOCK)
     assert follower.status == RequestStatus.WAITING
     engine.abort(leader)
@@ -180,6 +180,39 @@ def test_a_chunk_that_ends_inside_a_block_stores_only_whole_ones(daemon, simulat
     engine.drain()
     assert_moved(daemon, stored=6, loaded=0)
     assert engine.serve(prompt) == 6 * BLOCK
+
+
+def test_a_prefill_that_is_preempted_stores_only_finished_blocks(daemon, simulate):
+    """Chunks of 200 tokens end inside a block, before and after it resumes."""
+    engine, prompt = simulate().attached(), fresh_prompt(20 * BLOCK + 5)
+    request, connector = engine.add(prompt), engine.scheduler.connector
+    engine.step_until(lambda: engine.computed[request.request_id] == 200)
+    engine.scheduler.running.remove(request)
+    engine.scheduler._preempt_request(request, 0.0)
+    getattr(engine.scheduler, "prev_step_scheduled_req_ids", set()).clear()
+    engine.drain()
+    assert request.num_preemptions == 1
+    assert not connector.has_pending_push_work()
+    assert daemon.status()["stored_bytes"] == 20 * PAGE_BYTES
+    assert simulate().attached().serve(prompt) == 20 * BLOCK
+
+
+@both_schedulers
+def test_aborts_in_a_lookup_and_in_a_store_leave_nothing_held(daemon, simulate, run_ahead):
+    engine = simulate(ranks=2, delays=[2, 6], run_ahead=run_ahead).attached()
+    for _ in range(20):
+        with frozen(daemon):
+            looking = engine.add(fresh_prompt(4 * BLOCK + 1))
+            engine.step()
+            assert looking.status == RequestStatus.WAITING
+            engine.abort(looking)
+        storing = engine.add(prompt := fresh_prompt(4 * BLOCK + 1), max_tokens=50)
+        engine.step_until(engine.scheduler.connector.has_pending_push_work)
+        engine.abort(storing)
+        engine.drain()
+        assert engine.serve(prompt) == 4 * BLOCK
+    engine.forget()
+    assert_moved(daemon, stored=20 * 2 * 4, loaded=20 * 2 * 4)
 
 
 @both_schedulers

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from benches.daemon import connector_config
+from kvcache_connector import log
 from kvcache_connector.settings import Settings
 
 
@@ -29,3 +31,10 @@ def test_defaults_and_numbers_given_as_text(monkeypatch):
     assert Settings.parse({"copy_threads": "4"}) == Settings(
         Path("/run/from-environment"), lookup_timeout_ms=70, copy_threads=4, weights_id=None
     )
+
+
+def test_the_settings_in_effect_are_logged(daemon, simulate, monkeypatch):
+    lines = []
+    monkeypatch.setattr(log.logger, "info", lambda text, *args: lines.append(text % args))
+    simulate(transfer=connector_config(daemon.socket, copy_threads=3))
+    assert any(f"socket {daemon.socket}, lookup_timeout_ms 70, copy_threads 3" in s for s in lines)
