@@ -22,7 +22,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    fn address(self) -> Address {
+    pub(crate) fn address(self) -> Address {
         (self.segment, self.offset)
     }
 
@@ -69,6 +69,8 @@ pub(crate) struct Allocator {
     loose: Option<Extent>,
     /// The size of slot for which that hole is the best fit, as long as it fits at all.
     loose_fits: Option<u32>,
+    /// Segments that are being emptied. What is freed there is not handed out again.
+    closed: Vec<u32>,
     total_bytes: u64,
     free_bytes: u64,
 }
@@ -80,6 +82,45 @@ impl Allocator {
             self.free(&[Extent { segment, offset: 0, len }]);
         }
         self.total_bytes += u64::from(len);
+    }
+
+    /// Takes a segment of `len` bytes out of use.
+    pub fn close_segment(&mut self, segment: u32, len: u32) {
+        self.file_loose();
+        let holes = self.holes_by_address.range((segment, 0)..=(segment, u32::MAX));
+        let holes: Vec<_> =
+            holes.map(|(&(_, offset), &len)| Extent { segment, offset, len }).collect();
+        for hole in holes {
+            self.remove_hole(hole);
+            self.free_bytes -= u64::from(hole.len);
+        }
+        self.total_bytes -= u64::from(len - len % SLOT_ALIGN);
+        self.closed.push(segment);
+    }
+
+    pub fn is_closed(&self, segment: u32) -> bool {
+        self.closed.contains(&segment)
+    }
+
+    /// Marks `used`, which is sorted by address, in an empty allocator. `None` if they overlap or
+    /// pass the end of a segment. Those in another allocator's segments are left out.
+    pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
+        self.file_loose();
+        self.holes_by_len.clear();
+        self.free_bytes = 0;
+        for ((segment, _), len) in std::mem::take(&mut self.holes_by_address) {
+            let own = used[used.partition_point(|extent| extent.segment < segment)..].iter();
+            let end = Extent { segment, offset: len, len: 0 };
+            let mut offset = 0;
+            for next in own.take_while(|extent| extent.segment == segment).chain([&end]) {
+                match next.offset.checked_sub(offset)? {
+                    0 => {}
+                    len => self.free(&[Extent { segment, offset, len }]),
+                }
+                offset = next.offset.checked_add(next.len)?;
+            }
+        }
+        Some(())
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -116,6 +157,9 @@ impl Allocator {
 
     pub fn free(&mut self, slot: &[Extent]) {
         for &extent in slot {
+            if self.closed.contains(&extent.segment) {
+                continue;
+            }
             let joined = self.loose.and_then(|hole| hole.joined(extent));
             if joined.is_none() {
                 self.file_loose();

@@ -19,6 +19,22 @@ impl Arenas {
         self.arena_of_segment.push(arena);
     }
 
+    pub fn close_segment(&mut self, segment: u32, bytes: u32) {
+        self.by_node[self.arena_of_segment[segment as usize]].1.close_segment(segment, bytes);
+    }
+
+    pub fn is_in_closed_segment(&self, slot: &[Extent]) -> bool {
+        let arena = |segment: u32| &self.by_node[self.arena_of_segment[segment as usize]].1;
+        slot.iter().any(|extent| arena(extent.segment).is_closed(extent.segment))
+    }
+
+    /// As [`Allocator::occupy`].
+    pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
+        self.by_node.iter_mut().try_for_each(|(_, arena)| arena.occupy(used))?;
+        let bytes: u64 = used.iter().map(|extent| u64::from(extent.len)).sum();
+        (bytes == self.total_bytes() - self.free_bytes()).then_some(())
+    }
+
     /// On `node` if it has room. Far memory is still much faster than computing again.
     pub fn allocate(&mut self, bytes: u32, node: Option<u32>) -> Option<Slot> {
         let near = self.by_node.iter_mut().find(|(own, _)| *own == node);

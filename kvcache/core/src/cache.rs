@@ -3,12 +3,27 @@
 //! A shard of a block is empty, being written, or committed and immutable. It is committed only
 //! after the same shard of its parent, so the blocks that are hits always form whole prefixes.
 
+mod clear;
+mod fill;
+mod pins;
+mod quotas;
 mod room;
+mod shrink;
+mod snapshot;
 mod sparse;
+mod spill;
+mod transit;
 
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+pub use fill::Fill;
+pub use pins::PINS_MAX;
+pub use quotas::QUOTAS_MAX;
+pub use shrink::Relocation;
+pub use snapshot::Snapshot;
 pub use sparse::{Match, SparseGrant, Wanted};
+pub use spill::{Held, Hold};
 
 use crate::allocator::append_slot;
 use crate::arenas::Arenas;
@@ -23,15 +38,22 @@ use crate::{
 };
 
 /// Totals since the cache was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct Counters {
+    #[prost(uint64, tag = "1")]
     pub lookups: u64,
+    #[prost(uint64)]
     pub looked_up_blocks: u64,
+    #[prost(uint64)]
     pub hit_blocks: u64,
+    #[prost(uint64)]
     pub loaded_bytes: u64,
+    #[prost(uint64)]
     pub stored_bytes: u64,
+    #[prost(uint64)]
     pub evicted_blocks: u64,
     /// Not stored, since all that could have made room for them was worth more.
+    #[prost(uint64)]
     pub declined_blocks: u64,
 }
 
@@ -41,6 +63,10 @@ pub struct Usage {
     pub used_bytes: u64,
     pub blocks: u64,
     pub leases: u64,
+    pub pins: u64,
+    pub pinned_bytes: u64,
+    /// The most DRAM that each of these models may take.
+    pub quotas: BTreeMap<String, u64>,
     pub counters: Counters,
     pub namespaces: Vec<NamespaceUsage>,
     pub gpus: Vec<HbmUsage>,
@@ -63,6 +89,16 @@ pub struct Cache {
     leases: Leases,
     hints: Hints,
     counters: Counters,
+    pins: HashMap<Key, pins::Pin>,
+    quotas: BTreeMap<String, u64>,
+    /// Blocks that were cleared while something held them.
+    hidden: Vec<BlockId>,
+    transit: transit::Transit,
+    /// Of the blocks that lower tiers are filling, other than those in transit.
+    filling_bytes: u64,
+    /// Each of these two is kept only once it has been asked for.
+    completed: Option<Vec<Key>>,
+    changes: Option<Vec<(Key, bool)>>,
 }
 
 impl Default for Cache {
@@ -75,7 +111,24 @@ impl Cache {
     pub fn new(policy: Policy) -> Self {
         let (index, advisor) = (Index::new(policy), Advisor::new(policy));
         let (allocator, gpus, namespaces, leases, hints, counters) = Default::default();
-        Self { index, advisor, allocator, gpus, namespaces, leases, hints, counters }
+        let (pins, quotas, hidden, transit, filling_bytes, completed, changes) = Default::default();
+        Self {
+            index,
+            advisor,
+            allocator,
+            gpus,
+            namespaces,
+            leases,
+            hints,
+            counters,
+            pins,
+            quotas,
+            hidden,
+            transit,
+            filling_bytes,
+            completed,
+            changes,
+        }
     }
 
     /// The same, but it also works out what half, twice and four times its pool would hit.
@@ -123,6 +176,11 @@ impl Cache {
         let hit = self.refresh_prefix(keys, now);
         self.count_lookup(keys.len(), hit);
         hit
+    }
+
+    /// The same, but it changes nothing.
+    pub fn leading_hits(&self, keys: &[Key]) -> usize {
+        self.index.longest_prefix(keys, Block::is_complete).map_or(0, |(hit, _)| hit)
     }
 
     /// Leases one shard of as many leading `keys` as are hits, for reading.
@@ -204,12 +262,27 @@ impl Cache {
         Ok(())
     }
 
+    /// Lets go of all that was kept for a time. Call it now and then.
+    pub fn expire(&mut self, now: Duration) {
+        self.hints.expire(&mut self.index, now);
+        self.expire_pins(now);
+        self.sweep_transit(now);
+        self.sweep_hidden();
+    }
+
+    pub fn pool_bytes(&self) -> u64 {
+        self.allocator.total_bytes()
+    }
+
     pub fn usage(&self) -> Usage {
         Usage {
             pool_bytes: self.allocator.total_bytes(),
             used_bytes: self.allocator.total_bytes() - self.allocator.free_bytes(),
             blocks: self.index.len() as u64,
             leases: self.leases.len() as u64,
+            pins: self.pins.len() as u64,
+            pinned_bytes: self.pinned_bytes(),
+            quotas: self.quotas.clone(),
             counters: self.counters,
             namespaces: self.namespaces.usage(),
             gpus: self.gpus.iter().map(Hbm::usage).collect(),
@@ -326,13 +399,17 @@ impl Cache {
     }
 
     fn end_writing(&mut self, tip: BlockId, blocks: usize, shard: usize, copied: bool) {
-        let mut next = Some(tip);
+        let (mut next, mut completed) = (Some(tip), Vec::new());
+        let is_watched = self.completed.is_some() || self.changes.is_some();
         for _ in 0..blocks {
             let Some(id) = next else { break };
             let block = self.index.get_mut(id);
             block.writing.remove(shard);
             if copied {
                 block.committed.insert(shard);
+                if is_watched && block.is_complete() {
+                    completed.push(id);
+                }
             }
             next = block.parent;
             if block.is_unused() {
@@ -341,5 +418,6 @@ impl Cache {
                 next.inspect(|&parent| self.index.release(parent));
             }
         }
+        completed.into_iter().rev().for_each(|id| self.note_completed(id));
     }
 }

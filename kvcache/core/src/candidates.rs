@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::Policy;
 use crate::eviction::{Rank, Ranking, Worth};
 use crate::index::BlockId;
+use crate::namespace::NamespaceId;
 
 #[derive(Debug)]
 pub(crate) struct Candidates {
@@ -13,26 +14,45 @@ pub(crate) struct Candidates {
     by_worth: Ranking,
     /// Most of them are held again before their worth is needed.
     unranked: BTreeSet<BlockId>,
+    /// Kept only once a quota needs it.
+    by_namespace: Option<BTreeSet<(NamespaceId, u64, BlockId)>>,
 }
 
 impl Candidates {
     pub fn new(policy: Policy) -> Self {
         let (by_recency, by_worth, unranked) = Default::default();
-        Self { policy, by_recency, by_worth, unranked }
+        Self { policy, by_recency, by_worth, unranked, by_namespace: None }
     }
 
-    pub fn insert(&mut self, id: BlockId, last_used: u64) {
+    pub fn insert(&mut self, id: BlockId, namespace: NamespaceId, last_used: u64) {
+        if let Some(own) = &mut self.by_namespace {
+            own.insert((namespace, last_used, id));
+        }
         self.by_recency.insert((last_used, id));
         if self.policy == Policy::Learned {
             self.unranked.insert(id);
         }
     }
 
-    pub fn remove(&mut self, id: BlockId, last_used: u64) {
+    pub fn remove(&mut self, id: BlockId, namespace: NamespaceId, last_used: u64) {
+        if let Some(own) = &mut self.by_namespace {
+            own.remove(&(namespace, last_used, id));
+        }
         self.by_recency.remove(&(last_used, id));
         if !self.unranked.remove(&id) {
             self.by_worth.remove(id);
         }
+    }
+
+    pub fn sort_by_namespace(&mut self, namespace_of: impl Fn(BlockId) -> NamespaceId) {
+        let entries = self.by_recency.iter().map(|&(used, id)| (namespace_of(id), used, id));
+        self.by_namespace.get_or_insert_with(|| entries.collect());
+    }
+
+    /// The last use and id of a namespace's least recently used.
+    pub fn oldest_of(&self, namespace: NamespaceId) -> Option<(u64, BlockId)> {
+        let own = (namespace, 0, 0)..=(namespace, u64::MAX, BlockId::MAX);
+        self.by_namespace.as_ref()?.range(own).next().map(|&(_, used, id)| (used, id))
     }
 
     /// Ranks the new ones, and `others` of the rest.

@@ -1,4 +1,4 @@
-use crate::{LEASES_PER_CLIENT_MAX, LeaseId, NAMESPACES_MAX};
+use crate::{ByteSize, LEASES_PER_CLIENT_MAX, LeaseId, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 
 /// Why a call was refused. A refused call changes nothing.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,4 +19,10 @@ pub enum Error {
     NoSuchShard { shard: usize, shards: usize },
     #[error("the keys are not consecutive blocks of one prefix in this namespace")]
     BrokenChain,
+    #[error("at most {PINS_MAX} prefixes may be pinned at once")]
+    TooManyPins,
+    #[error("pins may take half of the pool, which is {limit}, and these would take {wanted}")]
+    PinsTooLarge { wanted: ByteSize, limit: ByteSize },
+    #[error("at most {QUOTAS_MAX} models may have a quota")]
+    TooManyQuotas,
 }

@@ -17,7 +17,7 @@ pub const FIRST_HBM_SEGMENT: u32 = 1 << 31;
 /// GPUs are numbered from zero in the order added.
 pub type GpuId = usize;
 
-type Shard = (BlockId, usize);
+pub(crate) type Shard = (BlockId, usize);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HbmUsage {
@@ -30,12 +30,12 @@ pub struct HbmUsage {
 }
 
 #[derive(Debug)]
-struct Replica {
-    slot: Slot,
+pub(crate) struct Replica {
+    pub slot: Slot,
     /// Until then its one holder is writing it.
-    ready: bool,
-    holds: u32,
-    last_used: u64,
+    pub ready: bool,
+    pub holds: u32,
+    pub last_used: u64,
 }
 
 /// What one load does with a block of its run.
@@ -54,7 +54,7 @@ pub(crate) struct Hbm {
     /// Replicas without holds, least recently used first.
     idle: BTreeSet<(u64, Shard)>,
     uses: u64,
-    totals: HbmUsage,
+    pub totals: HbmUsage,
 }
 
 impl Hbm {
@@ -64,6 +64,21 @@ impl Hbm {
             hbm.allocator.add_segment(segment, bytes);
         }
         hbm
+    }
+
+    pub fn replicas(&self) -> impl Iterator<Item = (&Shard, &Replica)> {
+        self.replicas.iter()
+    }
+
+    /// Fills an empty tier with those of an earlier daemon. `None` if they do not fit.
+    pub fn restore(&mut self, replicas: HashMap<Shard, Replica>) -> Option<()> {
+        let mut used: Vec<_> = replicas.values().flat_map(|r| r.slot.iter().copied()).collect();
+        used.sort_unstable_by_key(|extent| extent.address());
+        let idle = replicas.iter().filter(|(_, replica)| replica.holds == 0);
+        self.idle = idle.map(|(&shard, replica)| (replica.last_used, shard)).collect();
+        self.uses = replicas.values().map(|replica| replica.last_used).max().unwrap_or(0);
+        self.replicas = replicas;
+        self.allocator.occupy(&used)
     }
 
     /// Holds the replicas that a run has, and makes room for as many leading others as it can.

@@ -22,9 +22,14 @@ pub(crate) type BlockId = u32;
 
 /// A set of a block's shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Shards(u64);
+pub(crate) struct Shards(pub u64);
 
 impl Shards {
+    /// `count` is from 1 to 64.
+    pub fn all(count: usize) -> Self {
+        Self(u64::MAX >> (u64::BITS as usize - count))
+    }
+
     pub fn contains(self, shard: usize) -> bool {
         self.0 >> shard & 1 == 1
     }
@@ -46,7 +51,11 @@ impl Shards {
 pub(crate) struct Block {
     pub key: Key,
     pub parent: Option<BlockId>,
-    is_sparse: bool,
+    pub is_sparse: bool,
+    /// It has been cleared, so no key finds it. It goes when its last hold does.
+    pub is_hidden: bool,
+    /// A lower tier is writing all of its shards.
+    pub is_filling: bool,
     pub namespace: NamespaceId,
     pub slots: SmallVec<[Slot; 1]>,
     pub committed: Shards,
@@ -55,12 +64,16 @@ pub(crate) struct Block {
     pub place: Place,
     /// Children, leases and hints. A block with none is evictable.
     holds: u32,
-    last_used: u64,
+    pub last_used: u64,
 }
 
 impl Block {
     pub fn is_complete(&self) -> bool {
         self.committed.len() == self.slots.len()
+    }
+
+    pub fn holds(&self) -> u32 {
+        self.holds
     }
 
     /// Nothing is stored in it, and nothing depends on it.
@@ -118,6 +131,19 @@ impl Index {
         &mut self.blocks[id as usize]
     }
 
+    pub fn try_get(&self, id: BlockId) -> Option<&Block> {
+        self.blocks.get(id as usize)
+    }
+
+    /// Every id is below this.
+    pub fn id_limit(&self) -> usize {
+        self.blocks.capacity()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (BlockId, &Block)> {
+        self.blocks.iter().map(|(id, block)| (id as BlockId, block))
+    }
+
     pub fn find(&self, key: &Key) -> Option<BlockId> {
         let (table, hash) = self.locate(key);
         self.tables[table].find(hash, |&id| self.get(id).key == *key).copied()
@@ -162,6 +188,8 @@ impl Index {
             key,
             parent,
             is_sparse,
+            is_hidden: false,
+            is_filling: false,
             namespace,
             slots,
             committed,
@@ -180,7 +208,7 @@ impl Index {
     pub fn hold(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.holds == 0 {
-            self.evictable.remove(id, block.last_used);
+            self.evictable.remove(id, block.namespace, block.last_used);
         }
         block.holds += 1;
     }
@@ -189,7 +217,7 @@ impl Index {
         let block = &mut self.blocks[id as usize];
         block.holds -= 1;
         if block.holds == 0 {
-            self.evictable.insert(id, block.last_used);
+            self.evictable.insert(id, block.namespace, block.last_used);
         }
     }
 
@@ -199,6 +227,28 @@ impl Index {
         self.uses += 1;
         self.get_mut(id).last_used = self.uses;
         self.release(id);
+    }
+
+    /// For a block that the caller holds.
+    pub fn restore_last_use(&mut self, id: BlockId, last_used: u64) {
+        self.get_mut(id).last_used = last_used;
+        self.uses = self.uses.max(last_used);
+    }
+
+    pub fn hide(&mut self, id: BlockId) {
+        self.get_mut(id).is_hidden = true;
+        let key = self.get(id).key;
+        self.unlist(id, &key);
+    }
+
+    /// Call before [`Self::oldest_of`].
+    pub fn sort_by_namespace(&mut self) {
+        self.evictable.sort_by_namespace(|id| self.blocks[id as usize].namespace);
+    }
+
+    /// The least recently used block of these that could be evicted.
+    pub fn oldest_of(&self, namespaces: impl Iterator<Item = NamespaceId>) -> Option<BlockId> {
+        namespaces.filter_map(|id| self.evictable.oldest_of(id)).min().map(|(_, id)| id)
     }
 
     /// Ranks the blocks that have become evictable, and `others` of the rest.
@@ -225,10 +275,7 @@ impl Index {
         let block = self.blocks.remove(id as usize);
         debug_assert_eq!(block.holds, 1);
         self.sparse_blocks -= usize::from(block.is_sparse);
-        let (table, hash) = self.locate(&block.key);
-        if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
-            entry.remove();
-        }
+        self.unlist(id, &block.key);
         if let Some(parent) = block.parent {
             // Every use of a child was a use of its parent too.
             let parent = self.get_mut(parent);
@@ -236,6 +283,13 @@ impl Index {
             parent.place = advisor.place_before(block.place, &block.key).unwrap_or(parent.place);
         }
         block
+    }
+
+    fn unlist(&mut self, id: BlockId, key: &Key) {
+        let (table, hash) = self.locate(key);
+        if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
+            entry.remove();
+        }
     }
 
     fn locate(&self, key: &Key) -> (usize, u64) {

@@ -67,7 +67,7 @@ impl Lease {
 #[derive(Debug, Default)]
 pub(crate) struct Leases {
     by_client: HashMap<ClientId, HashMap<LeaseId, Lease>>,
-    last_id: LeaseId,
+    pub last_id: LeaseId,
 }
 
 impl Leases {
@@ -94,6 +94,16 @@ impl Leases {
     pub fn remove(&mut self, client: ClientId, lease: LeaseId) -> Result<Lease, Error> {
         let held = self.by_client.get_mut(&client).ok_or(Error::UnknownClient)?;
         held.remove(&lease).ok_or(Error::UnknownLease(lease))
+    }
+
+    /// Puts back a lease that an earlier daemon gave.
+    pub fn restore(&mut self, client: ClientId, id: LeaseId, lease: Lease) {
+        self.by_client.entry(client).or_default().insert(id, lease);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (ClientId, LeaseId, &Lease)> {
+        let clients = self.by_client.iter();
+        clients.flat_map(|(&client, held)| held.iter().map(move |(&id, lease)| (client, id, lease)))
     }
 
     pub fn len(&self) -> usize {

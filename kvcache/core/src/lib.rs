@@ -18,7 +18,10 @@ mod namespace;
 mod size;
 
 pub use allocator::Extent;
-pub use cache::{Cache, Counters, Match, SparseGrant, Usage, Wanted};
+pub use cache::{
+    Cache, Counters, Fill, Held, Hold, Match, PINS_MAX, QUOTAS_MAX, Relocation, Snapshot,
+    SparseGrant, Usage, Wanted,
+};
 pub use error::Error;
 pub use eviction::{Policy, SizeEstimate, UnknownPolicy};
 pub use hbm::{FIRST_HBM_SEGMENT, GpuId, HbmUsage};

@@ -30,8 +30,14 @@ impl Namespace {
     }
 
     /// The pool space that one block takes.
-    pub(crate) fn block_footprint(&self) -> u64 {
+    pub fn block_footprint(&self) -> u64 {
         self.shard_bytes.iter().map(|&bytes| u64::from(slot_bytes(bytes))).sum()
+    }
+
+    /// A hybrid model has a namespace for each kind of cache, such as `NAME (window)`.
+    pub fn is_of_model(&self, name: &str) -> bool {
+        let kind = self.model.strip_prefix(name);
+        kind.is_some_and(|kind| ["", " (window)", " (state)", " (full attention)"].contains(&kind))
     }
 
     pub fn bytes_per_token(&self) -> u64 {
@@ -117,6 +123,10 @@ impl Namespaces {
             self.by_digest.remove(&usage.namespace.digest);
             self.entries.remove(usize::from(id));
         }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NamespaceId, &NamespaceUsage)> {
+        self.entries.iter().map(|(id, usage)| (id as NamespaceId, usage))
     }
 
     pub fn usage(&self) -> Vec<NamespaceUsage> {

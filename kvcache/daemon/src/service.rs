@@ -20,7 +20,11 @@ fn refusal(error: Error) -> Status {
     let code = match error {
         Error::UnknownClient | Error::NamespaceConflict => Code::FailedPrecondition,
         Error::UnknownLease(_) => Code::NotFound,
-        Error::TooManyLeases | Error::TooManyNamespaces => Code::ResourceExhausted,
+        Error::TooManyLeases
+        | Error::TooManyNamespaces
+        | Error::TooManyPins
+        | Error::PinsTooLarge { .. }
+        | Error::TooManyQuotas => Code::ResourceExhausted,
         Error::InvalidNamespace(_) | Error::NoSuchShard { .. } | Error::BrokenChain => {
             Code::InvalidArgument
         }

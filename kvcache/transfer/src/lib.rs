@@ -1,8 +1,8 @@
 //! Shared memory, page layouts and copy engines.
 //!
 //! This is the home of the project's unsafe code. Other processes write the memory that it copies,
-//! so it never forms a Rust reference to that memory: a race gives wrong bytes at worst, and leases
-//! rule the race out.
+//! so no Rust reference to that memory leaves this crate: a race gives wrong bytes at worst, and
+//! leases rule the race out.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
@@ -17,6 +17,7 @@ mod plan;
 #[cfg(feature = "python")]
 mod python;
 mod segment;
+pub mod spans;
 
 pub use host::HostEngine;
 pub use kernel::Kernel;

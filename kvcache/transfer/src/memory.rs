@@ -34,6 +34,13 @@ pub struct Span {
     pub len: usize,
 }
 
+impl Span {
+    /// For a system call that reads or writes it. Panics if it is out of range, or on a GPU.
+    pub fn pointer(&self) -> *mut u8 {
+        self.memory.pointer(self.offset, self.len)
+    }
+}
+
 /// Address space that is unmapped on drop.
 struct Reservation {
     address: usize,

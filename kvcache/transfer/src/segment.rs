@@ -3,8 +3,9 @@
 use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use crate::Memory;
 use crate::memory::HUGE_PAGE_BYTES;
@@ -35,8 +36,7 @@ pub struct Segment {
     file: OwnedFd,
     pages: PageKind,
     node: Option<u32>,
-    /// Kept so that the pool counts in this process's resident size, where operators look for it.
-    _mapping: Memory,
+    mapping: Arc<Memory>,
 }
 
 impl Segment {
@@ -53,13 +53,29 @@ impl Segment {
             && let node = place(&mapping)
             && mapping.advise(0..len, libc::MADV_POPULATE_WRITE).is_ok()
         {
-            return Ok(Self { file, pages: PageKind::ReservedHuge, node, _mapping: mapping });
+            return Ok(Self { file, pages: PageKind::ReservedHuge, node, mapping: mapping.into() });
         }
         let (file, mapping) = create_mapped(len, MemfdFlags::empty())?;
         let node = place(&mapping);
         let pages = collapse(&mapping);
         mapping.prefault()?;
-        Ok(Self { file, pages, node, _mapping: mapping })
+        Ok(Self { file, pages, node, mapping: mapping.into() })
+    }
+
+    /// One that another process made. Its page tables are filled as it is used.
+    pub fn adopt(file: OwnedFd, node: Option<u32>) -> io::Result<Self> {
+        let mapping = Memory::map_segment(file.as_fd())?.into();
+        Ok(Self { file, pages: PageKind::Small, node, mapping })
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.mapping
+    }
+
+    /// Frees its pages, though others still map it. It then reads as zeros.
+    pub fn discard(&self) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.file, flags, 0, self.mapping.size() as u64)?)
     }
 
     pub fn pages(&self) -> PageKind {

@@ -9,7 +9,7 @@ use crate::index::{Block, BlockId};
 use crate::{Key, Namespace};
 
 /// A block's worth changes with its age, so each store looks at some of them again.
-const RANKS_REFRESHED: usize = 32;
+pub(super) const RANKS_REFRESHED: usize = 32;
 
 impl Cache {
     /// Marks the shard of a leading run of `keys` as being written. Returns the run's last block
@@ -32,6 +32,7 @@ impl Cache {
         for (claimed, (key, &place)) in keys.iter().zip(&places).enumerate() {
             let block = match self.index.find(key) {
                 Some(existing) => self.join_block(existing, namespace, shard, tip),
+                None if self.is_on_its_way_down(key) => None,
                 None => {
                     // Evicting for a whole stretch at once lets the freed slots merge.
                     if room_for.replace(place) != Some(place) {
@@ -40,8 +41,8 @@ impl Cache {
                         self.make_room(namespace, alike.count(), worth);
                     }
                     let block = self.create_block(*key, namespace, tip, place, worth);
-                    if block.is_none() && shard == 0 && self.next_victim_is_worth_more(worth) {
-                        self.counters.declined_blocks += (keys.len() - claimed) as u64;
+                    if block.is_none() {
+                        self.count_declined(keys.len() - claimed, shard, worth);
                     }
                     block
                 }
@@ -77,6 +78,7 @@ impl Cache {
         for key in keys {
             let block = match self.index.find(key) {
                 Some(existing) => self.join_block(existing, namespace, shard, None),
+                None if self.is_on_its_way_down(key) => break,
                 None => {
                     let place = place.unwrap_or_default();
                     let Some(new) = self.create_block(*key, namespace, None, place, worth) else {
@@ -95,8 +97,8 @@ impl Cache {
             }
             reached += 1;
         }
-        if reached < keys.len() && shard == 0 && self.next_victim_is_worth_more(worth) {
-            self.counters.declined_blocks += (keys.len() - reached) as u64;
+        if reached < keys.len() {
+            self.count_declined(keys.len() - reached, shard, worth);
         }
         for id in present {
             self.index.touch(id);
@@ -107,6 +109,7 @@ impl Cache {
 
     /// Removes a block that only the caller holds, who then holds its parent instead.
     pub(super) fn remove_held(&mut self, id: BlockId) -> Block {
+        self.note_change(id, false);
         let block = self.index.remove_held(id, &self.advisor);
         block.slots.iter().for_each(|slot| self.allocator.free(slot));
         for hbm in &mut self.gpus {
@@ -116,15 +119,25 @@ impl Cache {
         block
     }
 
+    /// Removes a block that nothing holds, and then each before it that passes `test` too.
+    pub(super) fn remove_while(&mut self, id: BlockId, test: impl Fn(&Block) -> bool) {
+        let mut next = Some(id);
+        while let Some(id) = next.filter(|&id| test(self.index.get(id))) {
+            self.index.hold(id);
+            next = self.remove_held(id).parent;
+            next.inspect(|&parent| self.index.release(parent));
+        }
+    }
+
     /// How many blocks of chains the pool would hold, each with its present share of sparse ones.
-    fn pool_blocks(&self, namespace: &Namespace) -> usize {
+    pub(super) fn pool_blocks(&self, namespace: &Namespace) -> usize {
         let total = self.allocator.total_bytes();
         let used = total - self.allocator.free_bytes() + namespace.block_footprint();
-        (total / (used / (self.index.chained_blocks() as u64 + 1))) as usize
+        (total / (used / (self.index.chained_blocks() as u64 + 1)).max(1)) as usize
     }
 
     /// Moves the hold on `parent` to a block that another rank made, if its shard is empty.
-    fn join_block(
+    pub(super) fn join_block(
         &mut self,
         id: BlockId,
         namespace: &Namespace,
@@ -142,8 +155,21 @@ impl Cache {
         Some(id)
     }
 
-    /// Takes the slots of all shards at once, so that every rank finds room or none does.
-    fn create_block(
+    pub(super) fn create_block(
+        &mut self,
+        key: Key,
+        namespace: &Namespace,
+        parent: Option<BlockId>,
+        place: Place,
+        worth: Worth,
+    ) -> Option<BlockId> {
+        if self.fit_quota(namespace, 1) == 0 {
+            return None;
+        }
+        self.create_block_past_quota(key, namespace, parent, place, worth)
+    }
+
+    pub(super) fn create_block_past_quota(
         &mut self,
         key: Key,
         namespace: &Namespace,
@@ -154,6 +180,17 @@ impl Cache {
         if !self.can_hold(namespace) || (self.index.is_full() && !self.evict(0, worth)) {
             return None;
         }
+        let slots = self.allocate_slots(namespace, worth)?;
+        let namespace = self.namespaces.add_block(namespace);
+        Some(self.index.insert_held(key, parent, namespace, slots, place))
+    }
+
+    /// Takes the slots of all shards at once, so that every rank finds room or none does.
+    pub(super) fn allocate_slots(
+        &mut self,
+        namespace: &Namespace,
+        worth: Worth,
+    ) -> Option<SmallVec<[Slot; 1]>> {
         let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
         while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
             let node = namespace.shard_nodes.get(slots.len()).copied().flatten();
@@ -164,24 +201,27 @@ impl Cache {
                 return None;
             }
         }
-        let namespace = self.namespaces.add_block(namespace);
-        Some(self.index.insert_held(key, parent, namespace, slots, place))
+        Some(slots)
     }
 
     /// A block larger than the pool must not empty the pool in vain.
-    fn can_hold(&self, namespace: &Namespace) -> bool {
+    pub(super) fn can_hold(&self, namespace: &Namespace) -> bool {
         namespace.block_footprint() <= self.allocator.total_bytes()
     }
 
-    fn make_room(&mut self, namespace: &Namespace, blocks: usize, worth: Worth) {
+    pub(super) fn make_room(&mut self, namespace: &Namespace, blocks: usize, worth: Worth) {
         if self.can_hold(namespace) {
+            let blocks = self.fit_quota(namespace, blocks);
             let wanted = namespace.block_footprint().saturating_mul(blocks as u64);
             while self.allocator.free_bytes() < wanted && self.evict(wanted, worth) {}
         }
     }
 
-    fn next_victim_is_worth_more(&mut self, worth: Worth) -> bool {
-        self.index.next_victim(&self.advisor).is_some_and(|(own, _)| own > worth)
+    /// For blocks that found no room: counts them if that was the policy's choice.
+    fn count_declined(&mut self, blocks: usize, shard: usize, worth: Worth) {
+        if shard == 0 && self.index.next_victim(&self.advisor).is_some_and(|(own, _)| own > worth) {
+            self.counters.declined_blocks += blocks as u64;
+        }
     }
 
     /// Evicts a block, if one is worth no more than `worth`, and then those before it that rank

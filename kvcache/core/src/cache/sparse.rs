@@ -43,6 +43,12 @@ impl Wanted<'_> {
         self.block_tokens.get().into()
     }
 
+    /// The blocks that a hit of `tokens` needs.
+    pub fn needed(&self, tokens: u64) -> Range<usize> {
+        let window = self.window(tokens);
+        if self.reach_tokens.is_some() { window } else { 0..window.end }
+    }
+
     /// The sparse blocks that a hit of `tokens` needs.
     fn window(&self, tokens: u64) -> Range<usize> {
         let first = tokens.saturating_sub(self.reach_tokens.map_or(0, NonZeroU64::get));
@@ -72,8 +78,8 @@ impl Cache {
             Some(_) => part.keys.len(),
         };
         let mut blocks: Vec<_> = parts.iter().map(&mut leading).collect();
-        let ends = parts.iter().zip(&blocks).map(|(part, &blocks)| blocks as u64 * part.size());
-        let tokens = self.longest_with_windows(parts, ends.fold(max_tokens, u64::min));
+        let tokens =
+            longest_with_windows(parts, &blocks, max_tokens, |_, key| self.hit(key).is_some());
 
         let hit = (tokens / first.size()) as usize;
         let place = chain.map(|keys| self.advisor.place_of_last(&keys[..hit]));
@@ -90,6 +96,30 @@ impl Cache {
             self.hints.add_sparse(&mut self.index, needed, now);
         }
         self.count_lookup(first.keys.len(), hit);
+        Match { tokens, blocks }
+    }
+
+    /// The same hit if the blocks for which `is_below` holds, given their part, count too. It
+    /// changes nothing.
+    pub fn match_below(
+        &self,
+        parts: &[Wanted],
+        max_tokens: u64,
+        is_below: impl Fn(usize, &Key) -> bool,
+    ) -> Match {
+        let has = |part, key: &Key| is_below(part, key) || self.is_at_hand(key);
+        let leading = |(index, part): (usize, &Wanted)| match part.reach_tokens {
+            None => {
+                let held = self.leading_hits(part.keys);
+                held + part.keys[held..].iter().take_while(|key| has(index, key)).count()
+            }
+            Some(_) => part.keys.len(),
+        };
+        let mut blocks: Vec<_> = parts.iter().enumerate().map(leading).collect();
+        let tokens = longest_with_windows(parts, &blocks, max_tokens, has);
+        for (part, blocks) in parts.iter().zip(&mut blocks) {
+            part.reach_tokens.inspect(|_| *blocks = part.window(tokens).end);
+        }
         Match { tokens, blocks }
     }
 
@@ -144,33 +174,40 @@ impl Cache {
         Ok(SparseGrant { grant: Grant { skipped: reached - places.len(), ..grant }, places })
     }
 
-    fn hit(&self, key: &Key) -> Option<BlockId> {
+    pub(super) fn hit(&self, key: &Key) -> Option<BlockId> {
         self.index.find(key).filter(|&id| self.index.get(id).is_complete())
     }
+}
 
-    fn longest_with_windows(&self, parts: &[Wanted], max_tokens: u64) -> u64 {
-        let Some(unit) = parts.iter().try_fold(1, |unit, part| lcm(unit, part.size())) else {
-            return 0;
-        };
-        // Each part's blocks from here to the end of its window are hits, so none is probed twice.
-        let mut checked = vec![usize::MAX; parts.len()];
-        let mut tokens = max_tokens / unit * unit;
-        'search: while tokens > 0 {
-            for (part, checked) in parts.iter().zip(&mut checked) {
-                let window = part.window(tokens);
-                *checked = window.end.min(*checked);
-                while *checked > window.start {
-                    *checked -= 1;
-                    if self.hit(&part.keys[*checked]).is_none() {
-                        tokens = *checked as u64 * part.size() / unit * unit;
-                        continue 'search;
-                    }
+/// `leading` has the most blocks that each part can serve.
+fn longest_with_windows(
+    parts: &[Wanted],
+    leading: &[usize],
+    max_tokens: u64,
+    is_hit: impl Fn(usize, &Key) -> bool,
+) -> u64 {
+    let Some(unit) = parts.iter().try_fold(1, |unit, part| lcm(unit, part.size())) else {
+        return 0;
+    };
+    let ends = parts.iter().zip(leading).map(|(part, &blocks)| blocks as u64 * part.size());
+    // Each part's blocks from here to the end of its window are hits, so none is probed twice.
+    let mut checked = vec![usize::MAX; parts.len()];
+    let mut tokens = ends.fold(max_tokens, u64::min) / unit * unit;
+    'search: while tokens > 0 {
+        for (index, (part, checked)) in parts.iter().zip(&mut checked).enumerate() {
+            let window = part.window(tokens);
+            *checked = window.end.min(*checked);
+            while *checked > window.start {
+                *checked -= 1;
+                if !is_hit(index, &part.keys[*checked]) {
+                    tokens = *checked as u64 * part.size() / unit * unit;
+                    continue 'search;
                 }
             }
-            break;
         }
-        tokens
+        break;
     }
+    tokens
 }
 
 fn lcm(a: u64, b: u64) -> Option<u64> {

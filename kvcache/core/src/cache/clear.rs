@@ -1,0 +1,39 @@
+//! Clearing. A block stops being a hit at once, and its space is freed when its last copy ends.
+
+use super::Cache;
+use crate::Namespace;
+use crate::index::Block;
+
+impl Cache {
+    /// Drops the blocks, and the pins, of the namespaces that `is_chosen`. Returns how many blocks.
+    pub fn clear(&mut self, is_chosen: impl Fn(&Namespace) -> bool) -> u64 {
+        let chosen = self.namespaces.iter().filter(|(_, usage)| is_chosen(&usage.namespace));
+        let chosen: Vec<_> = chosen.map(|(id, _)| id).collect();
+        let is_cleared =
+            |block: &Block| !block.is_hidden && chosen.binary_search(&block.namespace).is_ok();
+        let blocks = self.index.iter().filter(|(_, block)| is_cleared(block));
+        let blocks: Vec<_> = blocks.map(|(id, _)| id).collect();
+        for &id in &blocks {
+            self.note_change(id, false);
+            self.index.hide(id);
+        }
+        self.hidden.extend(&blocks);
+        self.unpin_hidden();
+        self.sweep_hidden();
+        blocks.len() as u64
+    }
+
+    pub(super) fn sweep_hidden(&mut self) {
+        let mut hidden = std::mem::take(&mut self.hidden);
+        // Eviction may have taken one, and its id may now be another block's.
+        let is_left = |cache: &Self, id| cache.index.try_get(id).is_some_and(|b| b.is_hidden);
+        for &id in &hidden {
+            if is_left(self, id) {
+                self.remove_while(id, |block| block.is_hidden && block.holds() == 0);
+            }
+        }
+        hidden.retain(|&id| is_left(self, id));
+        hidden.shrink_to_fit();
+        self.hidden = hidden;
+    }
+}

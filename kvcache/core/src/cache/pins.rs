@@ -1,0 +1,76 @@
+//! Pins keep a prefix from eviction until they lapse.
+
+use std::time::Duration;
+
+use super::Cache;
+use crate::index::{BlockId, Index};
+use crate::{ByteSize, Error, Key};
+
+pub const PINS_MAX: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Pin {
+    /// It has a hold on each.
+    pub blocks: Vec<BlockId>,
+    pub bytes: u64,
+    pub expires: Duration,
+}
+
+impl Pin {
+    fn end(self, index: &mut Index) {
+        self.blocks.into_iter().for_each(|id| index.release(id));
+    }
+}
+
+impl Cache {
+    /// Keeps those of `keys` that are hits until `expires`, and returns how many. It replaces any
+    /// pin with the same last key, so one that has expired already ends that.
+    pub fn pin(&mut self, keys: &[Key], expires: Duration, now: Duration) -> Result<usize, Error> {
+        let Some(name) = keys.last() else { return Ok(0) };
+        self.expire_pins(now);
+        let wanted = if expires > now { keys } else { &[] };
+        let blocks: Vec<_> = wanted.iter().filter_map(|key| self.hit(key)).collect();
+        let earlier = self.pins.get(name).map(|pin| pin.bytes);
+        let bytes = self.footprint_of(&blocks);
+        let wanted = self.pinned_bytes() - earlier.unwrap_or(0) + bytes;
+        let limit = self.pool_bytes() / 2;
+        if bytes > 0 && wanted > limit {
+            return Err(Error::PinsTooLarge { wanted: ByteSize(wanted), limit: ByteSize(limit) });
+        }
+        if bytes > 0 && earlier.is_none() && self.pins.len() >= PINS_MAX {
+            return Err(Error::TooManyPins);
+        }
+        let count = blocks.len();
+        self.pins.remove(name).into_iter().for_each(|pin| pin.end(&mut self.index));
+        if count > 0 {
+            self.add_pin(*name, blocks, expires);
+        }
+        Ok(count)
+    }
+
+    /// A block counts once for each pin that has it.
+    pub fn pinned_bytes(&self) -> u64 {
+        self.pins.values().map(|pin| pin.bytes).sum()
+    }
+
+    pub(super) fn add_pin(&mut self, name: Key, blocks: Vec<BlockId>, expires: Duration) {
+        blocks.iter().for_each(|&id| self.index.hold(id));
+        self.pins.insert(name, Pin { bytes: self.footprint_of(&blocks), blocks, expires });
+    }
+
+    pub(super) fn expire_pins(&mut self, now: Duration) {
+        let lapsed = self.pins.extract_if(|_, pin| pin.expires <= now);
+        lapsed.for_each(|(_, pin)| pin.end(&mut self.index));
+    }
+
+    pub(super) fn unpin_hidden(&mut self) {
+        let is_hidden = |pin: &Pin| pin.blocks.iter().any(|&id| self.index.get(id).is_hidden);
+        let ended: Vec<_> = self.pins.extract_if(|_, pin| is_hidden(pin)).collect();
+        ended.into_iter().for_each(|(_, pin)| pin.end(&mut self.index));
+    }
+
+    pub(super) fn footprint_of(&self, blocks: &[BlockId]) -> u64 {
+        let namespace = |&id| self.namespaces.get(self.index.get(id).namespace);
+        blocks.iter().map(|id| namespace(id).block_footprint()).sum()
+    }
+}
