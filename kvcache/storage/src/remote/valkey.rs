@@ -1,0 +1,160 @@
+//! Valkey and Redis, as one server or as a cluster.
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::cluster::ClusterClient;
+use redis::cluster_async::ClusterConnection;
+use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, FromRedisValue, IntoConnectionInfo,
+    RedisResult, Value, cmd,
+};
+
+use super::address::{Address, PASSWORD_VARIABLE};
+
+const KEYS_IN_A_SCAN: usize = 1000;
+
+#[derive(Clone)]
+enum Connection {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+pub struct Valkey {
+    server: ConnectionInfo,
+    /// A call takes one, and puts it back only if it went well. The caller bounds the calls.
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Valkey {
+    pub fn new(address: &Address) -> RedisResult<Self> {
+        let mut server = address.0.as_str().into_connection_info()?;
+        if let (None, Ok(password)) = (address.0.password(), std::env::var(PASSWORD_VARIABLE))
+            && !password.trim().is_empty()
+        {
+            let settings = server.redis_settings().clone().set_password(password.trim());
+            server = server.set_redis_settings(settings);
+        }
+        let tcp = server.tcp_settings().clone().set_nodelay(true);
+        Ok(Self { server: server.set_tcp_settings(tcp), idle: Mutex::default() })
+    }
+
+    pub async fn get(&self, name: &str) -> RedisResult<Option<Vec<u8>>> {
+        let value = self.with(async |link| link.query(cmd("GET").arg(name)).await).await?;
+        Ok(if let Value::BulkString(bytes) = value { Some(bytes) } else { None })
+    }
+
+    pub async fn put(&self, name: &str, value: &[u8]) -> RedisResult<()> {
+        self.with(async |link| link.query(cmd("SET").arg(name).arg(value)).await).await
+    }
+
+    pub async fn exist(&self, names: &[String]) -> RedisResult<Vec<bool>> {
+        self.with(async |link| link.for_each("EXISTS", names).await).await
+    }
+
+    pub async fn remove(&self, name: &str) -> RedisResult<()> {
+        self.with(async |link| link.query(cmd("UNLINK").arg(name)).await).await
+    }
+
+    /// `prefix` has no character that a pattern would take for its own.
+    pub async fn remove_all(&self, prefix: &str) -> RedisResult<u64> {
+        let mut link = self.connect().await?;
+        let mut removed = 0;
+        for slot in link.one_slot_of_each_range().await? {
+            let mut cursor = Some(0);
+            while let Some(from) = cursor {
+                let mut scan = cmd("SCAN");
+                scan.arg(from)
+                    .arg("MATCH")
+                    .arg(format!("{prefix}*"))
+                    .arg("COUNT")
+                    .arg(KEYS_IN_A_SCAN);
+                let (next, names): (u64, Vec<String>) = link.query_owner(slot, scan).await?;
+                removed +=
+                    link.for_each("UNLINK", &names).await?.into_iter().map(u64::from).sum::<u64>();
+                cursor = Some(next).filter(|&next| next != 0);
+            }
+        }
+        Ok(removed)
+    }
+
+    async fn with<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Connection) -> RedisResult<T>,
+    ) -> RedisResult<T> {
+        let idle = self.idle.lock().pop();
+        let mut link = match idle {
+            Some(link) => link,
+            None => self.connect().await?,
+        };
+        let result = work(&mut link).await;
+        match &result {
+            Ok(_) => self.idle.lock().push(link),
+            // The others have lost the same server.
+            Err(error) if error.is_io_error() => self.idle.lock().clear(),
+            Err(_) => {}
+        }
+        result
+    }
+
+    /// The caller sets every deadline, and makes the retries.
+    async fn connect(&self) -> RedisResult<Connection> {
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let client = Client::open(self.server.clone())?;
+        let mut single = client.get_multiplexed_async_connection_with_config(&config).await?;
+        // Only a cluster answers this, and some managed servers bar INFO.
+        match cmd("CLUSTER").arg("SLOTS").query_async::<Value>(&mut single).await {
+            Err(error) if error.is_io_error() => Err(error),
+            Err(_) => Ok(Connection::Single(single)),
+            Ok(_) => {
+                let cluster =
+                    ClusterClient::builder([self.server.clone()]).retries(2).max_retry_wait(50);
+                let cluster =
+                    cluster.min_retry_wait(10).tcp_settings(self.server.tcp_settings().clone());
+                Ok(Connection::Cluster(cluster.build()?.get_async_connection().await?))
+            }
+        }
+    }
+}
+
+impl Connection {
+    async fn query<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Self::Single(link) => command.query_async(link).await,
+            Self::Cluster(link) => command.query_async(link).await,
+        }
+    }
+
+    /// All are sent before any answer is awaited.
+    async fn for_each(&mut self, verb: &str, names: &[String]) -> RedisResult<Vec<bool>> {
+        if let (Self::Single(link), false) = (&mut *self, names.is_empty()) {
+            let mut pipeline = redis::pipe();
+            names.iter().for_each(|name| _ = pipeline.cmd(verb).arg(name));
+            return pipeline.query_async(link).await;
+        }
+        let ask = |name: &String| {
+            let (mut link, mut command) = (self.clone(), cmd(verb));
+            command.arg(name);
+            async move { link.query::<bool>(&command).await }
+        };
+        try_join_all(names.iter().map(ask).collect::<Vec<_>>()).await
+    }
+
+    async fn one_slot_of_each_range(&mut self) -> RedisResult<Vec<u16>> {
+        if matches!(self, Self::Single(_)) {
+            return Ok(vec![0]);
+        }
+        let ranges: Vec<Vec<Value>> = self.query(cmd("CLUSTER").arg("SLOTS")).await?;
+        let first = |range: Vec<Value>| u16::from_redis_value(range.into_iter().next()?).ok();
+        Ok(ranges.into_iter().filter_map(first).collect())
+    }
+
+    async fn query_owner<T: FromRedisValue>(&mut self, slot: u16, command: Cmd) -> RedisResult<T> {
+        let Self::Cluster(link) = self else { return self.query(&command).await };
+        let owner = SingleNodeRoutingInfo::SpecificNode(Route::new(slot, SlotAddr::Master));
+        let value = link.route_command(command, RoutingInfo::SingleNode(owner)).await?;
+        Ok(T::from_redis_value(value.extract_error()?)?)
+    }
+}
