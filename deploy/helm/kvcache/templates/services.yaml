@@ -1,0 +1,24 @@
+# Headless: each daemon is scraped by itself.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-metrics
+  labels: {{- include "kvcache.labels" (list . "daemon") | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "kvcache.labels" (list . (ternary "daemon" "engine" (eq .Values.mode "node"))) | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ .Values.http.port }}}
+{{- if .Values.engine.model }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}-vllm
+  labels: {{- include "kvcache.labels" (list . "engine") | nindent 4 }}
+spec:
+  selector: {{- include "kvcache.labels" (list . "engine") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.engine.port }}}
+{{- end }}

@@ -1,0 +1,76 @@
+# sidecar: a daemon in each engine's pod. node: one on each node, which its engines share.
+mode: sidecar
+
+image:
+  # Required. Build deploy/Dockerfile, and push it to a registry of yours.
+  repository: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# Sizes are read as kvcache reads them: 64G, 64Gi and 64 GiB are powers of two, and 64GB is not.
+dram: 16GiB
+# On each GPU. The daemon must be given the engine's GPUs: see docs/deploy.md.
+hbm: ""
+# Added to the memory limit that is derived from the tiers, such as to resize the pool later.
+extraMemory: ""
+
+disk:
+  # Empty for no disk tier.
+  size: ""
+  # The least that one block of your models takes. It sizes the memory for the tier's index.
+  blockSize: 256KiB
+  # Any volume source. By default an emptyDir for a sidecar, and node.diskPath on a node.
+  volume: {}
+
+remote:
+  # Such as valkey://valkey:6379 or s3://bucket/prefix. Empty for no remote tier.
+  url: ""
+  # A Secret that holds KVCACHE_REMOTE_PASSWORD, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  secret: ""
+
+http:
+  # "[::]" where pods have only IPv6.
+  address: 0.0.0.0
+  port: 9400
+  # A Secret with the key `token`. Without one, other pods can read only health.
+  tokenSecret: ""
+
+daemon:
+  # More flags of `kvcache serve`, such as --log-format=json.
+  args: []
+  env: []
+  # The memory request and limit are derived.
+  resources:
+    requests:
+      cpu: 500m
+
+node:
+  socketPath: /run/kvcache
+  diskPath: /var/cache/kvcache
+  # Merged into the spec of the daemon's pod: nodeSelector, tolerations, imagePullSecrets and so on.
+  pod: {}
+
+engine:
+  # Required for a sidecar. In node mode, leave it empty to run your own engines.
+  model: ""
+  # A stock image: the connector is copied in as the pod starts.
+  image: vllm/vllm-openai:v0.32.0
+  replicas: 1
+  port: 8000
+  # More flags of `vllm serve`.
+  args: []
+  env: []
+  # The connector's settings, but for its socket.
+  connector: {}
+  # Such as {limits: {nvidia.com/gpu: 1}} or {limits: {amd.com/gpu: 1}}.
+  resources: {}
+  # /dev/shm, for vLLM's own ranks. The pool is not in it. Empty for the runtime's 64 MiB.
+  shm: 8GiB
+  # Any volume source, for $HOME and so for downloaded models. By default an emptyDir.
+  home: {}
+  volumes: []
+  volumeMounts: []
+  # Merged into the container's and the pod's spec.
+  securityContext: {}
+  pod: {}
