@@ -6,6 +6,7 @@ BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench blowup blowup-full gpu-mem-sweep format
+.PHONY: dist test-deploy test-install
 
 setup:
 	@sh scripts/setup.sh
@@ -48,6 +49,18 @@ MINUTES := 20
 soak: setup
 	cargo test --locked --release -p kvcache-core --test simulation -- --ignored --nocapture
 	$(BIN)/python -m benches.soak --minutes $(MINUTES) $(ARGS)
+
+# docs/deploy.md. The wheel, the sdist and the plain binary.
+dist:
+	@sh scripts/dist.sh
+
+# docs/deploy.md. All of deploy/, with the real tools. Running the chart's commands needs root.
+test-deploy: setup
+	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_install.py
+
+# Each way to install, used outside the checkout. Those from git take the last commit.
+test-install: setup dist
+	$(BIN)/pytest tests/deploy/test_install.py
 
 # After a change to kernels.cu.
 ptx: setup

@@ -1,0 +1,27 @@
+#!/bin/sh
+# Leaves the wheel, the sdist and the plain binary in dist/. It needs no .venv, and so no vLLM.
+set -eu
+cd "$(dirname "$0")/.."
+
+# zig links against this glibc whatever the host has. It is RHEL 8's, older than any vLLM image's.
+GLIBC=2.28
+ARCH=$(uname -m)
+TRIPLE=$ARCH-unknown-linux-gnu
+BUILD=${CARGO_TARGET_DIR:-$PWD/target}
+TOOLS=$BUILD/dist-tools
+
+[ -x "$TOOLS/bin/pip" ] || "${PYTHON:-python3}" -m venv "$TOOLS"
+"$TOOLS/bin/pip" install --quiet --disable-pip-version-check \
+    maturin==1.16.0 ziglang==0.15.2 cargo-zigbuild==0.24.1
+PATH=$(cd "$TOOLS/bin" && pwd):$PATH
+
+rm -f dist/kvcache-* dist/SHA256SUMS
+maturin sdist --out dist
+maturin build --release --strip --zig --target "$TRIPLE" --out dist \
+    --compatibility "manylinux_$(echo $GLIBC | tr . _)" --auditwheel check
+# A folder of its own: maturin names zig by another path, and each would undo the other's build.
+cargo-zigbuild zigbuild --locked --release --target "$TRIPLE.$GLIBC" --target-dir "$BUILD/binary" \
+    --package kvcache
+install -s "$BUILD/binary/$TRIPLE/release/kvcache" "dist/kvcache-$ARCH-linux"
+cd dist
+sha256sum kvcache-* | tee SHA256SUMS
