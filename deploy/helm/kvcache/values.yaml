@@ -65,7 +65,8 @@ engine:
   connector: {}
   # Such as {limits: {nvidia.com/gpu: 1}} or {limits: {amd.com/gpu: 1}}.
   resources: {}
-  # /dev/shm, for vLLM's own ranks. The pool is not in it. Empty for the runtime's 64 MiB.
+  # /dev/shm, for vLLM's own ranks. The pool is not in it. Empty for the runtime's 64 MiB, which
+  # is too little once vLLM has workers in processes of their own.
   shm: 8GiB
   # Any volume source, for $HOME and so for downloaded models. By default an emptyDir.
   home: {}
