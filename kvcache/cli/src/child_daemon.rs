@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use kvcache_daemon::Settings;
 
-use crate::status;
+use crate::config::variables;
+use crate::{output, status};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -28,20 +29,16 @@ pub struct ChildDaemon(Child);
 impl ChildDaemon {
     /// Returns once a daemon answers on the socket.
     pub fn start(launcher: &Launcher, settings: &Settings, log: Stdio) -> anyhow::Result<Self> {
-        let path_flag =
-            |flag: &str, path: &PathBuf| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
-        let child = Command::new(&launcher.program)
+        ensure!(settings.takeover.is_none(), "only `kvcache serve` can take over from a daemon");
+        let mut command = Command::new(&launcher.program);
+        // The user's own settings are for another daemon, or are in `settings` already.
+        let child = variables::present()
+            .fold(&mut command, Command::env_remove)
             .args(&launcher.args)
-            .args(["serve", "--until-stdin-closes", "--dram", &format!("{}B", settings.dram.0)])
-            .arg(path_flag("--socket=", &settings.socket))
-            .arg(format!("--policy={}", settings.policy))
-            .args(settings.record_trace.iter().map(|path| path_flag("--record-trace=", path)))
-            .args(settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}")))
-            .args(settings.hbm.map(|size| format!("--hbm={}B", size.0)))
-            .args(settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}")))
-            .args(settings.http.map(|address| format!("--http={address}")))
-            .args(settings.http_token_file.iter().map(|path| path_flag("--http-token-file=", path)))
-            .args(settings.socket_group.iter().map(|group| format!("--socket-group={group}")))
+            .args(["serve", "--until-stdin-closes"])
+            .args(flags(settings))
+            // Not as a flag, which every user of the host can read.
+            .envs(settings.remote.iter().map(|r| (variables::name("remote"), r.address.reveal())))
             .stdin(Stdio::piped())
             .stderr(log)
             // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.
@@ -72,6 +69,33 @@ impl ChildDaemon {
     pub fn kill(&mut self) -> std::io::Result<()> {
         self.0.kill().and_then(|()| self.0.wait()).map(drop)
     }
+}
+
+fn flags(settings: &Settings) -> Vec<OsString> {
+    let path = |flag: &str, path: &PathBuf| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
+    let (disk, remote) = (settings.disk.as_ref(), settings.remote.as_ref());
+    let paths = [
+        Some(path("--socket=", &settings.socket)),
+        settings.record_trace.as_ref().map(|file| path("--record-trace=", file)),
+        settings.http_token_file.as_ref().map(|file| path("--http-token-file=", file)),
+        disk.map(|disk| path("--disk=", &disk.folder)),
+    ];
+    let texts = [
+        Some(format!("--dram={}B", settings.dram.0)),
+        Some(format!("--policy={}", settings.policy)),
+        settings.hbm.map(|size| format!("--hbm={}B", size.0)),
+        settings.http.map(|address| format!("--http={address}")),
+        settings.socket_group.as_ref().map(|group| format!("--socket-group={group}")),
+        disk.map(|disk| format!("--disk-size={}B", disk.size.0)),
+        disk.map(|disk| format!("--disk-io={}", disk.io)),
+        remote.and_then(|remote| remote.connections).map(|n| format!("--remote-connections={n}")),
+        remote.map(|remote| format!("--remote-timeout={}ns", remote.timeout.as_nanos())),
+        output::logs_json().then(|| "--log-format=json".into()),
+    ];
+    let nodes = settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}"));
+    let gpus = settings.hbm_gpus.iter().map(|uuid| format!("--hbm-gpus={uuid}"));
+    let texts = texts.into_iter().flatten().chain(nodes).chain(gpus).map(OsString::from);
+    paths.into_iter().flatten().chain(texts).collect()
 }
 
 impl Drop for ChildDaemon {

@@ -1,18 +1,24 @@
 //! The `kvcache` command. It is a library so that the Python wheel can offer it too.
 
+mod admin;
 mod bench;
 mod child_daemon;
+mod completions;
+mod config;
 mod doctor;
 mod engine_command;
+mod examples;
+mod migrate;
 mod output;
 mod plan;
 mod procfs;
 mod run;
 mod serve;
 mod status;
+mod top;
+mod usage;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -22,28 +28,47 @@ pub use child_daemon::Launcher;
 
 /// A tiered KV-cache service for vLLM
 #[derive(Debug, Parser)]
-#[command(name = "kvcache", version)]
+#[command(name = "kvcache", version, after_help = examples::TOP)]
 enum Command {
     /// Run the daemon
+    #[command(after_help = examples::SERVE)]
     Serve(serve::Options),
     /// Run vLLM with the connector, and a daemon too if none is listening
+    #[command(after_help = examples::RUN)]
     Run(run::Options),
     /// Show what a daemon holds, and who uses it
+    #[command(after_help = examples::STATUS)]
     Status(status::Options),
+    /// Watch a daemon's tiers, hit rates, speeds and latencies
+    Top(top::Options),
+    #[command(flatten)]
+    Admin(admin::Command),
     /// Predict hit rates and times to first token, and choose the gpu-mem fraction and pool sizes
     Plan(Box<plan::Options>),
     /// Check that this host can run kvcache at full speed, and say how to mend it
+    #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Options),
     /// Measure this host, with a daemon of the benchmark's own
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::BENCH)]
     Bench(Benchmark),
+    /// Turn LMCache's settings into a config file and a vLLM flag
+    #[command(after_help = examples::MIGRATE)]
+    Migrate(migrate::Options),
+    /// Print a shell's completion script
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions(completions::Options),
+    /// Print docs/settings.md
+    #[command(hide = true)]
+    SettingsPage,
 }
 
 #[derive(Debug, Subcommand)]
 enum Benchmark {
     /// Loads and stores of scattered pages, against the best contiguous copy
+    #[command(after_help = examples::BANDWIDTH)]
     Bandwidth(bench::bandwidth::Options),
     /// A long prompt's lookup in a large index, against a small one
+    #[command(after_help = examples::LOOKUP)]
     Lookup(bench::lookup::Options),
 }
 
@@ -62,19 +87,21 @@ impl Socket {
 
 /// Runs the command that `args` name, without the program's own name, and returns its exit status.
 pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match Command::try_parse_from(["kvcache".into()].into_iter().chain(args)) {
-        Ok(command) => command,
-        Err(usage) => {
-            let _ = usage.print();
-            return usage.exit_code() as u8;
-        }
+    let args: Vec<_> = ["kvcache".into()].into_iter().chain(args).collect();
+    let (command, sources) = match usage::parse(&args) {
+        Ok(parsed) => parsed,
+        Err(status) => return status,
     };
-    output::start_log();
     let succeeded = |()| 0;
     let result = match command {
-        Command::Serve(options) => serve::serve(&options).map(succeeded),
-        Command::Run(options) => run::run(launcher, &options),
+        Command::Serve(options) => serve::serve(options, &sources).map(succeeded),
+        Command::Run(options) => run::run(launcher, options, &sources),
+        Command::Migrate(options) => migrate::run(&options).map(succeeded),
+        Command::Completions(options) => completions::print(&options).map(succeeded),
+        Command::SettingsPage => output::line(&config::page::markdown()).map(succeeded),
         Command::Status(options) => status::show(&options).map(succeeded),
+        Command::Top(options) => top::run(&options).map(succeeded),
+        Command::Admin(command) => admin::run(&command).map(succeeded),
         Command::Plan(options) => plan::run(&options).map(succeeded),
         Command::Doctor(options) => doctor::run(launcher, &options),
         Command::Bench(Benchmark::Bandwidth(options)) => {
@@ -85,7 +112,7 @@ pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8
         }
     };
     result.unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "kvcache: {error:#}");
+        output::fail(&error);
         1
     })
 }

@@ -1,11 +1,15 @@
 //! Results go to standard output, and the log to standard error.
 
 use std::io::{self, Write};
+use std::str::FromStr;
+use std::sync::OnceLock;
 
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use plotters::style::RGBColor;
 use serde::Serialize;
+use tracing::Dispatch;
+use tracing_subscriber::fmt::MakeWriter;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 pub const COLOURS: [RGBColor; 5] = [
@@ -16,10 +20,76 @@ pub const COLOURS: [RGBColor; 5] = [
     RGBColor(230, 159, 0),
 ];
 
-pub fn start_log() {
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
+const NAME_CHARACTERS_MAX: usize = 80;
+
+static LOG_FORMAT: OnceLock<LogFormat> = OnceLock::new();
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match &*name.trim().to_lowercase() {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err("use text or json"),
+        }
+    }
+}
+
+pub fn start_log(format: LogFormat) {
+    let _ = LOG_FORMAT.set(format);
+    let _ = tracing::dispatcher::set_global_default(log_to(io::stderr));
+}
+
+pub fn logs_json() -> bool {
+    LOG_FORMAT.get() == Some(&LogFormat::Json)
+}
+
+pub fn log_to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
     // Reporting a closed standard error, to standard error, would panic.
-    let _ = log.log_internal_errors(false).try_init();
+    let log = tracing_subscriber::fmt().with_writer(writer).log_internal_errors(false);
+    let log = log.with_target(false);
+    if logs_json() { log.json().flatten_event(true).finish().into() } else { log.finish().into() }
+}
+
+/// Reports the error that ends the command.
+pub fn fail(error: &anyhow::Error) {
+    let message = without_credentials(&format!("{error:#}"));
+    if logs_json() {
+        tracing::error!("{message}");
+    } else {
+        let _ = writeln!(io::stderr(), "kvcache: {message}");
+    }
+}
+
+/// For text that may repeat a URL which was given in the wrong place.
+pub fn without_credentials(text: &str) -> String {
+    let hide = |line: &str| {
+        let (scheme, rest) = line.split_once("://")?;
+        Some(format!("{scheme}://***@{}", rest.rsplit_once('@')?.1))
+    };
+    text.split_inclusive('\n').map(|line| hide(line).unwrap_or_else(|| line.into())).collect()
+}
+
+/// A name from a user's file, fit for one line of a message.
+pub fn shortened(name: &str) -> String {
+    let name = without_credentials(name).replace(char::is_control, " ");
+    name.chars().take(NAME_CHARACTERS_MAX).collect()
+}
+
+/// In the largest unit that loses nothing.
+pub fn exact_size(bytes: u64) -> String {
+    let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20)];
+    let (unit, size) =
+        units.into_iter().find(|(_, size)| bytes.is_multiple_of(*size)).unwrap_or(("B", 1));
+    format!("{}{unit}", bytes / size)
 }
 
 pub fn progress(task: String, steps: usize) -> anyhow::Result<ProgressBar> {
@@ -47,7 +117,10 @@ pub fn print<T: Serialize>(
     json: bool,
     describe: impl FnOnce(&T) -> String,
 ) -> anyhow::Result<()> {
-    let text = if json { serde_json::to_string_pretty(report)? } else { describe(report) };
+    line(&if json { serde_json::to_string_pretty(report)? } else { describe(report) })
+}
+
+pub fn line(text: &str) -> anyhow::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),

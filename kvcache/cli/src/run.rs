@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, bail};
 use clap::Args;
+use kvcache_daemon::remote::PASSWORD_VARIABLE;
 use kvcache_daemon::{Settings, TOKEN_VARIABLE, default_pool_size, is_listening};
 use kvcache_proto::socket_path;
 use rustix::process::{Pid, Signal, kill_process};
@@ -17,9 +18,13 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::child_daemon::{ChildDaemon, Launcher};
+use crate::config::{Sources, variables};
 use crate::engine_command::EngineArgs;
 use crate::procfs;
 use crate::serve::DaemonFlags;
+
+/// The settings that mean the same to `run` whether or not it starts a daemon.
+const OWN_SETTINGS: [&str; 4] = ["config", "socket", "log-format", "takeover"];
 
 #[derive(Debug, Args)]
 pub struct Options {
@@ -31,25 +36,17 @@ pub struct Options {
 }
 
 /// Returns the engine's exit status.
-pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
+pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyhow::Result<u8> {
+    let socket_flag = options.daemon.socket.chosen.clone();
+    sources.apply(&mut options.daemon)?;
     let (program, args) = options.command.split_first().context("no command was given")?;
     let args = EngineArgs::parse(args)?;
-    let socket = choose_socket(&options.daemon, &args)?;
+    let socket = choose_socket(socket_flag, options.daemon.socket.path(), &args)?;
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
-        let DaemonFlags { dram, hbm, policy, record_trace, socket_group, http, .. } =
-            &options.daemon;
-        let unused = [
-            dram.map(|size| format!("--dram {size}")),
-            hbm.map(|size| format!("--hbm {size}")),
-            socket_group.as_ref().map(|group| format!("--socket-group {group}")),
-            http.map(|address| format!("--http {address}")),
-            policy.map(|policy| format!("--policy {policy}")),
-            record_trace.as_ref().map(|path| format!("--record-trace {path:?}")),
-        ];
-        for flag in unused.into_iter().flatten() {
-            tracing::warn!("{flag} has no effect: that daemon is running already");
+        for unused in sources.given.iter().filter(|given| !OWN_SETTINGS.contains(&&*given.name)) {
+            tracing::warn!("{} has no effect: that daemon is running already", unused.origin);
         }
         None
     } else {
@@ -64,18 +61,25 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     }
     let args = args.with_connector(&socket);
     let engine = spawn(launcher, program, |command| {
-        command.args(&args).envs(environment.clone()).env_remove(TOKEN_VARIABLE)
+        let command = command.args(&args).envs(environment.clone());
+        [TOKEN_VARIABLE, PASSWORD_VARIABLE, &variables::name("remote")]
+            .into_iter()
+            .fold(command, Command::env_remove)
     })
     .with_context(|| format!("cannot run {program:?}"))?;
     supervise(engine, signals)
 }
 
 /// Absolute, since the engine's workers may have another working directory.
-fn choose_socket(flags: &DaemonFlags, args: &EngineArgs) -> anyhow::Result<PathBuf> {
-    let socket = args.socket().unwrap_or_else(|| flags.socket.path());
+fn choose_socket(
+    flag: Option<PathBuf>,
+    default: PathBuf,
+    args: &EngineArgs,
+) -> anyhow::Result<PathBuf> {
+    let socket = args.socket().unwrap_or(default);
     socket_path::validate(&socket)?;
     let socket = path::absolute(socket)?;
-    match &flags.socket.chosen {
+    match &flag {
         Some(flag) if path::absolute(flag)? != socket => {
             bail!("--socket is {flag:?}, but --kv-transfer-config has {socket:?}: give only one")
         }

@@ -1,92 +1,41 @@
 //! `kvcache serve`.
 
+mod flags;
 mod log;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 
 use clap::Args;
-use kvcache_core::{ByteSize, Policy};
-use kvcache_daemon::{Daemon, Settings, default_pool_size};
+use kvcache_daemon::{Daemon, Settings, Takeover};
+use signal_hook::consts::SIGXFSZ;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Socket;
-
-/// The flags that `serve` and `run` share.
-#[derive(Debug, Args)]
-pub struct DaemonFlags {
-    #[command(flatten)]
-    pub socket: Socket,
-    /// A group that may use the socket too, and so read and write the whole pool [default: none]
-    #[arg(long, value_name = "GROUP")]
-    pub socket_group: Option<String>,
-    /// The DRAM pool for all engines and ranks together, such as 64GiB [default: a quarter of free
-    /// memory]
-    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
-    pub dram: Option<ByteSize>,
-    /// The NUMA nodes that share the DRAM pool [default: those of the host's GPUs]
-    #[arg(long, value_name = "NODES", value_delimiter = ',')]
-    numa_nodes: Vec<u32>,
-    /// An HBM pool of this size on each GPU, such as 20GiB [default: none]
-    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
-    pub hbm: Option<ByteSize>,
-    /// The GPUs that get one, as `kvcache doctor` lists them [default: all]
-    #[arg(long, value_name = "UUIDS", value_delimiter = ',', requires = "hbm")]
-    hbm_gpus: Vec<String>,
-    /// Serve metrics, health and readiness here, such as 9400 (on loopback) or 0.0.0.0:9400
-    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
-    pub http: Option<SocketAddr>,
-    /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
-    #[arg(long, value_name = "FILE", requires = "http")]
-    http_token_file: Option<PathBuf>,
-    /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
-    #[arg(long)]
-    pub policy: Option<Policy>,
-    /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
-    #[arg(long, value_name = "FILE")]
-    pub record_trace: Option<PathBuf>,
-}
-
-impl DaemonFlags {
-    pub fn settings(&self) -> Settings {
-        Settings {
-            socket: self.socket.path(),
-            socket_group: self.socket_group.clone(),
-            dram: self.dram.unwrap_or_else(default_pool_size),
-            numa_nodes: self.numa_nodes.clone(),
-            hbm: self.hbm,
-            hbm_gpus: self.hbm_gpus.clone(),
-            http: self.http,
-            http_token_file: self.http_token_file.clone(),
-            policy: self.policy.unwrap_or_default(),
-            record_trace: self.record_trace.clone(),
-        }
-    }
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let port = ["localhost:", ":"].iter().find_map(|host| text.strip_prefix(host)).unwrap_or(text);
-    (port.parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()))
-        .map_err(|_| "give a port such as 9400, or an IP address and a port such as 0.0.0.0:9400")
-}
+pub use self::flags::{DaemonFlags, NEEDS};
+use crate::config::Sources;
 
 #[derive(Debug, Args)]
 pub struct Options {
     #[command(flatten)]
     daemon: DaemonFlags,
+    /// Take over the pools and clients of the daemon on the socket, if there is one, so that an
+    /// upgrade loses no block. Only for `kvcache serve`
+    #[arg(long)]
+    takeover: bool,
     /// Ties the daemon to a parent that holds the other end, even one that is killed.
     #[arg(long, hide = true)]
     until_stdin_closes: bool,
 }
 
-pub fn serve(options: &Options) -> anyhow::Result<()> {
+pub fn serve(mut options: Options, sources: &Sources) -> anyhow::Result<()> {
+    sources.apply(&mut options)?;
     // Calls only decide, under one lock. A second thread would add a wake-up to each.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
     // Before the sockets exist, so that no signal leaves them behind.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    // With a handler, a write past RLIMIT_FSIZE fails instead of ending the process.
+    let _file_too_large = signal(SignalKind::from_raw(SIGXFSZ))?;
     let shutdown = async {
         let reason = tokio::select! {
             _ = terminate.recv() => "SIGTERM",
@@ -95,7 +44,9 @@ pub fn serve(options: &Options) -> anyhow::Result<()> {
         };
         tracing::info!("stopping the daemon: {reason}");
     };
-    let daemon = Daemon::bind(&options.daemon.settings())?;
+    let DaemonFlags { dram, policy, .. } = options.daemon;
+    let takeover = options.takeover.then_some(Takeover { dram, policy });
+    let daemon = Daemon::bind(&Settings { takeover, ..options.daemon.settings() })?;
     Ok(log::queued(|| runtime.block_on(daemon.serve(shutdown)))??)
 }
 

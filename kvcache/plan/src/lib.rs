@@ -26,6 +26,7 @@ pub use replay::{Replay, replay};
 pub use simulation::{HitRates, Prediction, Scenario, Scheduling, Ttft};
 pub use speeds::Speeds;
 pub use sweep::{Grid, Point, Setting, sweep};
+pub use text::read as read_text;
 pub use trace::{BLOCK_TOKENS, TOKENS_MAX};
 pub use vllm_log::StartupLog;
 pub use workload::{Users, Workload};

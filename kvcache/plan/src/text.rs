@@ -30,7 +30,8 @@ pub(crate) fn read_start(path: &Path, limit: ByteSize) -> anyhow::Result<(String
     Ok((String::from_utf8_lossy(&bytes).into(), bytes.len() as u64 <= limit.0))
 }
 
-pub(crate) fn read(path: &Path, limit: ByteSize) -> anyhow::Result<String> {
+/// A whole file, unless it has more than `limit`.
+pub fn read(path: &Path, limit: ByteSize) -> anyhow::Result<String> {
     let (text, whole) = read_start(path, limit)?;
     ensure!(whole, "{path:?} is over the limit of {limit}");
     Ok(text)

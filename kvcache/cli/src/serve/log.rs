@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
+use crate::output;
+
 const LINES_MAX: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -32,8 +34,7 @@ pub fn queued<T>(work: impl FnOnce() -> T) -> io::Result<T> {
         lines.iter().for_each(|line| drop(io::stderr().write_all(&line)));
         drop(writing);
     })?;
-    let log = tracing_subscriber::fmt().with_writer(Arc::new(Queue(queue))).with_target(false);
-    let result = tracing::subscriber::with_default(log.finish(), work);
+    let result = tracing::dispatcher::with_default(&output::log_to(Arc::new(Queue(queue))), work);
     let _ = written.recv_timeout(FLUSH_TIMEOUT);
     Ok(result)
 }

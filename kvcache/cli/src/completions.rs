@@ -1,0 +1,19 @@
+//! `kvcache completions`.
+
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use crate::{Command, output};
+
+#[derive(Debug, Args)]
+pub struct Options {
+    #[arg(ignore_case = true)]
+    shell: Shell,
+}
+
+pub fn print(options: &Options) -> anyhow::Result<()> {
+    // Not straight to standard output: the generator panics if that is closed.
+    let mut script = Vec::new();
+    clap_complete::generate(options.shell, &mut Command::command(), "kvcache", &mut script);
+    output::line(String::from_utf8_lossy(&script).trim_end())
+}

@@ -1,0 +1,70 @@
+//! What a migration has found so far.
+
+use std::path::Path;
+
+use super::entries::{Entries, Entry};
+use super::reasons;
+use crate::output::exact_size;
+
+/// A flag without its dashes, and its value.
+pub type Setting = (&'static str, String);
+
+#[derive(Default)]
+pub struct Conversion {
+    pub keeps_secrets: bool,
+    pub settings: Vec<Setting>,
+    pub notes: Vec<String>,
+    /// Names and reasons. Never values, which may be secret.
+    pub left_out: Vec<String>,
+}
+
+impl Conversion {
+    pub fn new(keeps_secrets: bool) -> Self {
+        Self { keeps_secrets, ..Self::default() }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.settings.iter().any(|(own, _)| *own == name)
+    }
+
+    pub fn leave_out(&mut self, label: &str, reason: &str) {
+        self.left_out.push(format!("{label}: {reason}"));
+    }
+
+    pub fn leave_out_rest(&mut self, entries: Entries) {
+        for Entry { key, label, .. } in entries.0 {
+            self.leave_out(&label, reasons::of(&key).unwrap_or("kvcache has no such setting"));
+        }
+    }
+
+    /// LMCache's "GB" is 2^30 bytes.
+    pub fn set_size(&mut self, name: &'static str, gib: f64) {
+        self.settings.push((name, exact_size(((gib * 1024.0).ceil() as u64) << 20)));
+    }
+
+    pub fn set_disk(&mut self, entry: &Entry, gib: f64) {
+        let mut paths = entry.value.split(',').map(str::trim).filter(|path| !path.is_empty());
+        let Some(first) = paths.next() else { return };
+        let folder = Path::new(first.strip_prefix("file://").unwrap_or(first)).join("kvcache");
+        self.settings.push(("disk", folder.to_string_lossy().into()));
+        self.set_size("disk-size", gib);
+        self.notes.push("disk is a new directory in LMCache's, whose files can be deleted.".into());
+        if paths.next().is_some() {
+            let reason = "kvcache has one directory, so the first takes the whole size";
+            self.leave_out(&format!("{}, after its first path", entry.label), reason);
+        }
+    }
+
+    pub fn set_policy(&mut self, entry: Option<Entry>) {
+        match entry {
+            Some(entry) if entry.value.eq_ignore_ascii_case("lru") => {
+                self.settings.push(("policy", "lru".into()));
+                self.notes.push("Without policy, the default learns which blocks return.".into());
+            }
+            Some(entry) => {
+                self.leave_out(&entry.label, "kvcache has learned (the default) and lru")
+            }
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! `kvcache migrate`: LMCache's settings as ours.
+
+mod conversion;
+mod engine;
+mod entries;
+mod reasons;
+mod server;
+mod store;
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use clap::{Args, value_parser};
+use kvcache_proto::socket_path;
+
+use self::conversion::Conversion;
+pub use self::conversion::Setting;
+use self::entries::Entries;
+use crate::engine_command::EngineArgs;
+use crate::{Socket, config, output};
+
+const FILE_VARIABLE: &str = "LMCACHE_CONFIG_FILE";
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// LMCache's YAML file. LMCACHE_* variables override it [default: $LMCACHE_CONFIG_FILE]
+    file: Option<PathBuf>,
+    /// The vLLM workers (one for each GPU) that will share the daemon. LMCache's file and variables
+    /// give sizes for each [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
+    workers: Option<u32>,
+    /// Put the remote store's password or keys in its URL
+    #[arg(long)]
+    show_secrets: bool,
+    #[command(flatten)]
+    socket: Socket,
+    /// Instead of a file: an `lmcache server` command line
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["file", "workers"])]
+    command: Vec<String>,
+}
+
+pub fn run(options: &Options) -> anyhow::Result<()> {
+    let mut conversion = Conversion::new(options.show_secrets);
+    let quoted_command = (options.file.as_ref().filter(|file| !file.exists()))
+        .and_then(|file| file.to_str())
+        .filter(|text| text.contains("lmcache server"));
+    match (quoted_command, &options.command[..]) {
+        (Some(line), _) => server::convert(&[line.into()], &mut conversion)?,
+        (None, []) => engine::convert(read(options)?, options.workers, &mut conversion)?,
+        (None, words) => server::convert(words, &mut conversion)?,
+    }
+    let socket = std::path::absolute(options.socket.path())?;
+    socket_path::validate(&socket)?;
+    conversion.settings.insert(0, ("socket", socket.to_string_lossy().into()));
+    let flag = EngineArgs::parse(&[])?.with_connector(&socket);
+    let flag = shlex::try_join(flag.iter().filter_map(|word| word.to_str()))?;
+    output::line(&describe(&conversion, &flag))
+}
+
+/// What `--config` makes of LMCache's YAML: settings, and notes for the log.
+pub fn for_daemon(yaml: &str) -> anyhow::Result<(Vec<Setting>, Vec<String>)> {
+    let mut conversion = Conversion::new(true);
+    engine::convert(Entries::from_yaml(yaml)?, None, &mut conversion)?;
+    let left_out = conversion.left_out.iter().map(|line| format!("left out {line}"));
+    Ok((conversion.settings, conversion.notes.into_iter().chain(left_out).collect()))
+}
+
+fn read(options: &Options) -> anyhow::Result<Entries> {
+    let named = env::var_os(FILE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let file = options.file.clone().or(named);
+    let mut entries = match &file {
+        Some(path) => {
+            Entries::from_yaml(&config::read_text(path)?).with_context(|| format!("{path:?}"))?
+        }
+        None => Entries::default(),
+    };
+    entries.add_variables()?;
+    entries.take("config_file");
+    ensure!(
+        file.is_some() || entries.keys().next().is_some(),
+        "there is nothing to convert: give LMCache's YAML file, set its LMCACHE_* variables, or \
+         add `-- lmcache server FLAGS`"
+    );
+    Ok(entries)
+}
+
+/// All but the settings is in comments, so that the whole is a config file.
+fn describe(Conversion { settings, notes, left_out, .. }: &Conversion, flag: &str) -> String {
+    let setting = |(name, value): &Setting| {
+        format!("{} = {}", config::key(name), toml::Value::from(value.as_str()))
+    };
+    let comment = |title: &str, lines: &[String]| {
+        let lines = lines.iter().map(|line| line.replace(char::is_control, " "));
+        let lines: String = lines.map(|line| format!("\n#   {line}")).collect();
+        (!lines.is_empty()).then(|| format!("# {title}{lines}"))
+    };
+    let parts = [
+        Some(
+            "# For `kvcache serve --config FILE`. LMCache's cached data does not carry over."
+                .into(),
+        ),
+        Some(settings.iter().map(setting).collect::<Vec<_>>().join("\n")),
+        comment("Notes:", notes),
+        comment("No equivalent:", left_out),
+        comment("Give vLLM this in place of LMCache's, or use `kvcache run`:", &[flag.into()]),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+}

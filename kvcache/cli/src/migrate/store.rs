@@ -1,0 +1,123 @@
+//! LMCache's remote URLs, and the options that it keeps beside them, as one URL of ours.
+
+use kvcache_daemon::remote::{Address, PASSWORD_VARIABLE};
+
+use super::conversion::Conversion;
+use super::entries::{Entries, Entry};
+
+/// In its parts. The credentials are percent-encoded.
+struct Store {
+    scheme: &'static str,
+    user: Option<String>,
+    password: Option<String>,
+    place: String,
+}
+
+pub fn convert(label: &str, url: &str, options: &mut Entries, conversion: &mut Conversion) {
+    let (scheme, rest) = url.split_once("://").unwrap_or(("", url));
+    let store = match &*scheme.to_lowercase() {
+        "s3" => s3(rest, options, conversion),
+        scheme @ ("redis" | "rediss" | "redis-cluster" | "resp" | "valkey") => {
+            Ok(valkey(scheme, rest, options))
+        }
+        "redis-sentinel" => Err("kvcache does not ask Sentinel: set remote to the primary"),
+        "fs" => Err("a directory serves one daemon: set disk and disk_size, or share a store"),
+        _ => Err("kvcache's remote stores are Valkey, Redis and S3, over TCP"),
+    };
+    let mut store = match store {
+        Ok(store) => store,
+        Err(reason) => return conversion.leave_out(label, reason),
+    };
+    if !conversion.keeps_secrets && store.password.take().is_some() {
+        let variables = if store.scheme == "s3" {
+            store.user = None;
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        } else {
+            PASSWORD_VARIABLE
+        };
+        conversion.notes.push(format!(
+            "remote lacks its credentials: set {variables} for the daemon, or use --show-secrets."
+        ));
+    }
+    let Store { scheme, user, password, place } = store;
+    let login = user.unwrap_or_default() + &password.map(|p| format!(":{p}")).unwrap_or_default();
+    let at = if login.is_empty() { "" } else { "@" };
+    match format!("{scheme}://{login}{at}{place}").parse::<Address>() {
+        Ok(address) => conversion.settings.push(("remote", address.reveal().into())),
+        Err(fault) => conversion.leave_out(label, &fault.to_string()),
+    }
+}
+
+fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {
+    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    // LMCache decodes the credentials of a plain Redis URL, but not a cluster's.
+    let written = |text: &str| {
+        (!text.is_empty()).then(|| encode(text, if scheme == "redis-cluster" { "" } else { "%" }))
+    };
+    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, ""));
+    let user = secret(&["valkey_username", "username", "resp_username"]).or(written(user));
+    let password = secret(&["valkey_password", "password", "resp_password"]).or(written(password));
+    // One node of a cluster tells of the others.
+    let mut place = place.split(',').next().unwrap_or_default().trim().to_owned();
+    let mode = option(options, &["valkey_mode", "cluster_mode"]);
+    let is_cluster = mode.is_some_and(|mode| mode.value == "cluster" || mode.is_true());
+    if let Some(database) = option(options, &["valkey_database", "database_id"])
+        && !is_cluster
+    {
+        place = format!("{}/{}", place.trim_end_matches('/'), database.value);
+    }
+    let scheme = match scheme {
+        "valkey" if option(options, &["tls_enable"]).is_some_and(|tls| tls.is_true()) => "valkeys",
+        "valkey" => "valkey",
+        "rediss" => "rediss",
+        _ => "redis",
+    };
+    Store { scheme, user, password, place }
+}
+
+/// LMCache's URL is the bucket's own host name.
+fn s3(
+    host: &str,
+    options: &mut Entries,
+    conversion: &mut Conversion,
+) -> Result<Store, &'static str> {
+    const NO_BUCKET: &str = "it names no bucket: set remote to s3://BUCKET?endpoint=URL";
+    let host = host.trim_end_matches('/');
+    let is_plain = option(options, &["disable_tls"]).is_some_and(|plain| plain.is_true());
+    let region = option(options, &["s3_region"]);
+    let mut query =
+        Vec::from_iter(region.map(|name| format!("region={}", encode(&name.value, ""))));
+    let bucket = if host.contains(['@', '/', '?']) {
+        return Err("it is more than a bucket's host name: set remote to s3://BUCKET/PREFIX");
+    } else if host.contains(".s3express-") {
+        return Err("S3 Express is not converted: set remote to a general-purpose bucket");
+    } else if host.ends_with(".amazonaws.com") {
+        host.rsplit_once(".s3").ok_or(NO_BUCKET)?.0
+    } else {
+        let is_name = |(first, _): &(&str, &str)| first.parse::<u8>().is_err();
+        let (bucket, server) = host.split_once('.').filter(is_name).ok_or(NO_BUCKET)?;
+        query.push(format!("endpoint={}://{server}", if is_plain { "http" } else { "https" }));
+        conversion
+            .notes
+            .push("The first part of the S3 host's name was taken as the bucket.".into());
+        bucket
+    };
+    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, ""));
+    let keys = secret(&["aws_access_key_id"]).zip(secret(&["aws_secret_access_key"]));
+    let (user, password) = keys.unzip();
+    let place = format!("{bucket}?{}", query.join("&")).trim_end_matches('?').into();
+    Ok(Store { scheme: "s3", user, password, place })
+}
+
+/// The first that is set, in `extra_config` or beside it. The others are used up too.
+fn option(options: &mut Entries, names: &[&str]) -> Option<Entry> {
+    let keys = names.iter().flat_map(|name| [format!("extra_config.{name}"), name.to_string()]);
+    keys.filter_map(|key| options.take(&key)).reduce(|first, _| first)
+}
+
+fn encode(text: &str, kept: &str) -> String {
+    let is_kept = |c: char| c.is_ascii_alphanumeric() || "-._~".contains(c) || kept.contains(c);
+    let piece = |c| if is_kept(c) { c.to_string() } else { format!("%{:02X}", c as u32) };
+    text.bytes().map(char::from).map(piece).collect()
+}

@@ -1,0 +1,150 @@
+//! The one definition of the daemon's settings. Variables, keys and docs/settings.md follow from it.
+
+use std::ffi::OsStr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
+use clap::{Arg, Args, Command, value_parser};
+use kvcache_core::{ByteSize, Policy};
+use kvcache_daemon::{Settings, default_pool_size, disk, remote};
+
+use crate::Socket;
+use crate::output::LogFormat;
+
+/// The first of each pair needs the second. Not clap's `requires`, which would see only flags.
+pub const NEEDS: [(&str, &str); 7] = [
+    ("hbm-gpus", "hbm"),
+    ("disk", "disk-size"),
+    ("disk-size", "disk"),
+    ("disk-io", "disk"),
+    ("remote-connections", "remote"),
+    ("remote-timeout", "remote"),
+    ("http-token-file", "http"),
+];
+const TIMEOUT_MAX: Duration = Duration::from_secs(3600);
+
+/// The flags that `serve` and `run` share.
+#[derive(Debug, Args)]
+pub struct DaemonFlags {
+    /// A TOML file of these settings, or an LMCache YAML file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    pub socket: Socket,
+    /// A group, by name or number, that may use the socket too, and so read and write the whole pool
+    /// [default: none]
+    #[arg(long, value_name = "GROUP")]
+    socket_group: Option<String>,
+    /// The DRAM pool for all engines and ranks together, such as 64GiB [default: a quarter of free
+    /// memory]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    pub dram: Option<ByteSize>,
+    /// The NUMA nodes that share the DRAM pool, such as 0,1 [default: those of the host's GPUs]
+    #[arg(long, value_name = "NODES", value_delimiter = ',')]
+    numa_nodes: Vec<u32>,
+    /// An HBM pool of this size on each GPU, such as 20GiB [default: none]
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    hbm: Option<ByteSize>,
+    /// The GPUs that get one, as `kvcache doctor` lists them. The start of a UUID is enough
+    /// [default: all]
+    #[arg(long, value_name = "UUIDS", value_delimiter = ',')]
+    hbm_gpus: Vec<String>,
+    /// A directory for a disk tier, whose content outlasts the daemon [default: none]
+    #[arg(long, value_name = "DIR")]
+    disk: Option<PathBuf>,
+    /// The most that the disk tier's files take together, such as 1TiB
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    disk_size: Option<ByteSize>,
+    /// How to reach the disk: auto (io_uring and direct I/O, each where it is allowed), threads
+    /// (never io_uring) or buffered (neither) [default: auto]
+    #[arg(long, value_name = "MODE")]
+    disk_io: Option<disk::Io>,
+    /// A store that daemons share: valkey://HOST:PORT or redis://HOST:PORT (valkeys:// or rediss://
+    /// for TLS), or s3://BUCKET/PREFIX with the options endpoint and region [default: none]
+    #[arg(long, value_name = "URL", value_parser = SecretUrl)]
+    remote: Option<remote::Address>,
+    /// Connections for reads from it, 1 to 1024. Writes get half as many [default: 8, or 32 for S3]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    remote_connections: Option<u16>,
+    /// How long it may take to answer, such as 500ms. A transfer gets longer, by its size
+    /// [default: 1s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
+    remote_timeout: Option<Duration>,
+    /// Serve metrics, health, readiness and a live page here, such as 9400 (on loopback) or
+    /// 0.0.0.0:9400 [default: none]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    http: Option<SocketAddr>,
+    /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    http_token_file: Option<PathBuf>,
+    /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
+    #[arg(long)]
+    pub policy: Option<Policy>,
+    /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
+    /// [default: none]
+    #[arg(long, value_name = "FILE")]
+    record_trace: Option<PathBuf>,
+    /// The log on standard error: text, or json for one object a line [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+impl DaemonFlags {
+    pub fn settings(&self) -> Settings {
+        let disk = self.disk.clone().zip(self.disk_size);
+        let io = self.disk_io.unwrap_or_default();
+        Settings {
+            socket: self.socket.path(),
+            socket_group: self.socket_group.clone(),
+            dram: self.dram.unwrap_or_else(default_pool_size),
+            numa_nodes: self.numa_nodes.clone(),
+            hbm: self.hbm,
+            hbm_gpus: self.hbm_gpus.clone(),
+            http: self.http,
+            http_token_file: self.http_token_file.clone(),
+            policy: self.policy.unwrap_or_default(),
+            record_trace: self.record_trace.clone(),
+            disk: disk.map(|(folder, size)| disk::Settings { folder, size, io }),
+            remote: self.remote.clone().map(|address| remote::Settings {
+                address,
+                connections: self.remote_connections.map(usize::from),
+                timeout: self.remote_timeout.unwrap_or(remote::DEFAULT_TIMEOUT),
+            }),
+            takeover: None,
+        }
+    }
+}
+
+/// clap's own parsers repeat a bad value, and this one may hold a password.
+#[derive(Clone)]
+struct SecretUrl;
+
+impl TypedValueParser for SecretUrl {
+    type Value = remote::Address;
+
+    fn parse_ref(
+        &self,
+        _: &Command,
+        _: Option<&Arg>,
+        url: &OsStr,
+    ) -> Result<Self::Value, clap::Error> {
+        let address = url.to_string_lossy().parse();
+        address.map_err(|error| clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")))
+    }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let port = ["localhost:", ":"].iter().find_map(|host| text.strip_prefix(host)).unwrap_or(&text);
+    (port.parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()))
+        .map_err(|_| "give a port such as 9400, or an IP address and a port such as 0.0.0.0:9400")
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
+    (time.filter(|time| (Duration::from_millis(1)..=TIMEOUT_MAX).contains(time)))
+        .ok_or("give a time from 1ms to 1h with its unit, such as 500ms or 2s")
+}

@@ -1,0 +1,157 @@
+//! `kvcache migrate`, and LMCache's file as `--config`.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use toml::Table;
+
+use crate::support::{Place, refusal};
+
+const YAML: &str = "\
+chunk_size: 256
+local_cpu: True
+max_local_cpu_size: 2.5
+local_disk: \"file:///mnt/a/,file:///mnt/b/\"
+max_local_disk_size: 100
+remote_url: redis://ann:hunter2@127.0.0.1:6379
+cache_policy: LRU
+enable_blending: true
+extra_config: {new_key: hunter2}
+";
+
+fn migrate(place: &Place, yaml: &str) -> Command {
+    fs::write(place.file("lmcache.yaml"), yaml).unwrap();
+    let mut command = place.command(&["migrate"]);
+    command.arg(place.file("lmcache.yaml"));
+    command
+}
+
+/// The settings but for the socket, in one line, and all that was printed.
+fn converted(command: &mut Command) -> (String, String) {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8(output.stdout).unwrap();
+    let mut table: Table = text.parse().unwrap();
+    table.remove("socket").unwrap();
+    let pairs = table.iter().map(|(key, value)| format!("{key}={}", value.as_str().unwrap()));
+    (pairs.collect::<Vec<_>>().join(" "), text)
+}
+
+#[test]
+fn a_file_is_converted_for_all_workers_and_the_rest_is_listed() {
+    let place = Place::new();
+    let (settings, text) = converted(migrate(&place, YAML).arg("--workers=4"));
+    let expected = "disk=/mnt/a/kvcache disk_size=400GiB dram=10GiB policy=lru remote=redis://ann@127.0.0.1:6379";
+    assert_eq!(settings, expected);
+    for part in ["by 4", "chunk_size: ", "enable_blending: only prefixes", "extra_config.new_key: "]
+    {
+        assert!(text.contains(part), "{part}: {text}");
+    }
+    assert!(text.contains("KVCACHE_REMOTE_PASSWORD") && !text.contains("hunter2"));
+    let flag = shlex::split(text.lines().last().unwrap().trim_start_matches('#')).unwrap();
+    let connector: Value = serde_json::from_str(&flag[1]).unwrap();
+    assert_eq!(connector["kv_connector_extra_config"]["socket"].as_str(), place.socket().to_str());
+
+    let variant = format!("\u{feff}---\r\n\r\n{}", YAML.replace('\n', "\r\n"));
+    let variant = variant.replace("max_local_cpu_size: 2.5", "Max-Local-CPU-Size: '2.50'");
+    assert_eq!(converted(migrate(&place, &variant).arg("--workers=4")).0, expected);
+    let (settings, text) = converted(&mut migrate(&place, "local_disk: null"));
+    assert!(settings == "dram=5GiB" && text.contains("1 worker was assumed"), "{text}");
+}
+
+#[test]
+fn variables_override_the_file_that_one_of_them_names() {
+    let place = Place::new();
+    fs::write(place.file("named"), "max_local_cpu_size: 1\ncache_policy: LRU").unwrap();
+    let mut command = place.command(&["migrate", "--show-secrets"]);
+    command.env("LMCACHE_CONFIG_FILE", place.file("named")).envs([
+        ("LMCACHE_MAX_LOCAL_CPU_SIZE", "0.5"),
+        ("LMCACHE_REMOTE_URL", "valkey://127.0.0.1:1"),
+        ("LMCACHE_EXTRA_CONFIG", r#"{"valkey_password":"a/b%","tls_enable":true}"#),
+        ("LMCACHE_USE_LAYERWISE", "True"),
+    ]);
+    let (settings, text) = converted(&mut command);
+    assert_eq!(settings, "dram=512MiB policy=lru remote=valkeys://:a%2Fb%25@127.0.0.1:1");
+    assert!(text.contains("LMCACHE_USE_LAYERWISE: "), "{text}");
+}
+
+/// Nothing connects to these: they are only printed.
+#[test]
+fn each_form_of_remote_url_is_converted_or_explained() {
+    let place = Place::new();
+    let keys = "s3_region: r1, aws_access_key_id: id, aws_secret_access_key: hunter2";
+    for (url, extra, expected) in [
+        ("resp://h:1", "password: hunter2", "remote = \"redis://h:1\""),
+        ("redis-cluster://:hunter2@h:1,i:2", "", "remote = \"redis://h:1\""),
+        ("valkey://h:1", "valkey_database: 3", "remote = \"valkey://h:1/3\""),
+        ("s3://a.b.s3.r1.amazonaws.com", keys, "remote = \"s3://a.b?region=r1\""),
+        ("s3://b.localhost:9", "disable_tls: true", "\"s3://b?endpoint=http://localhost:9\""),
+        ("s3://127.0.0.1:9", keys, "remote_url: it names no bucket"),
+        ("redis://h?password=hunter2", "", "remote_url: the remote URL takes no options"),
+        ("redis-sentinel://:hunter2@h:1", "", "remote_url: kvcache does not ask Sentinel"),
+        ("lm://h:1", "", "remote_url: kvcache's remote stores are"),
+    ] {
+        let yaml = format!("remote_url: {url}\nextra_config: {{{extra}}}");
+        let (_, text) = converted(&mut migrate(&place, &yaml));
+        assert!(text.contains(expected) && !text.contains("hunter2"), "{url}: {text}");
+    }
+}
+
+#[test]
+fn a_servers_command_line_is_converted_as_words_or_as_one_string() {
+    let place = Place::new();
+    let line = r#"lmcache server --l1-size-gb 60 --no-l1-use-lazy --eviction-policy=ARC \
+        --http-port 9000 --l2-adapter '{"type":"fs_native","base_path":"/d","max_capacity_gb":2048}' \
+        --l2-adapter '{"type":"resp","host":"h","port":1,"password":"hunter2"}' \
+        --l2-adapter '{"type":"nixl_store"}'"#;
+    let words = [vec!["--".into()], shlex::split(line).unwrap()].concat();
+    for args in [words, vec![line.into()], vec!["--".into(), line.into()]] {
+        let (settings, text) = converted(place.command(&["migrate"]).args(args));
+        let expected = "disk=/d/kvcache disk_size=2TiB dram=60GiB http=127.0.0.1:9000";
+        assert_eq!(settings, format!("{expected} remote=redis://h:1"));
+        for part in ["--no-l1-use-lazy: ", "--eviction-policy: ", "of type nixl_store: "] {
+            assert!(text.contains(part) && !text.contains("hunter2"), "{part}: {text}");
+        }
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_with_the_cause() {
+    let place = Place::new();
+    for (yaml, cause) in [
+        ("max_local_cpu_sise: 9", "did you mean max_local_cpu_size?"),
+        ("max_local_cpu_size: 1,5", "a number of GiB"),
+        ("max_local_cpu_size: -1", "a number of GiB"),
+        ("dram: 64GiB", "write it in TOML"),
+        ("kind: ConfigMap", "none of LMCache's keys"),
+        ("- local_cpu", "one mapping"),
+        ("local_cpu: true\nremote_url: \"redis://:hunter2@h", "line 2 is not valid YAML"),
+        ("a: &a [1]\nb: [*a, *a]", "line 2 has an alias"),
+        (&"- ".repeat(9999), "nested"),
+    ] {
+        let message = refusal(&mut migrate(&place, yaml));
+        assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
+    }
+    for (args, cause) in [
+        ("migrate", "nothing to convert"),
+        ("migrate -- vllm serve", "must be `lmcache server"),
+        ("migrate -- lmcache server --l1-size-g 1", "did you mean --l1-size-gb?"),
+        ("migrate -- lmcache server --l2-adapter {", "not a JSON object"),
+    ] {
+        assert!(refusal(place.command(&[]).args(args.split(' '))).contains(cause), "{args}");
+    }
+}
+
+#[test]
+fn the_daemon_takes_the_printed_file_or_lmcaches_own() {
+    let place = Place::new();
+    let (_, text) = converted(&mut migrate(&place, "max_local_cpu_size: 0.015625\nchunk_size: 8"));
+    fs::write(place.file("kvcache.toml"), text).unwrap();
+    fs::copy(place.file("lmcache.yaml"), place.file("plain")).unwrap();
+    for file in ["kvcache.toml", "lmcache.yaml", "plain"] {
+        let _daemon = place.start(place.command(&["serve", "--config"]).arg(place.file(file)));
+        assert_eq!(place.status().unwrap()["tiers"]["dram"]["capacity_bytes"], 16 << 20);
+        assert_eq!(place.log().contains("left out chunk_size: "), file != "kvcache.toml");
+    }
+}
