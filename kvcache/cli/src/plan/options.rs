@@ -15,6 +15,11 @@ Examples:
   kvcache plan --model config.json --gpu h200 --trace trace.jsonl --html plan.html
   kvcache plan replay trace.jsonl --capacity-tokens 1Mi";
 
+const REPLAY_EXAMPLES: &str = "\
+Examples:
+  kvcache plan replay trace.jsonl --capacity-tokens 1Mi
+  kvcache plan replay trace.jsonl --capacity-tokens 4Mi --policy lru --json";
+
 #[derive(Debug, Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 #[command(after_help = EXAMPLES, allow_negative_numbers = true)]
@@ -43,6 +48,7 @@ pub struct Options {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// A trace's hit rate in one pool, beside LRU's and the clairvoyant bound
+    #[command(after_help = REPLAY_EXAMPLES)]
     Replay(replay::Options),
 }
 

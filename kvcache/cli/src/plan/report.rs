@@ -10,7 +10,7 @@ use kvcache_plan::{
 use serde::Serialize;
 
 use super::options::{Options, SweepFlags, WorkloadFlags};
-use crate::output;
+use crate::output::{self, exact_size};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -37,8 +37,7 @@ pub struct Forecast {
     pub points: Vec<Point>,
     pub target: Option<Target>,
     pub recommendation: Recommendation,
-    /// `None` if it needs a disk tier, which `kvcache serve` does not have.
-    pub flags: Option<Flags>,
+    pub flags: Flags,
 }
 
 #[derive(Serialize)]
@@ -146,10 +145,12 @@ impl Forecast {
 }
 
 impl Flags {
-    fn of(setting: &Setting, model: &Model, Options { deployment, .. }: &Options) -> Option<Self> {
+    fn of(setting: &Setting, model: &Model, Options { deployment, .. }: &Options) -> Self {
         let kvcache = [
-            Some(format!("--dram {}", exact(setting.dram_bytes))),
-            (setting.hbm_bytes > 0).then(|| format!("--hbm {}", exact(setting.hbm_bytes))),
+            Some(format!("--dram {}", exact_size(setting.dram_bytes))),
+            (setting.hbm_bytes > 0).then(|| format!("--hbm {}", exact_size(setting.hbm_bytes))),
+            (setting.disk_bytes > 0)
+                .then(|| format!("--disk DIR --disk-size {}", exact_size(setting.disk_bytes))),
             (deployment.policy != Policy::default())
                 .then(|| format!("--policy {}", deployment.policy)),
         ];
@@ -166,21 +167,13 @@ impl Flags {
             flags.iter().flatten().cloned().collect::<Vec<_>>().join(" ")
         };
         let kvcache = (setting.dram_bytes > 0).then(|| join(&kvcache));
-        (setting.disk_bytes == 0).then(|| Self { kvcache, vllm: join(&vllm) })
+        Self { kvcache, vllm: join(&vllm) }
     }
 }
 
 /// vLLM would not start then, unless it is told to shorten the context.
 fn lacks_room_for_context(setting: &Setting, model: &Model) -> bool {
     model.context_tokens_max.is_some_and(|context| setting.engine_tokens < context)
-}
-
-/// In the largest unit that loses nothing.
-fn exact(bytes: u64) -> String {
-    let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20)];
-    let (unit, size) =
-        units.into_iter().find(|(_, size)| bytes.is_multiple_of(*size)).unwrap_or(("B", 1));
-    format!("{}{unit}", bytes / size)
 }
 
 fn workload(flags: &WorkloadFlags, notes: &mut Vec<String>) -> anyhow::Result<Option<Workload>> {
@@ -261,7 +254,7 @@ fn cautions(
         }),
         uses_disk.then(|| {
             format!(
-                "`kvcache serve` has no disk tier. One is modelled here, reading {disk_gbps} GB/s."
+                "The disk is taken to read {disk_gbps} GB/s: give --disk-gbps for yours."
             )
         }),
     ];

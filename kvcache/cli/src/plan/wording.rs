@@ -26,7 +26,7 @@ pub fn parts(report: &Report) -> Vec<Part> {
     parts.push(Part::Lines([assumptions(forecast), report.notes.clone()].concat()));
     parts.push(predictions(&forecast.points));
     parts.push(Part::Lines(advice(forecast)));
-    parts.extend(forecast.flags.as_ref().map(|flags| Part::Command(command(flags))));
+    parts.push(Part::Command(command(&forecast.flags)));
     parts
 }
 
@@ -147,7 +147,7 @@ fn predictions(points: &[Point]) -> Part {
     }
 }
 
-fn advice(Forecast { target, recommendation, flags, workload, .. }: &Forecast) -> Vec<String> {
+fn advice(Forecast { target, recommendation, workload, .. }: &Forecast) -> Vec<String> {
     let times = |Point { prediction, .. }: &Point| {
         let ttft = prediction.ttft_seconds;
         format!("a mean time to first token of {} and a p95 of {}", time(ttft.mean), time(ttft.p95))
@@ -176,15 +176,6 @@ fn advice(Forecast { target, recommendation, flags, workload, .. }: &Forecast) -
         lines.push("Requests mostly wait in the queue: this workload needs more engines.".into());
     }
     lines.push(format!("{chosen} gives {} (modelled):", times(&recommendation.point)));
-    if flags.is_none() {
-        let Setting { dram_bytes, disk_bytes, .. } = recommendation.point.setting;
-        lines.push(format!(
-            "{}, {} of DRAM and {} of disk. There are no flags for it; try a larger --dram.",
-            engine(recommendation.point.setting.engine),
-            size(dram_bytes),
-            size(disk_bytes)
-        ));
-    }
     lines
 }
 

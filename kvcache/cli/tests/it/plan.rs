@@ -57,6 +57,13 @@ fn it_ends_with_flags_that_meet_the_target() {
 }
 
 #[test]
+fn advice_with_a_disk_has_its_flags() {
+    let flags = format!("{BUSY} --think-time 5min --gpu-mem 0.85 --dram 64G --disk 2TiB");
+    let shown = text(&mut plan(MINIMAX, &flags));
+    assert!(shown.contains("kvcache run --dram 64GiB --disk DIR --disk-size 2TiB -- "), "{shown}");
+}
+
+#[test]
 fn the_page_has_the_curves_and_keeps_names_as_text() {
     let place = Place::new();
     let (config, page) = (place.file("<script>.json"), place.file("plan.html"));
