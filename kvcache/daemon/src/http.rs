@@ -1,4 +1,4 @@
-//! The HTTP listener: health and readiness for anyone, and metrics for those who may see them.
+//! The HTTP listener: health and readiness for anyone, and the rest for those who may see it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Extension, Router, extract, middleware};
+use axum::{Router, extract, middleware};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use crate::state::State;
 use crate::token::{TOKEN_VARIABLE, Token};
-use crate::{Error, metrics, session, status};
+use crate::{Error, metrics, page, session, status};
 
 /// Past this the oldest is closed, so idle connections can neither use up the daemon's descriptors
 /// nor lock out a health check.
@@ -30,16 +30,19 @@ pub(crate) struct Http {
     token: Option<Token>,
 }
 
-/// Whether a connection may see what is guarded, if there is no token.
-#[derive(Clone, Copy)]
-struct IsLocal(bool);
+/// What decides whether a connection may see what is guarded.
+#[derive(Clone)]
+struct Access {
+    token: Option<Token>,
+    is_local: bool,
+}
 
 impl Http {
     pub fn bind(address: SocketAddr, token: Option<Token>) -> Result<Self, Error> {
         let failed = |error| Error::Http(address, error);
         let listener = TcpListener::bind(address).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        tracing::info!("metrics are at http://{address}/metrics");
+        tracing::info!("metrics are at http://{address}/metrics, and the live page is at /");
         if token.is_some() {
             tracing::info!("HTTP needs the token for all but /healthz and /readyz");
         } else if !is_loopback(address) {
@@ -51,16 +54,26 @@ impl Http {
         Ok(Self { listener, token })
     }
 
-    pub async fn serve(self, state: Arc<State>) -> io::Result<()> {
+    /// Goes on with the listener and the token of the daemon that this one takes over from.
+    pub fn adopt(listener: TcpListener, token: Option<Token>) -> Self {
+        Self { listener, token }
+    }
+
+    pub fn parts(&self) -> (&TcpListener, Option<&Token>) {
+        (&self.listener, self.token.as_ref())
+    }
+
+    pub async fn serve(&self, state: Arc<State>) -> io::Result<()> {
         self.listener.set_nonblocking(true)?;
         let private = is_loopback(self.listener.local_addr()?);
-        let listener = tokio::net::TcpListener::from_std(self.listener)?;
-        let routes = routes(state, self.token);
+        let listener = tokio::net::TcpListener::from_std(self.listener.try_clone()?)?;
+        let [for_others, for_this_host] = [false, true]
+            .map(|is_local| routes(state.clone(), Access { token: self.token.clone(), is_local }));
         let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
         loop {
             let (stream, peer) = session::accept(|| listener.accept()).await;
             let local = stream.local_addr().is_ok_and(|own| is_this_host(peer.ip(), own.ip()));
-            let routes = routes.clone().layer(Extension(IsLocal(private || local)));
+            let routes = if private || local { &for_this_host } else { &for_others }.clone();
             while tasks.try_join_next().is_some() {}
             open.retain(|connection| !connection.is_finished());
             if open.len() == CONNECTIONS_MAX {
@@ -84,13 +97,14 @@ fn is_this_host(peer: IpAddr, own: IpAddr) -> bool {
     peer == own || peer.to_canonical() == Ipv4Addr::LOCALHOST
 }
 
-fn routes(state: Arc<State>, token: Option<Token>) -> Router {
+fn routes(state: Arc<State>, access: Access) -> Router {
+    let status = move || status::report(&state);
+    let page = page::routes(status.clone());
     let metrics = move || async move {
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics::render(&status::report(&state)))
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&status()))
     };
-    Router::new()
-        .route("/metrics", get(metrics))
-        .layer(middleware::from_fn_with_state(token, guard))
+    page.route("/metrics", get(metrics))
+        .layer(middleware::from_fn_with_state(access, guard))
         // The thread that answers these serves the clients too, and has the start of its pool.
         .route("/healthz", get("ok\n"))
         .route("/readyz", get("ok\n"))
@@ -98,18 +112,21 @@ fn routes(state: Arc<State>, token: Option<Token>) -> Router {
 
 /// A token binds local callers too, since a proxy on this host would pass for one.
 async fn guard(
-    extract::State(token): extract::State<Option<Token>>,
-    Extension(IsLocal(local)): Extension<IsLocal>,
+    extract::State(Access { token, is_local }): extract::State<Access>,
     request: extract::Request,
     next: middleware::Next,
 ) -> Response {
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     match token {
         Some(token) if !header.is_some_and(|header| token.is_borne_by(header)) => {
-            let text = "send the daemon's token as `Authorization: Bearer TOKEN`\n";
-            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], text).into_response()
+            // A browser can ask its user for a password, but not for a bearer's token.
+            let is_scrape = request.uri().path() == "/metrics";
+            let challenge = if is_scrape { "Bearer" } else { r#"Basic realm="kvcache""# };
+            let text = "send the daemon's token as `Authorization: Bearer TOKEN`, or as the \
+                        password of any user\n";
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, challenge)], text).into_response()
         }
-        None if !local => {
+        None if !is_local => {
             let text = "other hosts need a token: start the daemon with --http-token-file\n";
             (StatusCode::FORBIDDEN, text).into_response()
         }

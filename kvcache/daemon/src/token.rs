@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::{env, fmt};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 pub const TOKEN_VARIABLE: &str = "KVCACHE_HTTP_TOKEN";
@@ -34,11 +35,24 @@ impl Token {
         token.map(Some).map_err(|error| crate::Error::Token(source, error))
     }
 
-    /// `header` is the value of `Authorization`.
+    pub fn from_digest(digest: [u8; 32]) -> Self {
+        Self(digest)
+    }
+
+    pub fn digest(&self) -> [u8; 32] {
+        self.0
+    }
+
+    /// `header` is the value of `Authorization`. In the Basic scheme, the token is the password.
     pub fn is_borne_by(&self, header: &str) -> bool {
-        header.split_once(' ').is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && Sha256::digest(token.trim()) == self.0
-        })
+        let is_own = |token: &[u8]| Sha256::digest(token.trim_ascii()) == self.0;
+        let (scheme, rest) = header.split_once(' ').unwrap_or_default();
+        match scheme.to_ascii_lowercase().as_str() {
+            "bearer" => is_own(rest.as_bytes()),
+            "basic" => (BASE64_STANDARD.decode(rest.trim()))
+                .is_ok_and(|pair| pair.splitn(2, |&byte| byte == b':').nth(1).is_some_and(is_own)),
+            _ => false,
+        }
     }
 
     fn parse(bytes: &[u8]) -> io::Result<Self> {

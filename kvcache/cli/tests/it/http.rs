@@ -5,17 +5,18 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use kvcache_daemon::TOKEN_VARIABLE;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::support::{Engine, PATIENCE, Place, Process, refusal};
 
 const TOKEN: &str = "correct-horse-battery-staple";
-const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
+pub const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// A service mesh relays other hosts' requests from here, so the daemon takes it for one of them.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
 
-fn serve(place: &Place, address: &str) -> Command {
+pub fn serve(place: &Place, address: &str) -> Command {
     let mut command = place.command(&["serve", "--dram=1MiB", "--http", address]);
     command.env_remove(TOKEN_VARIABLE);
     command
@@ -33,17 +34,28 @@ fn connect(place: &Place, from: Ipv4Addr) -> TcpStream {
     socket.into()
 }
 
-/// The statuses of health, readiness and metrics.
+/// The whole reply, with its head.
+pub fn get(place: &Place, from: Ipv4Addr, route: &str, authorization: &str) -> String {
+    let (mut stream, mut reply) = (connect(place, from), String::new());
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    write!(stream, "GET /{route} HTTP/1.0\r\nAuthorization: {authorization}\r\n\r\n").unwrap();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
+}
+
+/// The statuses of health, readiness and metrics. The page must have the last of them too.
 fn statuses(place: &Place, from: Ipv4Addr, authorization: &str) -> [u16; 3] {
-    ["healthz", "readyz", "metrics"].map(|route| {
-        let (mut stream, mut reply) = (connect(place, from), String::new());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        write!(stream, "GET /{route} HTTP/1.0\r\nAuthorization: {authorization}\r\n\r\n").unwrap();
-        stream.read_to_string(&mut reply).unwrap();
+    let status = |route, content| {
+        let reply = get(place, from, route, authorization);
         let status = reply.split(' ').nth(1).unwrap().parse().unwrap();
-        assert_eq!(reply.contains("kvcache_tier"), (route, status) == ("metrics", 200));
+        assert_eq!(reply.contains(content), status == 200, "{reply}");
         status
-    })
+    };
+    let metrics = status("metrics", "kvcache_tier");
+    for (route, content) in [("", "<title>"), ("page.js", "fetch("), ("status.json", "tiers")] {
+        assert_eq!(status(route, content), metrics);
+    }
+    [status("healthz", "\nok\n"), status("readyz", "\nok\n"), metrics]
 }
 
 fn sockets(daemon: &Process) -> usize {
@@ -109,6 +121,24 @@ fn a_token_admits_only_its_bearer_and_is_shown_nowhere() {
         let shown = [place.log(), daemon.file("cmdline"), place.status().unwrap().to_string()];
         assert!(!shown.concat().contains(TOKEN));
     }
+}
+
+#[test]
+fn a_browser_is_asked_for_the_token_as_a_password() {
+    let (place, token) = (Place::new(), "a:token:with:colons");
+    let _daemon = place.start(serve(&place, "0").env(TOKEN_VARIABLE, token));
+    assert!(get(&place, HERE, "", "").contains("www-authenticate: Basic realm="));
+    assert!(get(&place, HERE, "metrics", "").contains("www-authenticate: Bearer"));
+    let basic = |pair: &str| format!("Basic {}", BASE64_STANDARD.encode(pair));
+    for user in ["", "anyone"] {
+        assert_eq!(statuses(&place, HERE, &basic(&format!("{user}:{token}"))), [200; 3]);
+    }
+    let wrong = ["", ":", token, &format!("{token}:"), &format!(":{token}s")].map(basic);
+    for header in wrong.into_iter().chain([format!("Basic {token}")]) {
+        assert_eq!(statuses(&place, HERE, &header), [200, 200, 401]);
+    }
+    let page = get(&place, HERE, "", &basic(&format!(":{token}")));
+    assert!(page.contains("content-security-policy: default-src 'none';"));
 }
 
 #[test]
