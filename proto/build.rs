@@ -10,7 +10,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".");
-    for message in ["StatusResponse", "Tier", "Model", "Client", "Eviction", "SizeEstimate"] {
+    for message in
+        ["StatusResponse", "Tier", "Model", "Client", "Eviction", "SizeEstimate", "Histogram"]
+    {
         builder =
             builder.type_attribute(format!(".kvcache.v1.{message}"), "#[derive(serde::Serialize)]");
     }

@@ -47,6 +47,17 @@ impl v1::MatchRequest {
     }
 }
 
+impl v1::Deeper {
+    pub fn parse_namespaces(&self, parts: &[Wanted]) -> Result<Vec<Namespace>, Status> {
+        let sizes = self.namespaces.iter().map(|namespace| namespace.block_tokens);
+        if !sizes.eq(parts.iter().map(|part| part.block_tokens.get())) {
+            let fault = "deeper needs one namespace for each part, with the same block_tokens";
+            return Err(Status::invalid_argument(fault));
+        }
+        self.namespaces.iter().map(v1::Namespace::parse).collect()
+    }
+}
+
 impl v1::Part {
     fn parse(&self) -> Result<Wanted<'_>, Status> {
         Ok(Wanted {
@@ -108,6 +119,7 @@ impl From<Grant> for v1::BeginResponse {
             extents: grant.extents.into_iter().map(extent).collect(),
             promoted_blocks: grant.promoted,
             promoted_extents: grant.promoted_extents.into_iter().map(extent).collect(),
+            more: false,
         }
     }
 }

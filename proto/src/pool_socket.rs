@@ -12,6 +12,8 @@ use rustix::net::{
 };
 
 const MAGIC: [u8; 4] = *b"KVCP";
+/// Followed by the number of a DRAM segment, whose place its descriptor takes.
+const REPLACEMENT: u8 = b'R';
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
@@ -50,21 +52,34 @@ pub enum Tier {
 }
 
 pub fn send_segment(socket: BorrowedFd<'_>, tier: Tier, segment: BorrowedFd<'_>) -> io::Result<()> {
+    send(socket, &[tier as u8], segment)
+}
+
+/// Only for a client that has said that it `drops_segments`.
+pub fn send_replacement(
+    socket: BorrowedFd<'_>,
+    index: u32,
+    segment: BorrowedFd<'_>,
+) -> io::Result<()> {
+    send(socket, &[&[REPLACEMENT], &index.to_le_bytes()[..]].concat(), segment)
+}
+
+fn send(socket: BorrowedFd<'_>, bytes: &[u8], segment: BorrowedFd<'_>) -> io::Result<()> {
     let descriptors = [segment];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    rustix::net::sendmsg(
-        socket,
-        &[IoSlice::new(&[tier as u8])],
-        &mut control,
-        SendFlags::NOSIGNAL,
-    )?;
+    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
 /// `None` once the daemon has closed the socket.
 pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, OwnedFd)>> {
+    Ok(receive(socket)?.map(|(tier, _, segment)| (tier, segment)))
+}
+
+/// The same, with the number of the segment that it replaces, if it does.
+pub fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, Option<u32>, OwnedFd)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
@@ -77,7 +92,13 @@ pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, Owned
         _ => None,
     });
     let tier = if byte == [Tier::Hbm as u8] { Tier::Hbm } else { Tier::Dram };
-    segment.map(|segment| Some((tier, segment))).ok_or_else(|| {
+    let (mut index, replaces) = ([0; 4], byte == [REPLACEMENT]);
+    // It was sent with the byte, so it is there.
+    if replaces && rustix::io::read(socket, &mut index)? != index.len() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let replaced = replaces.then_some(u32::from_le_bytes(index));
+    segment.map(|segment| Some((tier, replaced, segment))).ok_or_else(|| {
         io::Error::other("a pool segment came without its descriptor: raise the open-file limit")
     })
 }

@@ -19,8 +19,17 @@ pub fn default() -> PathBuf {
 
 /// The socket that passes descriptors, beside the gRPC one.
 pub fn pool(socket: &Path) -> PathBuf {
+    with_suffix(socket, POOL_SUFFIX)
+}
+
+/// The socket through which a new daemon takes over.
+pub fn next(socket: &Path) -> PathBuf {
+    with_suffix(socket, ".next")
+}
+
+fn with_suffix(socket: &Path, suffix: &str) -> PathBuf {
     let mut path = socket.as_os_str().to_owned();
-    path.push(POOL_SUFFIX);
+    path.push(suffix);
     path.into()
 }
 

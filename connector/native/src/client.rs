@@ -4,12 +4,14 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kvcache_client::{Error, Identity};
+use kvcache_client::{Error, Identity, Search};
 use kvcache_core::Wanted;
+use kvcache_proto::v1::ChangesResponse;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
-use crate::keys::{KeyChain, Namespace};
+use crate::keys::{KeyChain, Namespace, split_keys};
 
 pyo3::create_exception!(_native, DaemonError, PyException, "The daemon cannot be used just now.");
 
@@ -49,19 +51,67 @@ impl Client {
         Ok(Lookup(if repeated { self.0.lookup_again(keys) } else { self.0.lookup(keys) }))
     }
 
-    /// Each part is its keys and, if its blocks are sparse, its reach in tokens.
-    fn match_parts(
+    fn match_parts(&self, parts: Parts, max_tokens: u64, repeated: bool) -> Match {
+        Match(self.0.match_parts(&wanted(&parts), max_tokens, repeated))
+    }
+
+    /// The same in every tier.
+    #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false))]
+    #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
+    fn search(
         &self,
-        parts: Vec<(PyRef<'_, KeyChain>, Option<NonZeroU64>)>,
+        parts: Parts,
+        namespaces: Vec<PyRef<'_, Namespace>>,
         max_tokens: u64,
         repeated: bool,
+        prefill_tokens_per_second: f64,
+        publish: bool,
+        resumes: bool,
     ) -> Match {
-        let wanted = parts.iter().map(|(chain, reach)| Wanted {
-            keys: chain.chain.keys(),
-            block_tokens: chain.block_tokens,
-            reach_tokens: *reach,
-        });
-        Match(self.0.match_parts(&wanted.collect::<Vec<_>>(), max_tokens, repeated))
+        let namespaces = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
+        let search = Search { namespaces, prefill_tokens_per_second, publish, resumes };
+        Match(self.0.search(&wanted(&parts), max_tokens, repeated, search))
+    }
+
+    fn changes(
+        &self,
+        cursor: Option<u64>,
+        namespace: &Namespace,
+        locate: &[u8],
+    ) -> PyResult<Changes> {
+        Ok(Changes(self.0.changes(cursor, &namespace.0, &split_keys(locate)?)))
+    }
+
+    fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
+        self.0.report(loaded_tokens, saved_seconds);
+    }
+}
+
+/// Each part is its keys and, if its blocks are sparse, its reach in tokens.
+type Parts<'py> = Vec<(PyRef<'py, KeyChain>, Option<NonZeroU64>)>;
+
+fn wanted<'a>(parts: &'a Parts) -> Vec<Wanted<'a>> {
+    let wanted = parts.iter().map(|(chain, reach)| Wanted {
+        keys: chain.chain.keys(),
+        block_tokens: chain.block_tokens,
+        reach_tokens: *reach,
+    });
+    wanted.collect()
+}
+
+#[pyclass(frozen)]
+pub struct Changes(kvcache_client::Lookup<ChangesResponse>);
+
+/// The fields of a `ChangesResponse`, in order.
+type Changed<'py> = (u64, bool, Bound<'py, PyBytes>, Bound<'py, PyBytes>, bool);
+
+#[pymethods]
+impl Changes {
+    fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Option<Changed<'py>>> {
+        Ok(wait(py, &self.0, timeout)?.map(|own| {
+            let [keys, states] = [own.keys, own.states].map(|bytes| PyBytes::new(py, &bytes));
+            (own.cursor, own.lost, keys, states, own.is_writing)
+        }))
     }
 }
 
@@ -83,6 +133,11 @@ impl Match {
     /// The hit's tokens, and each part's blocks that need no store.
     fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<(u64, Vec<usize>)>> {
         Ok(wait(py, &self.0, timeout)?.map(|hit| (hit.tokens, hit.blocks)))
+    }
+
+    /// The same without the remote tier, while that is being asked.
+    fn so_far(&self) -> Option<(u64, Vec<usize>)> {
+        self.0.so_far().map(|hit| (hit.tokens, hit.blocks))
     }
 }
 

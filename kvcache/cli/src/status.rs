@@ -31,7 +31,7 @@ fn describe(status: &StatusResponse) -> String {
     let mut parts = vec![
         format!("kvcache {}, up {} s", status.version, status.uptime_seconds),
         table(
-            &["TIER", "CAPACITY", "READY", "USED", "BLOCKS", "LOADED"],
+            &["TIER", "CAPACITY", "READY", "USED", "BLOCKS", "HITS", "LOADED"],
             status.tiers.iter().chain(&status.gpus).map(tier_row),
         ),
         table(
@@ -46,15 +46,52 @@ fn describe(status: &StatusResponse) -> String {
             ]],
         ),
     ];
+    parts.extend(status.tiers.iter().filter_map(describe_lower));
+    parts.extend(describe_limits(status));
     parts.extend(status.eviction.as_ref().map(describe_eviction));
     if !status.models.is_empty() {
-        let header = ["MODEL", "NAMESPACE", "ENGINES", "BYTES/TOKEN", "TOKENS", "CAPACITY"];
-        parts.push(table(&header, status.models.iter().map(model_row)));
+        parts.push(model_table(&status.models));
     }
     if !status.clients.is_empty() {
         parts.push(table(&["CLIENT", "PID"], status.clients.iter().map(client_row)));
     }
     parts.join("\n\n")
+}
+
+fn describe_lower((name, tier): (&String, &Tier)) -> Option<String> {
+    let Tier {
+        location,
+        fault,
+        queued_blocks,
+        dropped_blocks,
+        corrupt_blocks,
+        bypassed_blocks,
+        ..
+    } = tier;
+    let fault =
+        if fault.is_empty() { String::new() } else { format!("\n  FAULT: {}", printable(fault)) };
+    (!location.is_empty()).then(|| {
+        format!(
+            "The {name} tier: {}\n  Blocks: {queued_blocks} to write, {dropped_blocks} never written, \
+             {corrupt_blocks} damaged, {bypassed_blocks} faster to compute{fault}",
+            printable(location)
+        )
+    })
+}
+
+fn describe_limits(status: &StatusResponse) -> Option<String> {
+    let pins = (status.pins > 0)
+        .then(|| format!("Pins: {}, of {}", status.pins, ByteSize(status.pinned_bytes)));
+    let quota = |(model, &bytes): (&String, _)| {
+        format!("Quota of {}: {}", printable(model), ByteSize(bytes))
+    };
+    let lines: Vec<_> = pins.into_iter().chain(status.quotas.iter().map(quota)).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+pub fn model_table(models: &[Model]) -> String {
+    let header = ["MODEL", "NAMESPACE", "ENGINES", "BYTES/TOKEN", "TOKENS", "CAPACITY", "ON DISK"];
+    table(&header, models.iter().map(model_row))
 }
 
 fn describe_eviction(eviction: &Eviction) -> String {
@@ -80,7 +117,15 @@ fn tier_row((name, tier): (&String, &Tier)) -> Vec<String> {
     let [capacity, ready, used, loaded] =
         [tier.capacity_bytes, tier.ready_bytes, tier.used_bytes, tier.loaded_bytes]
             .map(|bytes| ByteSize(bytes).to_string());
-    vec![name.clone(), capacity, ready, used, tier.blocks.to_string(), loaded]
+    vec![
+        name.clone(),
+        capacity,
+        ready,
+        used,
+        tier.blocks.to_string(),
+        tier.hit_blocks.to_string(),
+        loaded,
+    ]
 }
 
 fn model_row(model: &Model) -> Vec<String> {
@@ -91,6 +136,7 @@ fn model_row(model: &Model) -> Vec<String> {
         model.bytes_per_token.to_string(),
         model.cached_tokens.to_string(),
         model.capacity_tokens.to_string(),
+        model.disk_tokens.to_string(),
     ]
 }
 
@@ -100,6 +146,6 @@ fn client_row(client: &Client) -> Vec<String> {
 }
 
 /// Clients choose their names, which must not steer the terminal.
-fn printable(name: &str) -> String {
+pub fn printable(name: &str) -> String {
     name.escape_debug().to_string()
 }

@@ -1,10 +1,11 @@
 //! Runs the jobs of one direction, in order: lease, copy, finish.
 //!
 //! A call costs far more in waking threads and refilling CPU caches than in its own work, so jobs
-//! that are queued together make their calls together.
+//! that are queued together make their calls together. A job whose blocks pass through the pool
+//! takes several such rounds, and others join those, so none waits for another's disk.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use futures_util::future::join_all;
@@ -21,8 +22,28 @@ const BATCH_BYTES: usize = 1 << 30;
 /// A long job takes the daemon longer, and is worth a longer wait: this is a twentieth of what a
 /// fast engine needs to compute a token.
 const PATIENCE_PER_TOKEN: Duration = Duration::from_nanos(500);
+/// For an engine: how long a store may keep its pages for the sake of lower tiers, and how long a
+/// load may get nothing from them.
+const ENGINE_TIER_PATIENCE: Duration = Duration::from_secs(5);
+/// For any other caller: how long a job may get nowhere.
+const TIER_PATIENCE: Duration = Duration::from_secs(30);
 
-pub(crate) type Task = (Job, Arc<Part>);
+pub(crate) struct Task {
+    job: Job,
+    part: Arc<Part>,
+    /// Leading blocks that are in place.
+    done: usize,
+    submitted: Instant,
+    /// When it last got somewhere, or had its first turn.
+    advanced: Option<Instant>,
+    is_waiting: bool,
+}
+
+impl Task {
+    pub fn new(job: Job, part: Arc<Part>) -> Self {
+        Self { job, part, done: 0, submitted: Instant::now(), advanced: None, is_waiting: false }
+    }
+}
 
 pub(crate) struct Lane {
     pub client: Arc<Client>,
@@ -34,65 +55,101 @@ pub(crate) struct Lane {
 impl Lane {
     /// Returns once the queue is closed and empty.
     pub fn run(&mut self, queue: &Receiver<Task>) {
-        let bytes = |(job, part): &Task| job.keys.len().saturating_mul(part.shard_bytes());
-        let mut held_over = None;
-        while let Some(first) = held_over.take().or_else(|| queue.recv().ok()) {
-            let mut batch_bytes = bytes(&first);
-            let mut batch = vec![first];
+        let (mut batch, mut held_over) = (Vec::<Task>::new(), None);
+        loop {
+            if batch.is_empty() && held_over.is_none() {
+                let Ok(first) = queue.recv() else { return };
+                held_over = Some(first);
+            }
+            let mut new_bytes = 0usize;
             while batch.len() < BATCH_JOBS_MAX
-                && batch_bytes < BATCH_BYTES
-                && let Ok(task) = queue.try_recv()
+                && new_bytes < BATCH_BYTES
+                && let Some(task) = held_over.take().or_else(|| queue.try_recv().ok())
             {
                 // The daemon takes a block only once its parent is committed.
-                if batch.iter().any(|(earlier, _)| task.0.depends_on(earlier)) {
+                if batch.iter().any(|earlier| task.job.depends_on(&earlier.job)) {
                     held_over = Some(task);
                     break;
                 }
-                batch_bytes = batch_bytes.saturating_add(bytes(&task));
+                let bytes = task.job.keys.len().saturating_mul(task.part.shard_bytes());
+                new_bytes = new_bytes.saturating_add(bytes);
                 batch.push(task);
             }
             match self.client.session() {
-                Ok(session) => self.run_batch(&session, &batch),
+                Ok(session) => batch = self.run_round(&session, batch),
                 Err(error) => {
-                    batch.iter().for_each(|(job, _)| self.report(job, Err(error.clone())));
+                    batch.drain(..).for_each(|task| _ = self.settle(task, Err(error.clone())))
                 }
             }
         }
     }
 
-    fn run_batch(&mut self, session: &Arc<Session>, batch: &[Task]) {
-        let (gpu, patience) = (session.pool.hbm_gpu(), self.patience_with(batch));
-        let begin = |task| begin(session, task, gpu, patience);
+    /// Returns the tasks that need another.
+    fn run_round(&mut self, session: &Arc<Session>, batch: Vec<Task>) -> Vec<Task> {
+        let (gpu, patience) = (session.pool.hbm_gpu(), self.patience_with(&batch));
+        let wait = batch.iter().all(|task| task.is_waiting);
+        let begin = |task| begin(session, task, gpu, patience, (self.may_use_tiers(task), wait));
         let grants = self.client.block_on(join_all(batch.iter().map(begin)));
-        let mut leases = Vec::new();
-        for (task @ (job, _), grant) in batch.iter().zip(grants) {
+        let (mut leases, mut stores, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
+        for (task, grant) in batch.into_iter().zip(grants) {
             let lease = grant.as_ref().ok().and_then(|grant| grant.reply.lease);
             let mut copied = false;
-            let blocks = grant.and_then(|grant| {
-                let blocks = self.copy(session, task, &grant)?;
+            let step = grant.and_then(|grant| {
+                let blocks = self.copy(session, &task, &grant)?;
                 // Before the outcome, after which the engine may reuse the pages.
-                copied = self.promote(session, task, &grant.reply);
-                Ok(blocks)
+                copied = self.promote(session, &task, &grant.reply);
+                Ok((blocks, grant.reply.more))
             });
             // A load's pages are good already: the lease held their source for the whole copy.
-            if job.direction == Direction::Load || lease.is_none() {
-                self.report(job, blocks.clone());
+            if task.job.direction == Direction::Load || lease.is_none() {
+                unfinished.extend(self.settle(task, step));
+            } else {
+                stores.push((leases.len(), task, step));
             }
-            leases.extend(lease.map(|lease| (job, lease, copied, blocks)));
+            leases.extend(lease.map(|lease| (lease, copied)));
         }
-        let finish = async |(job, lease, copied, blocks): (&Job, _, _, Result<_, _>)| {
-            let call = Arc::clone(session).finish(lease, copied);
-            let finished = session.within(patience, call, |()| None).await;
-            if job.direction == Direction::Store {
-                self.report(job, finished.and(blocks));
-            }
+        let finish = |(lease, copied)| {
+            session.within(patience, Arc::clone(session).finish(lease, copied), |()| None)
         };
-        self.client.block_on(join_all(leases.into_iter().map(finish)));
+        let finished = self.client.block_on(join_all(leases.into_iter().map(finish)));
+        for (lease, task, step) in stores {
+            unfinished.extend(self.settle(task, finished[lease].clone().and(step)));
+        }
+        unfinished
+    }
+
+    /// A job that may not has one last round, with what the pool itself can do.
+    fn may_use_tiers(&self, task: &Task) -> bool {
+        let idle = task.advanced.map_or(Duration::ZERO, |advanced| advanced.elapsed());
+        match (self.patience.get(), task.job.direction) {
+            (None, _) => idle < TIER_PATIENCE,
+            (_, Direction::Load) => idle < ENGINE_TIER_PATIENCE,
+            (_, Direction::Store) => task.submitted.elapsed() < ENGINE_TIER_PATIENCE,
+        }
+    }
+
+    /// `step` has the blocks that a round has added, and whether more follow. Returns the task if so.
+    fn settle(&self, mut task: Task, step: Result<(usize, bool), Error>) -> Option<Task> {
+        let blocks = match step {
+            Ok((blocks, more)) => {
+                task.done = task.job.keys.len().min(task.done + blocks);
+                task.is_waiting = blocks == 0;
+                task.advanced = task.advanced.filter(|_| blocks == 0).or(Some(Instant::now()));
+                if more && task.done < task.job.keys.len() {
+                    return Some(task);
+                }
+                Ok(task.done)
+            }
+            Err(error) if task.done == 0 => Err(error),
+            Err(_) => Ok(task.done),
+        };
+        let _ = self.report.send(Outcome { id: task.job.id, blocks });
+        None
     }
 
     fn patience_with(&self, batch: &[Task]) -> Option<Duration> {
         let tokens =
-            |(job, _): &Task| job.keys.len() as u64 * u64::from(job.namespace.block_tokens);
+            |Task { job, .. }: &Task| job.keys.len() as u64 * u64::from(job.namespace.block_tokens);
         let tokens = batch.iter().map(tokens).fold(0, u64::saturating_add);
         let allowance = PATIENCE_PER_TOKEN * u32::try_from(tokens).unwrap_or(u32::MAX);
         Some(self.patience.get()?.saturating_add(allowance))
@@ -101,7 +158,7 @@ impl Lane {
     fn copy(
         &mut self,
         session: &Session,
-        task @ (job, _): &Task,
+        task @ Task { job, .. }: &Task,
         Grant { reply: grant, places }: &Grant,
     ) -> Result<usize, Error> {
         let start = grant.skipped_blocks as usize;
@@ -125,14 +182,14 @@ impl Lane {
     fn move_blocks(
         &mut self,
         session: &Session,
-        (job, part): &Task,
+        Task { job, part, done, .. }: &Task,
         direction: Direction,
         places: impl Iterator<Item = usize>,
         extents: &[v1::Extent],
         after: Option<&Fence>,
     ) -> Result<(), Error> {
         let (width, mut pages) = (part.groups.len(), Vec::new());
-        for place in places {
+        for place in places.map(|place| done + place) {
             let block = job.pages.get(place * width..(place + 1) * width).ok_or_else(|| {
                 Error::InvalidJob("the lease has more blocks than the job".into())
             })?;
@@ -145,17 +202,14 @@ impl Lane {
         }
         Ok(())
     }
-
-    fn report(&self, job: &Job, blocks: Result<usize, Error>) {
-        let _ = self.report.send(Outcome { id: job.id, blocks });
-    }
 }
 
 async fn begin(
     session: &Arc<Session>,
-    (job, part): &Task,
+    Task { job, part, done, .. }: &Task,
     gpu: &str,
     patience: Option<Duration>,
+    (tiered, wait): (bool, bool),
 ) -> Result<Grant, Error> {
     if job.keys.len() * part.groups.len() != job.pages.len() || part.shard_bytes() == 0 {
         let fault = format!("{} keys for {} pages", job.keys.len(), job.pages.len());
@@ -164,13 +218,17 @@ async fn begin(
     if session.is_overdue() {
         return Err(Error::Overdue);
     }
+    let (before, keys) = job.keys.split_at(*done);
+    let parent = before.last().filter(|_| !part.is_sparse).unwrap_or(&job.parent);
     let request = v1::BeginRequest {
         session: session.id,
         namespace: Some(job.namespace.clone().into()),
         shard: part.shard,
-        keys: job.keys.as_flattened().to_vec().into(),
-        parent: job.parent.to_vec().into(),
+        keys: keys.as_flattened().to_vec().into(),
+        parent: parent.to_vec().into(),
         gpu: gpu.into(),
+        tiered,
+        wait,
     };
     let call = Arc::clone(session).begin(job.direction, part.is_sparse, request);
     session.within(patience, call, |grant| grant.reply.lease).await

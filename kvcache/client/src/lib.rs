@@ -14,7 +14,7 @@ mod pool;
 mod session;
 mod worker;
 
-pub use client::{Client, Identity};
+pub use client::{Client, Identity, Search};
 pub use error::Error;
 pub use job::{Job, Outcome};
 pub use kvcache_transfer::Direction;

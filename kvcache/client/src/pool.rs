@@ -1,5 +1,6 @@
 //! This process's mapping of the daemon's pool.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,7 +43,7 @@ pub(crate) struct Pool {
     epoch: u64,
     capacity_bytes: u64,
     /// From an earlier session with the same pool. Pinning it all again would stall the engine.
-    inherited: Vec<Arc<Memory>>,
+    inherited: Mutex<VecDeque<Arc<Memory>>>,
     segments: Mutex<Vec<Arc<Memory>>>,
     grown: Condvar,
     gpu: Option<Arc<GpuPool>>,
@@ -62,7 +63,7 @@ impl Pool {
             maps,
             epoch,
             capacity_bytes,
-            inherited,
+            inherited: Mutex::new(inherited.into()),
             segments: Mutex::default(),
             grown: Condvar::new(),
             gpu,
@@ -80,13 +81,10 @@ impl Pool {
 
     /// Maps the next DRAM segment. It is faulted in and pinned in the background.
     fn map(&self, file: &OwnedFd) -> Result<(), Error> {
-        let index = self.segments.lock().len();
-        let segment = match self.inherited.get(index) {
-            Some(segment) => Arc::clone(segment),
-            None => Memory::map_segment(file.as_fd())
-                .map_err(|error| Error::Map(error.to_string()))?
-                .into(),
-        };
+        let mapped = map_segment(file)?;
+        // One of another size has been retired since.
+        let inherited = self.inherited.lock().pop_front().filter(|own| own.size() == mapped.size());
+        let segment = inherited.unwrap_or(mapped);
         let wanted = Arc::downgrade(&segment);
         if let Some(pool) = &self.gpu {
             let (gpu, pool, wanted) = (Arc::clone(&pool.gpu), Arc::downgrade(pool), wanted.clone());
@@ -103,13 +101,27 @@ impl Pool {
         Ok(())
     }
 
-    /// Lets go of a pool that its session no longer uses, once a GPU's engine can bear that.
+    /// For a segment that a smaller pool has given up. No lease names it any more.
+    pub fn replace(&self, index: usize, file: &OwnedFd) -> Result<(), Error> {
+        if let Some(segment) = self.segments.lock().get_mut(index) {
+            self.let_go(std::mem::replace(segment, map_segment(file)?));
+        }
+        Ok(())
+    }
+
+    /// For a pool that its session no longer uses.
     pub fn retire(self: Arc<Self>) {
+        self.let_go(Arc::clone(&self));
+    }
+
+    /// Drops mapped memory in the background, once a GPU's engine can bear that.
+    fn let_go(&self, memory: impl Send + 'static) {
+        let gpu = self.gpu.as_ref().map(|pool| Arc::clone(&pool.gpu));
         tokio::spawn(async move {
-            if let Some(pool) = &self.gpu {
-                pool.gpu.serving.wait().await;
+            if let Some(gpu) = gpu {
+                gpu.serving.wait().await;
             }
-            spawn_blocking(move || drop(self));
+            spawn_blocking(move || drop(memory));
         });
     }
 
@@ -161,4 +173,8 @@ impl Pool {
         }
         segments.get(index).cloned()
     }
+}
+
+fn map_segment(file: &OwnedFd) -> Result<Arc<Memory>, Error> {
+    Memory::map_segment(file.as_fd()).map(Arc::new).map_err(|error| Error::Map(error.to_string()))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use kvcache_proto::pool_socket::{Greeting, receive_segment};
+use kvcache_proto::pool_socket::{Greeting, receive};
 use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
 use kvcache_proto::{
     HTTP2_WINDOW_BYTES, PROTOCOL_VERSION, RESPONSE_BYTES_MAX, VersionMismatch, socket_path,
@@ -19,6 +19,7 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
+use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::pool::{Pool, PoolUse};
@@ -96,6 +97,7 @@ impl Session {
                 namespace: identity.namespace.clone().map(Into::into),
                 engine_capacity_tokens: identity.engine_capacity_tokens,
                 gpu: usage.hbm_gpu().into(),
+                drops_segments: true,
             };
             let attached = rpc.attach(request).await?.into_inner();
             if attached.pool_epoch != greeting.pool_epoch {
@@ -109,18 +111,21 @@ impl Session {
 
     /// Takes in pool segments until the session is of no more use, and returns the reason.
     pub async fn run(&self) -> Error {
-        let receive = async {
+        let take_segments = async {
             loop {
-                let receive = || receive_segment(self.pool_socket.as_fd());
+                let receive = || receive(self.pool_socket.as_fd());
                 match self.pool_socket.async_io(Interest::READABLE, receive).await {
-                    Ok(Some((tier, segment))) => self.pool.add(tier, segment)?,
+                    Ok(Some((_, Some(index), segment))) => {
+                        self.pool.replace(index as usize, &segment)?
+                    }
+                    Ok(Some((tier, None, segment))) => self.pool.add(tier, segment)?,
                     Ok(None) => return Err(Error::Lost("it has stopped".into())),
                     Err(error) => return Err(Error::Lost(error.to_string())),
                 }
             }
         };
         tokio::select! {
-            result = receive => {
+            result = take_segments => {
                 let Err::<std::convert::Infallible, _>(error) = result;
                 error
             }
@@ -130,14 +135,29 @@ impl Session {
 
     /// Makes one call. If its outcome is unknown the daemon may hold a lease that we never heard
     /// of, so the session is given up, which releases it.
-    pub async fn call<T>(
+    pub async fn call<
+        R: Clone,
+        T,
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    >(
         &self,
-        call: impl AsyncFnOnce(KvCacheClient<Channel>) -> Result<tonic::Response<T>, tonic::Status>,
+        request: R,
+        call: impl Fn(KvCacheClient<Channel>, R) -> F,
     ) -> Result<T, Error> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
-        let result = with_deadline(async { Ok(call(self.rpc.clone()).await?.into_inner()) }).await;
+        let attempts = async {
+            let reply = match call(self.rpc.clone(), request.clone()).await {
+                // It was never sent: a daemon that hands over closes its connections.
+                Err(status) if [Code::Cancelled, Code::Unavailable].contains(&status.code()) => {
+                    call(self.rpc.clone(), request).await
+                }
+                reply => reply,
+            };
+            Ok(reply?.into_inner())
+        };
+        let result = with_deadline(attempts).await;
         if let Err(error @ (Error::Timeout | Error::Lost(_))) = &result {
             let _ = self.failure.set(error.clone());
         }
@@ -151,7 +171,7 @@ impl Session {
         request: v1::BeginRequest,
     ) -> Result<Grant, Error> {
         let run = |reply| Grant { reply, places: None };
-        let begin = self.call(async move |mut rpc| {
+        let begin = self.call(request, move |mut rpc, request| async move {
             Ok(match (direction, is_sparse) {
                 (Direction::Load, false) => rpc.begin_load(request).await?.map(run),
                 (Direction::Store, false) => rpc.begin_store(request).await?.map(run),
@@ -166,7 +186,9 @@ impl Session {
 
     pub async fn finish(self: Arc<Self>, lease: u64, copied: bool) -> Result<(), Error> {
         let request = v1::FinishRequest { session: self.id, lease, copied };
-        self.call(async move |mut rpc| rpc.finish(request).await).await.map(drop)
+        self.call(request, |mut rpc, request| async move { rpc.finish(request).await })
+            .await
+            .map(drop)
     }
 
     pub fn is_overdue(&self) -> bool {

@@ -125,7 +125,7 @@ impl Worker {
         self.begin_serving();
         let id = job.id;
         let queue = if job.direction == Direction::Load { &self.loads } else { &self.stores };
-        if queue.try_send((job, part)).is_err() {
+        if queue.try_send(Task::new(job, part)).is_err() {
             let _ = self.report.send(Outcome { id, blocks: Err(Error::QueueFull) });
         }
     }

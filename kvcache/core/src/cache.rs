@@ -78,6 +78,13 @@ pub struct Usage {
     pub estimates: Vec<SizeEstimate>,
 }
 
+impl Usage {
+    pub fn quota_of(&self, namespace: &Namespace) -> Option<u64> {
+        let own = self.quotas.iter().filter(|(model, _)| namespace.is_of_model(model));
+        own.map(|(_, &bytes)| bytes).min()
+    }
+}
+
 /// Each `now` is the time since any fixed moment of the caller's choice.
 #[derive(Debug)]
 pub struct Cache {

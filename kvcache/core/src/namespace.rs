@@ -40,6 +40,18 @@ impl Namespace {
         kind.is_some_and(|kind| ["", " (window)", " (state)", " (full attention)"].contains(&kind))
     }
 
+    /// To its model's name, or to at least eight leading digits of its digest.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let digits: String = self.digest.iter().map(|byte| format!("{byte:02x}")).collect();
+        self.is_of_model(name)
+            || (name.len() >= 8 && digits.starts_with(&name.to_ascii_lowercase()))
+    }
+
+    /// For callers that have no lookup to tell them.
+    pub fn is_named_sparse(&self) -> bool {
+        [" (window)", " (state)"].iter().any(|kind| self.model.ends_with(kind))
+    }
+
     pub fn bytes_per_token(&self) -> u64 {
         self.block_bytes().div_ceil(u64::from(self.block_tokens).max(1))
     }

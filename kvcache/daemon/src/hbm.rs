@@ -1,9 +1,11 @@
 //! Allocates the HBM tier. All of it exists before the daemon answers, and so before an engine that
 //! waits for the daemon measures its GPU's free memory.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use kvcache_core::ByteSize;
+use kvcache_proto::v1;
 use kvcache_transfer::gpu::{Device, Driver, GpuError, GpuInfo, HbmSegment};
 
 use crate::Error;
@@ -16,6 +18,33 @@ const ENGINE_CONTEXT_BYTES: u64 = 2 << 30;
 pub(crate) struct GpuPool {
     pub uuid: String,
     pub segments: Vec<HbmSegment>,
+}
+
+impl GpuPool {
+    pub fn describe(&self) -> Vec<v1::HbmSegment> {
+        let describe =
+            |own: &HbmSegment| v1::HbmSegment { bytes: own.size() as u64, stamp: own.stamp() };
+        self.segments.iter().map(describe).collect()
+    }
+}
+
+/// Another daemon's pool on one GPU.
+pub(crate) fn adopt(
+    uuid: &str,
+    segments: &[v1::HbmSegment],
+    files: Vec<OwnedFd>,
+) -> Result<GpuPool, Error> {
+    let import = || {
+        let driver = Driver::find()?;
+        let device = Device::open(&driver, driver.gpu_named(uuid)?.ordinal)?;
+        let adopt = |(own, file): (&v1::HbmSegment, _)| {
+            HbmSegment::adopt(&device, file, own.bytes as usize, own.stamp)
+        };
+        segments.iter().zip(files).map(adopt).collect::<Result<_, GpuError>>()
+    };
+    let segments = import()
+        .map_err(|error| Error::Takeover(format!("its HBM pool cannot be mapped: {error}")))?;
+    Ok(GpuPool { uuid: uuid.into(), segments })
 }
 
 /// `size` on each of the GPUs that `wanted` names, or on all if it names none.

@@ -1,18 +1,26 @@
 //! The daemon: it owns the pool and decides, and its clients move the bytes.
 
+mod admin;
+mod figures;
 mod group;
 mod hbm;
 mod http;
+mod journal;
 mod listener;
 mod memory_limit;
 mod metrics;
+mod page;
 mod pool;
 mod recorder;
+mod resize;
 mod server;
 mod service;
 mod session;
 mod state;
 mod status;
+mod systemd;
+mod takeover;
+mod tiers;
 mod token;
 
 use std::io;
@@ -22,6 +30,7 @@ use std::path::PathBuf;
 use kvcache_core::{ByteSize, Policy};
 use kvcache_transfer::gpu::GpuError;
 
+pub use kvcache_storage::{disk, remote};
 pub use listener::is_listening;
 pub use memory_limit::{check_pool_fits, default_pool_size, free_memory};
 pub use server::Daemon;
@@ -47,13 +56,25 @@ pub struct Settings {
     pub policy: Policy,
     /// A new file in which to record the prompts that are looked up.
     pub record_trace: Option<PathBuf>,
+    pub disk: Option<disk::Settings>,
+    pub remote: Option<remote::Settings>,
+    /// Takes the pools, clients and sockets of the daemon on `socket`, if there is one. Its HTTP
+    /// listener and lower tiers stay too, unless others are set here.
+    pub takeover: Option<Takeover>,
+}
+
+/// What changes in a takeover. These stand in for the settings of the same name.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Takeover {
+    pub dram: Option<ByteSize>,
+    pub policy: Option<Policy>,
 }
 
 impl Settings {
     /// With a DRAM tier alone.
     pub fn new(socket: PathBuf, dram: ByteSize) -> Self {
         let (numa_nodes, hbm, hbm_gpus, http, policy, record_trace) = Default::default();
-        let (socket_group, http_token_file) = Default::default();
+        let (socket_group, http_token_file, disk, remote, takeover) = Default::default();
         Self {
             socket,
             socket_group,
@@ -65,7 +86,17 @@ impl Settings {
             http,
             policy,
             record_trace,
+            disk,
+            remote,
+            takeover,
         }
+    }
+
+    /// A daemon that takes over may have another working directory.
+    fn absolute_disk(&self) -> Option<disk::Settings> {
+        let mut disk = self.disk.clone()?;
+        disk.folder = std::path::absolute(&disk.folder).unwrap_or(disk.folder);
+        Some(disk)
     }
 }
 
@@ -99,6 +130,14 @@ pub enum Error {
     Token(String, io::Error),
     #[error("cannot record a trace in {0}: {1}")]
     Record(PathBuf, io::Error),
+    #[error(transparent)]
+    Disk(#[from] disk::OpenError),
+    #[error(transparent)]
+    Remote(#[from] remote::AddressError),
+    #[error("cannot take over, and the running daemon carries on: {0}")]
+    Takeover(String),
+    #[error("pins hold {0}, and may take only half of the pool: end some of them first")]
+    Pinned(ByteSize),
     #[error("the server failed: {0}")]
     Serve(Box<dyn std::error::Error + Send + Sync>),
 }

@@ -1,11 +1,12 @@
-//! Takes the daemon's two socket paths, and gives them back.
+//! Takes the daemon's three socket paths, and gives them back.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use kvcache_proto::socket_path;
 use rustix::fs::Mode;
@@ -18,28 +19,76 @@ use crate::group::Group;
 
 const BACKLOG: i32 = 1024;
 
-/// A listening socket whose file is removed on drop.
+#[derive(Debug)]
+pub(crate) struct Sockets {
+    pub grpc: Listener,
+    pub pool: Listener,
+    /// For a daemon that takes over. No group may use it.
+    pub next: Listener,
+}
+
+impl Sockets {
+    pub fn bind(socket: &Path, group: Option<&Group>) -> Result<Self, Error> {
+        let _lock = (make_directory(socket, group).and_then(|made| lock_directory(&made)))
+            .map_err(|error| Error::Listen(socket.into(), error))?;
+        let sockets = Self {
+            grpc: Listener::bind(socket.into())?,
+            pool: Listener::bind(socket_path::pool(socket))?,
+            next: Listener::bind(socket_path::next(socket))?,
+        };
+        group.map(|group| sockets.admit(group)).transpose()?;
+        Ok(sockets)
+    }
+
+    /// Another daemon's, in the order of [`Self::each`]. Their files stay its own for now.
+    pub fn adopt(socket: &Path, [grpc, pool, next]: [OwnedFd; 3]) -> Result<Self, Error> {
+        let adopt = |file: OwnedFd, path: PathBuf| match path.symlink_metadata() {
+            Ok(found) => Ok(Listener {
+                socket: file.into(),
+                path,
+                inode: found.ino(),
+                is_owned: false.into(),
+            }),
+            Err(error) => Err(Error::Listen(path, error)),
+        };
+        Ok(Self {
+            grpc: adopt(grpc, socket.into())?,
+            pool: adopt(pool, socket_path::pool(socket))?,
+            next: adopt(next, socket_path::next(socket))?,
+        })
+    }
+
+    pub fn each(&self) -> [&Listener; 3] {
+        [&self.grpc, &self.pool, &self.next]
+    }
+
+    pub fn set_owned(&self, is_owned: bool) {
+        self.each().iter().for_each(|own| own.is_owned.store(is_owned, Ordering::Relaxed));
+    }
+
+    pub fn admit(&self, group: &Group) -> Result<(), Error> {
+        [&self.grpc.path, &self.pool.path].into_iter().try_for_each(|path| {
+            group.admit(path, 0o660).map_err(|error| Error::Listen(path.clone(), error))
+        })
+    }
+}
+
+/// A listening socket whose file, if it owns that, is removed on drop.
 #[derive(Debug)]
 pub(crate) struct Listener {
     socket: UnixListener,
     path: PathBuf,
     inode: u64,
+    is_owned: AtomicBool,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 impl Listener {
-    /// Returns the gRPC socket and the pool socket.
-    pub fn bind_pair(socket: &Path, group: Option<&Group>) -> Result<(Self, Self), Error> {
-        let _lock = (make_directory(socket, group).and_then(|made| lock_directory(&made)))
-            .map_err(|error| Error::Listen(socket.into(), error))?;
-        let pair = (Self::bind(socket.into())?, Self::bind(socket_path::pool(socket))?);
-        if let Some(group) = group {
-            for path in [&pair.0.path, &pair.1.path] {
-                group.admit(path, 0o660).map_err(|error| Error::Listen(path.clone(), error))?;
-            }
-        }
-        Ok(pair)
-    }
-
     pub fn to_tokio(&self) -> Result<tokio::net::UnixListener, Error> {
         (self.socket.try_clone().and_then(tokio::net::UnixListener::from_std))
             .map_err(|error| Error::Listen(self.path.clone(), error))
@@ -64,14 +113,16 @@ impl Listener {
             Ok((socket.into(), path.symlink_metadata()?.ino()))
         };
         let (socket, inode) = listen().map_err(|error| Error::Listen(path.clone(), error))?;
-        Ok(Self { socket, path, inode })
+        Ok(Self { socket, path, inode, is_owned: true.into() })
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
         // Someone may have removed our file and started another daemon there.
-        if self.path.symlink_metadata().is_ok_and(|file| file.ino() == self.inode) {
+        if *self.is_owned.get_mut()
+            && self.path.symlink_metadata().is_ok_and(|file| file.ino() == self.inode)
+        {
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -1,15 +1,17 @@
 //! Allocates the DRAM pool a segment at a time, so that serving starts before it is all there.
 
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use kvcache_core::ByteSize;
-use kvcache_transfer::{PageKind, Segment, numa};
+use kvcache_core::{ByteSize, Extent};
+use kvcache_transfer::{PageKind, Segment, Span, numa};
 
-use crate::Error;
 use crate::state::State;
+use crate::{Error, memory_limit};
 
 pub(crate) const POOL_MIN: ByteSize = ByteSize(64 << 10);
+pub(crate) const PAGE_BYTES: u64 = 4096;
 /// Small, since start-up waits for it.
 const FIRST_SEGMENT_BYTES: u64 = 128 << 20;
 /// GPU drivers pin one segment a call, and some kernels limit the size of that call.
@@ -18,6 +20,45 @@ const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
 /// A segment's size, and the NUMA node that it should be on.
 type Part = (u64, Option<u32>);
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    pub capacity: ByteSize,
+    /// The NUMA nodes that share it.
+    pub nodes: Vec<u32>,
+    pub segments: Vec<Arc<Segment>>,
+    /// Segments that a smaller pool has given up. One page stands in for each, to keep the numbers.
+    pub retired: Vec<u32>,
+}
+
+impl Pool {
+    pub fn new(capacity: ByteSize, nodes: Vec<u32>) -> Self {
+        Self { capacity, nodes, segments: Vec::new(), retired: Vec::new() }
+    }
+
+    pub fn in_use(&self) -> impl DoubleEndedIterator<Item = (u32, &Arc<Segment>)> {
+        let numbered = self.segments.iter().enumerate().map(|(index, own)| (index as u32, own));
+        numbered.filter(|(index, _)| !self.retired.contains(index))
+    }
+
+    pub fn spans(&self, extents: &[Extent]) -> Vec<Span> {
+        let span = |extent: &Extent| Span {
+            memory: Arc::clone(self.segments[extent.segment as usize].memory()),
+            offset: extent.offset as usize,
+            len: extent.len as usize,
+        };
+        extents.iter().map(span).collect()
+    }
+}
+
+/// Returns it in whole pages.
+pub(crate) fn check_size(dram: ByteSize) -> Result<ByteSize, Error> {
+    if dram < POOL_MIN {
+        return Err(Error::PoolTooSmall(dram));
+    }
+    let dram = ByteSize(dram.0 / PAGE_BYTES * PAGE_BYTES);
+    memory_limit::check_pool_fits(Path::new("/"), dram).map(|()| dram)
+}
 
 /// The nodes that `wanted` names, or else the GPUs'. On a host of one node there is no choice.
 pub(crate) fn choose_nodes(wanted: &[u32]) -> Result<Vec<u32>, Error> {
@@ -49,19 +90,28 @@ fn divide(dram: u64, nodes: &[u32]) -> Vec<Part> {
 }
 
 /// Adds the first segment now, and the rest from a thread that ends with the daemon.
-pub(crate) fn start_filling(state: &Arc<State>, nodes: &[u32]) -> Result<(), Error> {
-    let mut filling =
-        Filling { started: Instant::now(), ready: 0, pages: PageKind::ReservedHuge, refused: None };
+pub(crate) fn start_filling(state: &Arc<State>) -> Result<(), Error> {
+    let (mut filling, nodes) = (Filling::new(), state.pool.borrow().nodes.clone());
+    let shape = state.reshaping.clone().try_lock_owned();
     if !nodes.is_empty() {
         tracing::info!("the DRAM pool is shared equally between NUMA nodes {nodes:?}");
     }
-    let mut parts = divide(state.dram.0, nodes).into_iter();
+    let mut parts = divide(state.dram().0, &nodes).into_iter();
     parts.next().map(|first| filling.add(state, first)).transpose().map_err(Error::Allocate)?;
     let state = Arc::downgrade(state);
     (std::thread::Builder::new().name("kvcache-pool".into()))
-        .spawn(move || filling.finish(&state, parts))
+        .spawn(move || {
+            filling.finish(&state, parts);
+            drop(shape);
+        })
         .map_err(Error::Allocate)?;
     Ok(())
+}
+
+/// Adds this much on the caller's thread.
+pub(crate) fn add(state: &State, bytes: u64) -> std::io::Result<()> {
+    let (mut filling, nodes) = (Filling::new(), state.pool.borrow().nodes.clone());
+    divide(bytes, &nodes).into_iter().try_for_each(|part| filling.add(state, part))
 }
 
 struct Filling {
@@ -73,13 +123,17 @@ struct Filling {
 }
 
 impl Filling {
+    fn new() -> Self {
+        Self { started: Instant::now(), ready: 0, pages: PageKind::ReservedHuge, refused: None }
+    }
+
     fn add(&mut self, state: &State, (bytes, wanted): Part) -> std::io::Result<()> {
         let segment = Segment::create_near(bytes as usize, wanted)?;
         let node = segment.node();
         (self.ready, self.pages) = (self.ready + bytes, self.pages.min(segment.pages()));
         self.refused = self.refused.or(wanted.filter(|_| node.is_none()));
         // Clients get a segment before any lease can name it.
-        state.segments.send_modify(|segments| segments.push(Arc::new(segment)));
+        state.pool.send_modify(|pool| pool.segments.push(Arc::new(segment)));
         state.cache.lock().add_segment_on(bytes as u32, node);
         Ok(())
     }
@@ -88,7 +142,7 @@ impl Filling {
         for part in parts {
             let Some(state) = state.upgrade() else { return };
             if let Err(error) = self.add(&state, part) {
-                let (ready, wanted) = (ByteSize(self.ready), state.dram);
+                let (ready, wanted) = (ByteSize(self.ready), state.dram());
                 return tracing::warn!("the DRAM pool stays at {ready} of {wanted}: {error}");
             }
         }

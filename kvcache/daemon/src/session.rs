@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use kvcache_core::ClientId;
 use kvcache_proto::PROTOCOL_VERSION;
-use kvcache_proto::pool_socket::{Greeting, Tier, send_segment};
-use tokio::io::{AsyncWriteExt, Interest};
-use tokio::net::unix::WriteHalf;
+use kvcache_proto::pool_socket::{Greeting, Tier, send_replacement, send_segment};
+use rustix::net::{SendFlags, Shutdown};
+use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::state::{ClientInfo, State};
@@ -30,33 +30,48 @@ pub(crate) async fn accept<T, F: Future<Output = io::Result<T>>>(attempt: impl F
     }
 }
 
-pub(crate) async fn serve_sessions(listener: UnixListener, state: Arc<State>) {
+pub(crate) async fn serve_sessions(listener: UnixListener, state: &Arc<State>) {
     loop {
         let (stream, _) = accept(|| listener.accept()).await;
         if state.clients.len() >= SESSIONS_MAX {
             tracing::warn!("refused a client: there are {SESSIONS_MAX} sessions already");
-            continue;
+        } else {
+            // It fails only if the client has gone already.
+            let _ = greet(stream, state);
         }
-        // Random, so that a late call meant for an earlier daemon matches no session of this one.
-        let session: ClientId = rand::random();
-        let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).unsigned_abs();
-        state.clients.insert(session, ClientInfo { pid, ..ClientInfo::default() });
-        state.cache.lock().add_client(session);
-        tokio::spawn(run_session(stream, session, Arc::clone(&state)));
     }
 }
 
-async fn run_session(mut stream: UnixStream, session: ClientId, state: Arc<State>) {
-    let (reader, mut writer) = stream.split();
+fn greet(stream: UnixStream, state: &Arc<State>) -> io::Result<()> {
+    // Random, so that a late call meant for an earlier daemon matches no session of this one.
+    let session: ClientId = rand::random();
+    let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).unsigned_abs();
+    let greeting =
+        Greeting { protocol_version: PROTOCOL_VERSION, pool_epoch: state.pool_epoch, session };
+    // A new socket has room for it.
+    rustix::net::send(&stream, &greeting.encode(), SendFlags::NOSIGNAL)?;
+    start(state, session, ClientInfo { pid, ..ClientInfo::default() }, stream);
+    Ok(())
+}
+
+/// For a client that has had its greeting.
+pub(crate) fn start(state: &Arc<State>, session: ClientId, client: ClientInfo, socket: UnixStream) {
+    let socket = Arc::new(socket);
+    state.clients.insert(session, ClientInfo { socket: Some(Arc::clone(&socket)), ..client });
+    state.cache.lock().add_client(session);
+    tokio::spawn(run_session(socket, session, Arc::clone(state)));
+}
+
+async fn run_session(socket: Arc<UnixStream>, session: ClientId, state: Arc<State>) {
     let share = async {
-        let _ = share_pool(&mut writer, session, &state).await;
+        let _ = share_pool(&socket, session, &state).await;
         // The client may still be copying. Ask it to leave, and wait until it has.
-        let _ = writer.shutdown().await;
+        let _ = rustix::net::shutdown(&socket, Shutdown::Write);
         std::future::pending().await
     };
     tokio::select! {
         () = share => {}
-        () = closed(reader.as_ref()) => {}
+        () = closed(&socket) => {}
     }
     state.cache.lock().remove_client(session);
     if let Some((_, client)) = state.clients.remove(&session)
@@ -66,53 +81,42 @@ async fn run_session(mut stream: UnixStream, session: ClientId, state: Arc<State
     }
 }
 
-/// Discards whatever the client sends. Tokio's own `read` takes a short one for an empty socket,
-/// but a read also stops at each descriptor, and one left unread can keep the socket open.
-async fn closed(stream: &UnixStream) {
-    let mut ignored = [0; 1024];
-    while stream.readable().await.is_ok() {
-        match stream.try_read(&mut ignored) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(0) | Err(_) => break,
-            Ok(_) => tokio::task::yield_now().await,
+/// Discards whatever the client sends. A read stops at each descriptor, and one left unread can keep
+/// the socket open, so a short read does not mean an empty socket.
+async fn closed(socket: &UnixStream) {
+    let read = || Ok(rustix::io::read(socket, &mut [0; 1024])?);
+    while socket.async_io(Interest::READABLE, read).await.is_ok_and(|bytes| bytes > 0) {
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn share_pool(socket: &UnixStream, session: ClientId, state: &State) -> io::Result<()> {
+    let mut changes = state.pool.subscribe();
+    loop {
+        let send = || send_next(socket.as_fd(), session, state);
+        if !socket.async_io(Interest::WRITABLE, send).await? {
+            changes.changed().await.map_err(io::Error::other)?;
         }
     }
 }
 
-async fn share_pool(
-    writer: &mut WriteHalf<'_>,
-    session: ClientId,
-    state: &State,
-) -> io::Result<()> {
-    let greeting =
-        Greeting { protocol_version: PROTOCOL_VERSION, pool_epoch: state.pool_epoch, session };
-    writer.write_all(&greeting.encode()).await?;
-    let stream: &UnixStream = writer.as_ref();
-    tokio::try_join!(share_dram(stream, state), share_hbm(stream, session, state)).map(drop)
-}
-
-async fn share_dram(stream: &UnixStream, state: &State) -> io::Result<()> {
-    let mut segments = state.segments.subscribe();
-    for index in 0.. {
-        let segment = match segments.wait_for(|segments| segments.len() > index).await {
-            Ok(segments) => Arc::clone(&segments[index]),
-            Err(_) => break,
-        };
-        send(stream, Tier::Dram, segment.as_fd()).await?;
+/// Returns whether the client lacked anything. Sending and counting are one step, so a daemon that
+/// takes over goes on from the right place.
+fn send_next(socket: BorrowedFd<'_>, session: ClientId, state: &State) -> io::Result<bool> {
+    let Some(mut client) = state.clients.get_mut(&session) else { return Ok(false) };
+    let (pool, sent) = (state.pool.borrow(), client.sent);
+    if let Some(segment) = pool.segments.get(sent.dram) {
+        send_segment(socket, Tier::Dram, segment.as_fd())?;
+        client.sent.dram += 1;
+    } else if let Some(segment) = client.gpu.and_then(|gpu| state.gpus[gpu].segments.get(sent.hbm))
+    {
+        send_segment(socket, Tier::Hbm, segment.as_fd())?;
+        client.sent.hbm += 1;
+    } else if let Some(&index) = pool.retired.get(sent.retired).filter(|_| client.drops_segments) {
+        send_replacement(socket, index, pool.segments[index as usize].as_fd())?;
+        client.sent.retired += 1;
+    } else {
+        return Ok(false);
     }
-    Ok(())
-}
-
-async fn share_hbm(stream: &UnixStream, session: ClientId, state: &State) -> io::Result<()> {
-    let Some(gpu) = state.clients.get(&session).map(|client| Arc::clone(&client.gpu)) else {
-        return Ok(());
-    };
-    for segment in &state.gpus[*gpu.wait().await].segments {
-        send(stream, Tier::Hbm, segment.as_fd()).await?;
-    }
-    Ok(())
-}
-
-async fn send(stream: &UnixStream, tier: Tier, segment: BorrowedFd<'_>) -> io::Result<()> {
-    stream.async_io(Interest::WRITABLE, || send_segment(stream.as_fd(), tier, segment)).await
+    Ok(true)
 }

@@ -2,71 +2,92 @@
 
 use std::collections::BTreeMap;
 
-use kvcache_core::{HbmUsage, Key, Namespace, SizeEstimate, Usage};
+use kvcache_core::{HbmUsage, Key, Namespace, NamespaceUsage, SizeEstimate, Usage};
 use kvcache_proto::{PROTOCOL_VERSION, v1};
 
 use crate::state::State;
 
 pub(crate) fn report(state: &State) -> v1::StatusResponse {
     let usage = state.cache.lock().usage();
+    let dram_bytes = state.dram().0;
     let describe = |namespace: &Namespace| v1::Model {
         name: namespace.model.clone(),
         namespace: hex::encode(namespace.digest),
         block_tokens: namespace.block_tokens,
         shards: namespace.shard_bytes.len() as u32,
         bytes_per_token: namespace.bytes_per_token(),
-        capacity_tokens: namespace.capacity_tokens(state.dram.0),
-        cached_tokens: 0,
-        engines: 0,
+        capacity_tokens: namespace.capacity_tokens(dram_bytes),
+        quota_bytes: usage.quota_of(namespace),
+        ..v1::Model::default()
     };
+    let tokens = |held: &NamespaceUsage| held.blocks * u64::from(held.namespace.block_tokens);
 
     let mut models = BTreeMap::<Key, v1::Model>::new();
-    for held in &usage.namespaces {
-        let cached_tokens = held.blocks * u64::from(held.namespace.block_tokens);
+    for held @ NamespaceUsage { namespace, blocks } in &usage.namespaces {
+        let (cached_tokens, used_bytes) = (tokens(held), blocks * namespace.block_footprint());
         models.insert(
-            held.namespace.digest,
-            v1::Model { cached_tokens, ..describe(&held.namespace) },
+            namespace.digest,
+            v1::Model { cached_tokens, used_bytes, ..describe(namespace) },
         );
+    }
+    for held in state.tiers.open_disk().into_iter().flat_map(|disk| disk.usage().namespaces) {
+        let model =
+            models.entry(held.namespace.digest).or_insert_with(|| describe(&held.namespace));
+        model.disk_tokens = tokens(&held);
     }
     let mut clients = Vec::new();
     for client in &state.clients {
-        clients.push(v1::Client { name: client.name.clone(), pid: client.pid });
+        let model = client.namespace.as_ref().map(|own| own.model.clone()).unwrap_or_default();
+        clients.push(v1::Client { name: client.name.clone(), pid: client.pid, model });
         if let Some(namespace) = &client.namespace {
             models.entry(namespace.digest).or_insert_with(|| describe(namespace)).engines += 1;
         }
     }
     clients.sort_by(|a, b| a.name.cmp(&b.name));
 
-    let eviction = Some(eviction(&usage, state.dram.0));
+    let eviction = Some(eviction(&usage, dram_bytes));
     let hbm = hbm_tier(&usage.gpus);
     let dram = v1::Tier {
-        capacity_bytes: state.dram.0,
+        capacity_bytes: dram_bytes,
         ready_bytes: usage.pool_bytes,
         used_bytes: usage.used_bytes,
         blocks: usage.blocks,
         loaded_bytes: usage.counters.loaded_bytes - hbm.loaded_bytes,
         stored_bytes: usage.counters.stored_bytes,
         evicted_blocks: usage.counters.evicted_blocks,
+        hit_blocks: usage.counters.hit_blocks,
+        ..v1::Tier::default()
     };
     let hbm = (!usage.gpus.is_empty()).then(|| ("hbm".into(), hbm));
     let gpus =
         state.gpus.iter().zip(usage.gpus).map(|(gpu, own)| (gpu.uuid.clone(), hbm_tier(&[own])));
+    let lower = state.tiers.each().map(|tier| (tier.name().into(), tier.report()));
+    let tiers: BTreeMap<_, _> =
+        [("dram".into(), dram)].into_iter().chain(hbm).chain(lower).collect();
+    let figures = state.figures.lock();
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         protocol_version: PROTOCOL_VERSION,
         uptime_seconds: state.uptime().as_secs(),
-        tiers: [("dram".into(), dram)].into_iter().chain(hbm).collect(),
+        hit_blocks: tiers.values().map(|tier| tier.hit_blocks).sum(),
+        tiers,
         gpus: gpus.collect(),
         leases: usage.leases,
         loaded_bytes: usage.counters.loaded_bytes,
         stored_bytes: usage.counters.stored_bytes,
         lookups: usage.counters.lookups,
         looked_up_blocks: usage.counters.looked_up_blocks,
-        hit_blocks: usage.counters.hit_blocks,
         evicted_blocks: usage.counters.evicted_blocks,
         models: models.into_values().collect(),
         clients,
         eviction,
+        latencies: figures.latencies.clone(),
+        loaded_tokens: figures.loaded_tokens,
+        saved_seconds: figures.saved_seconds,
+        pins: usage.pins,
+        pinned_bytes: usage.pinned_bytes,
+        quotas: usage.quotas,
+        pid: std::process::id(),
     }
 }
 
@@ -96,5 +117,6 @@ fn hbm_tier(gpus: &[HbmUsage]) -> v1::Tier {
         loaded_bytes: sum(|gpu| gpu.loaded_bytes),
         stored_bytes: sum(|gpu| gpu.promoted_bytes),
         evicted_blocks: sum(|gpu| gpu.demoted_shards),
+        ..v1::Tier::default()
     }
 }

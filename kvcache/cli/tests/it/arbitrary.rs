@@ -25,7 +25,7 @@ const POOL_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const BLOCKS: usize = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-const METHODS: [&str; 10] = [
+const METHODS: [&str; 12] = [
     "Attach",
     "Lookup",
     "Match",
@@ -35,6 +35,8 @@ const METHODS: [&str; 10] = [
     "BeginSparseStore",
     "Finish",
     "Status",
+    "Changes",
+    "Report",
     "Unheard",
 ];
 
@@ -147,6 +149,13 @@ fn steps(engine: &Engine, chains: Vec<Vec<Key>>) -> impl Strategy<Value = Vec<St
 impl Call {
     fn encode(&self, session: u64, newest_lease: u64) -> Verbatim {
         let (namespace, text) = (self.namespace.clone(), self.text.clone());
+        let deeper = |namespaces| {
+            let (search_remote, publish) = (self.lease == 1, self.lease == 2);
+            let prefill_tokens_per_second = 1.0 / f64::from(self.number);
+            let deeper =
+                v1::Deeper { namespaces, prefill_tokens_per_second, search_remote, publish };
+            self.text.len().is_multiple_of(3).then_some(deeper)
+        };
         let mut bytes = match self.method {
             "Attach" => v1::AttachRequest {
                 protocol_version: PROTOCOL_VERSION ^ self.number,
@@ -155,12 +164,23 @@ impl Call {
                 namespace,
                 engine_capacity_tokens: self.lease.wrapping_neg(),
                 gpu: text,
+                drops_segments: self.lease == 1,
+            }
+            .encode_to_vec(),
+            "Changes" => {
+                let (cursor, locate) = (self.lease.checked_sub(1), self.keys.concat().into());
+                v1::ChangesRequest { cursor, locate, namespace }.encode_to_vec()
+            }
+            "Report" => v1::ReportRequest {
+                loaded_tokens: !self.lease,
+                saved_seconds: 1.0 / self.lease as f64,
             }
             .encode_to_vec(),
             "Lookup" => v1::LookupRequest {
                 keys: self.keys.concat().into(),
                 block_tokens: self.number,
                 repeated: self.lease == 0,
+                deeper: deeper(Vec::from_iter(namespace)),
             }
             .encode_to_vec(),
             "Match" => {
@@ -171,8 +191,12 @@ impl Call {
                 };
                 let kinds =
                     [(self.lease / 3, 1), (self.lease, self.number.wrapping_add(1)), (u64::MAX, 2)];
-                let parts = kinds.into_iter().take(self.text.len() % 4).map(part).collect();
+                let parts: Vec<_> = kinds.into_iter().take(self.text.len() % 4).map(part).collect();
+                let own = |part: &v1::Part| {
+                    Some(v1::Namespace { block_tokens: part.block_tokens, ..namespace.clone()? })
+                };
                 v1::MatchRequest {
+                    deeper: deeper(parts.iter().filter_map(own).collect()),
                     parts,
                     max_tokens: u64::MAX >> (self.lease * 20),
                     repeated: self.lease == 0,
@@ -189,6 +213,8 @@ impl Call {
                 shard: self.number / 2 + u32::from(self.lease == 3),
                 keys: self.keys.concat().into(),
                 parent: self.parent.to_vec().into(),
+                tiered: text.len().is_multiple_of(2),
+                wait: self.lease == 1,
                 gpu: text,
             }
             .encode_to_vec(),
@@ -299,7 +325,8 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
         let place = Place::new();
         let daemon = place.start(
             place
-                .command(&["serve", &format!("--dram={POOL_BYTES}B")])
+                .command(&["serve", &format!("--dram={POOL_BYTES}B"), "--disk-size=1MiB", "--disk"])
+                .arg(place.file("disk"))
                 .arg("--record-trace")
                 .arg(place.file("trace")),
         );

@@ -71,7 +71,11 @@ impl ByHand {
     }
 
     pub fn finish(&self, grant: &v1::BeginResponse) {
-        let (session, lease) = (self.session, grant.lease.unwrap());
+        self.finish_for(self.session, grant);
+    }
+
+    pub fn finish_for(&self, session: u64, grant: &v1::BeginResponse) {
+        let lease = grant.lease.unwrap();
         let request = v1::FinishRequest { session, lease, copied: true };
         self.runtime.block_on(self.rpc().finish(request)).unwrap();
     }

@@ -237,3 +237,17 @@ fn an_hbm_pool_that_cannot_be_had_is_refused_with_the_cause() {
         refused(&["--hbm=2MiB"], &["no GPU driver was found"]);
     }
 }
+
+#[test]
+fn a_takeover_keeps_the_hbm_tier_for_old_and_new_workers() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let old = fake.serve(&place, &["--dram=8MiB", "--hbm=4MiB"]);
+    let paths = fake.paths(Method::Dma);
+    let first = engine(&place, &paths, 4);
+    let keys = first.keys(1, 4);
+    assert_eq!((first.store(&keys), first.load(&keys)), (Ok(4), Ok(4)));
+    assert_eq!(hbm(&place), [4, 0, 4, 0]);
+    let _new = place.replace(old, &mut fake.command(&place, &["serve", "--takeover"]));
+    assert_eq!((first.load(&keys), engine(&place, &paths, 4).load(&keys)), (Ok(4), Ok(4)));
+    assert_eq!(hbm(&place), [4, 8, 4, 0]);
+}

@@ -1,12 +1,14 @@
 //! The real `kvcache` binary, as its users and clients meet it.
 #![cfg(test)]
 
+mod admin;
 mod arbitrary;
 mod bench;
 mod by_hand;
 mod client;
 mod config;
 mod crowd;
+mod disk;
 mod doctor;
 mod fake_gpu;
 mod gpu_client;
@@ -15,9 +17,13 @@ mod group;
 mod help;
 mod http;
 mod life_cycle;
+mod metrics;
 mod migrate;
 mod plan;
 mod protocol;
 mod run;
 mod serve;
 mod support;
+mod takeover;
+mod top;
+mod upheaval;

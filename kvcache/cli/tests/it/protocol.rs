@@ -77,7 +77,7 @@ async fn bad_calls_name_their_cause_and_change_nothing() {
     raw.ready().await.unwrap();
     let path = "/kvcache.v1.KVCache/Lookup".parse().unwrap();
     let codec = tonic_prost::ProstCodec::<_, v1::LookupResponse>::default();
-    let malformed = tonic::Request::new(v1::LookupResponse { hit_blocks: 5 });
+    let malformed = tonic::Request::new(v1::LookupResponse { hit_blocks: 5, ..Default::default() });
     names(raw.unary(malformed, path, codec).await.unwrap_err(), "failed to decode");
     UnixStream::connect(place.socket()).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
 

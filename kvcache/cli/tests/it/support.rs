@@ -6,8 +6,8 @@ use std::process::{Child, Command, Output};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvcache_client::{Direction, Error, Job, Worker};
-use kvcache_core::{Key, KeyChain, Namespace};
+use kvcache_client::{Direction, Error, Job, Search, Worker};
+use kvcache_core::{Key, KeyChain, Namespace, Wanted};
 use kvcache_transfer::gpu::Paths;
 use kvcache_transfer::{Layout, Memory};
 use rustix::process::{Pid, Signal, kill_process};
@@ -77,6 +77,35 @@ impl Place {
 
     pub fn serve(&self, dram: &str) -> Process {
         self.start(&mut self.command(&["serve", "--dram", dram]))
+    }
+
+    /// With its disk tier in [`Self::file`] "disk".
+    pub fn serve_with_disk(&self, dram: &str, disk: &str, flags: &[&str]) -> Process {
+        let mut serve = self.command(&["serve", "--dram", dram, "--disk-size", disk]);
+        self.start(serve.args(flags).arg("--disk").arg(self.file("disk")))
+    }
+
+    /// Returns once the new daemon answers and the old one has ended well.
+    pub fn take_over(&self, old: Process, flags: &[&str]) -> Process {
+        self.replace(old, self.command(&["serve", "--takeover"]).args(flags))
+    }
+
+    pub fn replace(&self, mut old: Process, takeover: &mut Command) -> Process {
+        let log = File::options().append(true).open(self.file("log")).unwrap();
+        let new = Process(takeover.stderr(log).spawn().unwrap());
+        eventually(|| old.0.try_wait().unwrap().is_some());
+        assert!(old.0.wait().unwrap().success(), "{}", self.log());
+        assert_eq!(self.figure("/pid"), u64::from(new.0.id()));
+        new
+    }
+
+    /// A number in its status, by a path such as `/tiers/disk/blocks`.
+    pub fn figure(&self, path: &str) -> u64 {
+        self.status().unwrap().pointer(path).and_then(Value::as_u64).unwrap()
+    }
+
+    pub fn wait_for_disk(&self) {
+        eventually(|| self.figure("/leases") + self.figure("/tiers/disk/queued_blocks") == 0);
     }
 
     pub fn start(&self, serve: &mut Command) -> Process {
@@ -181,6 +210,27 @@ impl Engine {
             pages: blocks.map(|block| block as u32).collect(),
             after: None,
         }
+    }
+
+    /// Another model, with blocks of the same size.
+    pub fn named(mut self, model: &str) -> Self {
+        self.namespace.digest[8..][..model.len()].copy_from_slice(model.as_bytes());
+        self.namespace.model = model.into();
+        self
+    }
+
+    /// The leading hits in any tier.
+    pub fn search(&self, keys: &[Key]) -> Result<usize, Error> {
+        let block_tokens = self.namespace.block_tokens.try_into().unwrap();
+        let parts = [Wanted { keys, block_tokens, reach_tokens: None }];
+        let search = Search { namespaces: vec![self.namespace.clone()], ..Search::default() };
+        let hit = self.worker.client().search(&parts, u64::MAX, false, search).wait(PATIENCE);
+        Ok(hit.unwrap()?.blocks[0])
+    }
+
+    /// Waits for a session with the daemon that is there now.
+    pub fn reattach(&self) {
+        eventually(|| self.search(&[]).is_ok());
     }
 
     pub fn fill(&self, keys: &[Key]) {

@@ -29,16 +29,26 @@ impl Cache {
         is_ready(key) || is_ready(&transit_key(key))
     }
 
+    /// Whether it is being read into room that the pool will keep.
+    pub fn is_filling(&self, key: &Key) -> bool {
+        self.index.find(key).is_some_and(|id| self.index.get(id).is_filling)
+    }
+
     /// Room to keep the blocks of a prompt that follow its leading hits, as far as the policy
-    /// would take a store of them. Reads for this never take more than half of the pool.
+    /// would take a store of them, or regardless if the caller `insists`. Reads for this never take
+    /// more than half of the pool.
     pub fn begin_chain_fill(
         &mut self,
         namespace: &Namespace,
         keys: &[Key],
+        insists: bool,
         now: Duration,
     ) -> Vec<Fill> {
         let (hits, base) = self.index.longest_prefix(keys, Block::is_complete).unzip();
         let keys = &keys[hits.unwrap_or(0)..];
+        if keys.is_empty() {
+            return Vec::new();
+        }
         let keys = &keys[..keys.len().min(self.fill_room(namespace, now))];
         let is_own =
             |id| self.namespaces.get(self.index.get(id).namespace).digest == namespace.digest;
@@ -51,11 +61,12 @@ impl Cache {
         let parent = base.map(|base| self.index.get(base)).map(|block| (block.place, &block.key));
         let places = self.advisor.places(parent, keys);
         self.index.rank(&self.advisor, RANKS_REFRESHED);
-        self.make_room(namespace, keys.len(), self.advisor.bid(places[0]));
+        let bid = |cache: &Self, place| if insists { Worth::MAX } else { cache.advisor.bid(place) };
+        self.make_room(namespace, keys.len(), bid(self, places[0]));
 
         let (mut tip, mut fills) = (base, Vec::new());
         for (key, place) in keys.iter().zip(places) {
-            let (is_new, worth) = (self.index.find(key).is_none(), self.advisor.bid(place));
+            let (is_new, worth) = (self.index.find(key).is_none(), bid(self, place));
             let created = is_new.then(|| self.create_block(*key, namespace, tip, place, worth));
             let Some(id) = created.flatten() else { break };
             // The fill's own hold. The first becomes the next block's.

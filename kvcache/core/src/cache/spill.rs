@@ -4,6 +4,7 @@ use super::Cache;
 use super::transit::transit_key;
 use crate::allocator::append_slot;
 use crate::index::BlockId;
+use crate::lease::Access;
 use crate::{Extent, Key, Namespace};
 
 /// Keeps a block in the pool until it is given back.
@@ -37,6 +38,25 @@ impl Cache {
         self.hit(key).is_some()
     }
 
+    /// Whether a block that the pool will keep has a shard that is not yet committed.
+    pub fn is_unfinished(&self, key: &Key) -> bool {
+        self.index.find(key).is_some_and(|id| !self.index.get(id).is_complete())
+    }
+
+    /// Whether it is in the pool in any state, if only in transit.
+    pub fn knows(&self, key: &Key) -> bool {
+        self.index.find(key).or_else(|| self.index.find(&transit_key(key))).is_some()
+    }
+
+    /// Whether any client is copying out of the pool.
+    pub fn has_loads(&self) -> bool {
+        self.leases.iter().any(|(_, _, lease)| lease.access == Access::Load)
+    }
+
+    pub fn footprint(&self, hold: &Hold) -> u64 {
+        self.footprint_of(&[hold.0])
+    }
+
     pub fn hold(&mut self, key: &Key) -> Option<Hold> {
         let id = self.hit(key).or_else(|| self.hit(&transit_key(key)))?;
         self.index.hold(id);
@@ -47,9 +67,12 @@ impl Cache {
     pub fn held(&self, hold: &Hold) -> Option<Held<'_>> {
         let block = Some(self.index.get(hold.0)).filter(|block| !block.is_hidden)?;
         let parent = block.parent.map(|parent| self.index.get(parent).key);
+        let namespace = self.namespaces.get(block.namespace);
         Some(Held {
-            namespace: self.namespaces.get(block.namespace),
-            parent: parent.or_else(|| self.transit.parent_of(hold.0)),
+            namespace,
+            parent: parent
+                .or(self.transit.parent_of(hold.0))
+                .filter(|&key| key != namespace.digest),
             extents: self.extents_of(hold.0),
         })
     }

@@ -95,6 +95,7 @@ fn name(digest: &Key, key: &Key) -> String {
 impl Remote {
     /// It does not wait for the store, which may come later.
     pub fn start(settings: &Settings) -> Result<Self, AddressError> {
+        #[expect(deprecated, reason = "the provider that replaces ring takes minutes to compile")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let Settings { address, connections, timeout } = settings.clone();
         let connections = connections.unwrap_or(if address.is_s3() { 32 } else { 8 });
@@ -120,7 +121,10 @@ impl Remote {
             [(&remote.foreground, &remote.searches), (&remote.background, &remote.writes)]
         {
             let line = Arc::clone(line);
-            drop(threads.run(async { Some(line.check().await) }));
+            drop(threads.run(async {
+                line.check().await;
+                Some(())
+            }));
         }
         Ok(remote)
     }

@@ -9,7 +9,7 @@ use super::s3::S3;
 use super::valkey::Valkey;
 
 pub enum Store {
-    Valkey(Valkey),
+    Valkey(Box<Valkey>),
     S3(S3),
 }
 
@@ -30,7 +30,7 @@ impl Store {
         if address.is_s3() {
             S3::new(address).map(Self::S3).map_err(text)
         } else {
-            Valkey::new(address).map(Self::Valkey).map_err(text)
+            Valkey::new(address).map(|store| Self::Valkey(store.into())).map_err(text)
         }
     }
 

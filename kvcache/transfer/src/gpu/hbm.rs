@@ -67,6 +67,11 @@ impl HbmSegment {
         Ok(memory)
     }
 
+    /// The same, for a process that will share it in its turn.
+    pub fn adopt(device: &Device, file: OwnedFd, len: usize, stamp: u64) -> Result<Self, GpuError> {
+        Ok(Self { memory: Self::import(device, file.as_fd(), len, stamp)?, file, stamp })
+    }
+
     pub fn size(&self) -> usize {
         self.memory.size()
     }

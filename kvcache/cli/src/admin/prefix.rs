@@ -1,0 +1,131 @@
+//! Turns a file of token ids into keys. The tokens stay in this process.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use clap::Args;
+use kvcache_core::{ByteSize, Extra, ExtraTag, Key, KeyChain, Namespace};
+use kvcache_proto::{KEYS_PER_CALL_MAX, v1};
+use serde_json::Value;
+
+use crate::status::printable;
+
+pub const NOT_CACHED: &str = "no tier has the start of this prompt: send it to the engine first, \
+                              with the same tokens and cache_salt";
+const FILE_BYTES_MAX: ByteSize = ByteSize(64 << 20);
+
+#[derive(Debug, Args)]
+pub struct Prompt {
+    /// The model's name, or the start of a namespace, as `kvcache models` lists them
+    #[arg(long, value_name = "NAME")]
+    model: String,
+    /// The prompt's token ids: a reply of vLLM's /tokenize, a JSON list, or plain numbers. - reads
+    /// standard input
+    #[arg(long, value_name = "FILE")]
+    tokens: PathBuf,
+    /// The cache_salt of its requests
+    #[arg(long, value_name = "TEXT")]
+    salt: Option<String>,
+}
+
+/// A prompt's keys in each of a model's namespaces.
+pub struct Keys {
+    pub tokens: usize,
+    chains: Vec<(Namespace, KeyChain)>,
+}
+
+impl Prompt {
+    pub fn keys(&self, models: &[v1::Model]) -> anyhow::Result<Keys> {
+        let tokens =
+            self.read().with_context(|| format!("cannot read tokens from {:?}", self.tokens))?;
+        let salt = self.salt.iter().filter(|salt| !salt.is_empty());
+        let extras: Vec<_> = salt
+            .map(|salt| Extra { block: 0, tag: ExtraTag::Salt, value: salt.clone().into() })
+            .collect();
+        let mut chains = Vec::new();
+        for model in models {
+            let (mut digest, block_tokens) = (Key::default(), model.block_tokens);
+            hex::decode_to_slice(&model.namespace, &mut digest)?;
+            let (shard_bytes, shard_nodes) = Default::default();
+            let namespace = Namespace {
+                digest,
+                model: model.name.clone(),
+                block_tokens,
+                shard_bytes,
+                shard_nodes,
+            };
+            if namespace.answers_to(&self.model) {
+                let mut chain = KeyChain::new(
+                    digest,
+                    NonZeroUsize::try_from(block_tokens as usize)?,
+                    extras.clone(),
+                );
+                chain.extend(&tokens);
+                chains.push((namespace, chain));
+            }
+        }
+        if chains.is_empty() {
+            let known: Vec<_> = models.iter().map(|model| printable(&model.name)).collect();
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            bail!("there is no model {:?}: the daemon has {known}", self.model);
+        }
+        let blocks: usize = chains.iter().map(|(_, chain)| chain.keys().len()).sum();
+        ensure!(blocks <= KEYS_PER_CALL_MAX, "the prompt has more than {KEYS_PER_CALL_MAX} blocks");
+        ensure!(blocks > 0, "the prompt's {} tokens do not fill a block", tokens.len());
+        Ok(Keys { tokens: tokens.len(), chains })
+    }
+
+    fn read(&self) -> anyhow::Result<Vec<u32>> {
+        let file: Box<dyn Read> = if self.tokens.as_os_str() == "-" {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(&self.tokens)?)
+        };
+        let mut bytes = Vec::new();
+        file.take(FILE_BYTES_MAX.0 + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= FILE_BYTES_MAX.0, "it is larger than {FILE_BYTES_MAX}");
+        let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+        parse(text.context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim())
+    }
+}
+
+/// No error repeats a token.
+fn parse(text: &str) -> anyhow::Result<Vec<u32>> {
+    let not_an_id = |place: usize| format!("item {} is not a token id", place + 1);
+    if !text.starts_with(['[', '{']) {
+        let words =
+            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+        return words
+            .enumerate()
+            .map(|(place, word)| word.parse().ok().with_context(|| not_an_id(place)))
+            .collect();
+    }
+    let json: Value = serde_json::from_str(text)?;
+    let list =
+        json.get("tokens").unwrap_or(&json).as_array().context("it has no list of \"tokens\"")?;
+    let id = |(place, item): (_, &Value)| {
+        item.as_u64().and_then(|id| id.try_into().ok()).with_context(|| not_an_id(place))
+    };
+    list.iter().enumerate().map(id).collect()
+}
+
+impl Keys {
+    pub fn prefixes(&self) -> Vec<v1::Prefix> {
+        let prefix = |(namespace, chain): &(Namespace, KeyChain)| v1::Prefix {
+            namespace: namespace.digest.to_vec().into(),
+            keys: chain.keys().as_flattened().to_vec().into(),
+        };
+        self.chains.iter().map(prefix).collect()
+    }
+
+    /// In the namespace that has most of them.
+    pub fn tokens_in(&self, reply: &v1::PrefixResponse) -> u64 {
+        let tokens = |((namespace, _), &blocks): (&(Namespace, _), _)| {
+            u64::from(namespace.block_tokens) * u64::from(blocks)
+        };
+        self.chains.iter().zip(&reply.blocks).map(tokens).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,252 @@
+//! The disk tier, through the real daemon. Every load checks its bytes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::num::NonZeroUsize;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvcache_client::{Direction, Job, Worker};
+use kvcache_core::Namespace;
+use kvcache_transfer::{Layout, Memory};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use rustix::process::Signal;
+
+use crate::support::{Engine, PATIENCE, Place, Process, eventually, refusal};
+
+const PAGE_BYTES: usize = 16 << 10;
+
+fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+/// One prompt of eight blocks, in the first slots of the first shelf, and no daemon.
+fn stored_and_killed(place: &Place) -> Engine {
+    let _daemon = place.serve_with_disk("1MiB", "4MiB", &[]);
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    assert_eq!(engine.store(&engine.keys(1, 8)), Ok(8));
+    place.wait_for_disk();
+    engine
+}
+
+fn restart(place: &Place, engine: &Engine) -> Process {
+    let daemon = place.serve_with_disk("1MiB", "4MiB", &[]);
+    engine.reattach();
+    daemon
+}
+
+#[test]
+fn blocks_outlive_a_kill_and_a_lookup_brings_them_back_into_dram() {
+    let place = Place::new();
+    let engine = stored_and_killed(&place);
+    let (_daemon, keys) = (restart(&place, &engine), engine.keys(1, 8));
+    // A client that does not ask for lower tiers could not load from them.
+    assert_eq!(engine.worker.client().lookup(&keys).wait(PATIENCE), Some(Ok(0)));
+    assert_eq!(engine.search(&keys), Ok(8));
+    eventually(|| engine.worker.client().lookup(&keys).wait(PATIENCE) == Some(Ok(8)));
+    assert_eq!((engine.load(&keys), engine.load(&keys)), (Ok(8), Ok(8)));
+    assert_eq!(place.figure("/tiers/disk/loaded_bytes"), 8 * PAGE_BYTES as u64);
+    assert_eq!(place.figure("/tiers/disk/hit_blocks"), 8);
+}
+
+#[test]
+fn a_prefix_of_ten_pools_streams_through_with_each_kind_of_io() {
+    // The second size is no multiple of a disk's sector.
+    for (io, page_bytes) in
+        [("auto", PAGE_BYTES), ("auto", 10_016), ("threads", 10_016), ("buffered", PAGE_BYTES)]
+    {
+        let place = Place::new();
+        let _daemon = place.serve_with_disk("512KiB", "16MiB", &["--disk-io", io]);
+        let blocks = (5 << 20) / page_bytes;
+        let engine = Engine::attach(&place.socket(), blocks, page_bytes);
+        let keys = engine.keys(1, blocks);
+        assert_eq!(engine.store(&keys), Ok(blocks), "{io}");
+        place.wait_for_disk();
+        assert_eq!((engine.search(&keys), engine.load(&keys)), (Ok(blocks), Ok(blocks)), "{io}");
+        assert!(io == "auto" || place.log().contains("with threads"), "{}", place.log());
+    }
+}
+
+#[test]
+fn two_ranks_stream_their_own_shards() {
+    const BLOCKS: usize = 200;
+    let place = Place::new();
+    let _daemon = place.serve_with_disk("1MiB", "32MiB", &[]);
+    let whole = Engine::attach(&place.socket(), BLOCKS, PAGE_BYTES);
+    let namespace =
+        Namespace { shard_bytes: vec![PAGE_BYTES as u32; 2], ..whole.namespace.clone() };
+    let ranks = [0, 1].map(|shard| {
+        let memory = Arc::new(Memory::anonymous(BLOCKS * PAGE_BYTES).unwrap());
+        let layout = Layout::layered(&memory, 1, PAGE_BYTES).unwrap().into();
+        let worker =
+            Worker::new(&place.socket(), "rank".into(), layout, shard, NonZeroUsize::MIN).unwrap();
+        worker.client().attached(PATIENCE).unwrap();
+        (worker, memory, whole.contents(&whole.keys(10 + shard, BLOCKS)))
+    });
+    let keys = whole.keys(1, BLOCKS);
+    // In steps, as an engine stores.
+    let run = |direction, blocks: std::ops::Range<usize>| {
+        let job =
+            Job { namespace: namespace.clone(), ..whole.job(direction, &keys, blocks.clone()) };
+        ranks.iter().for_each(|(worker, ..)| worker.submit(job.clone()));
+        for (worker, ..) in &ranks {
+            assert_eq!(worker.take_outcomes(PATIENCE)[0].blocks, Ok(blocks.len()), "{blocks:?}");
+        }
+    };
+    ranks.iter().for_each(|(_, memory, bytes)| memory.write(0, bytes));
+    (0..BLOCKS).step_by(10).for_each(|start| run(Direction::Store, start..start + 10));
+    place.wait_for_disk();
+    ranks.iter().for_each(|(_, memory, bytes)| memory.write(0, &vec![0; bytes.len()]));
+    run(Direction::Load, 0..BLOCKS);
+    assert!(
+        ranks.iter().all(|(_, memory, bytes)| memory.download(0, bytes.len()).unwrap() == *bytes)
+    );
+}
+
+#[test]
+fn a_flipped_torn_or_truncated_block_is_a_miss_and_can_be_stored_again() {
+    type Damage = fn(&File);
+    const THIRD: u64 = 2 * PAGE_BYTES as u64;
+    let cases: [(&str, Damage, usize); 6] = [
+        ("data", |file| file.write_all_at(b"?", THIRD + 77).unwrap(), 2),
+        ("data", |file| file.write_all_at(&[0; 4096], THIRD + 4096).unwrap(), 2),
+        ("data", |file| file.set_len(THIRD + 100).unwrap(), 2),
+        ("index", |file| file.write_all_at(b"?", 4096 + 2 * 64 + 33).unwrap(), 2),
+        ("index", |file| file.set_len(4096 + 2 * 64 + 9).unwrap(), 2),
+        ("index", |file| file.write_all_at(b"?", 50).unwrap(), 0),
+    ];
+    for (turn, (kind, damage, whole)) in cases.into_iter().enumerate() {
+        let place = Place::new();
+        let (engine, path) = (stored_and_killed(&place), format!("disk/kvcache-00000000.{kind}"));
+        damage(&File::options().write(true).open(place.file(&path)).unwrap());
+        let (daemon, keys) = (restart(&place, &engine), engine.keys(1, 8));
+        assert_eq!((engine.load(&keys), engine.search(&keys)), (Ok(whole), Ok(whole)), "{turn}");
+        assert_eq!(engine.store(&keys), Ok(8));
+        place.wait_for_disk();
+        drop(daemon);
+        let _daemon = restart(&place, &engine);
+        assert_eq!(engine.load(&keys), Ok(8), "{turn}");
+    }
+}
+
+#[test]
+fn a_directory_in_use_or_of_a_newer_version_is_refused_untouched() {
+    let (place, other) = (Place::new(), Place::new());
+    let engine = stored_and_killed(&place);
+    let refused = |cause: &str| {
+        let before = files(&place.file("disk"));
+        let mut serve = other.command(&["serve", "--dram=1MiB", "--disk-size=64KiB", "--disk"]);
+        let message = refusal(serve.arg(place.file("disk")));
+        assert!(message.contains(cause), "{message}");
+        assert!(files(&place.file("disk")) == before);
+    };
+    let daemon = restart(&place, &engine);
+    refused("in use by another daemon");
+    drop(daemon);
+    fs::write(place.file("disk/kvcache-format"), "2\n").unwrap();
+    refused("format version 2");
+}
+
+#[test]
+fn a_disk_that_fills_up_turns_the_tier_off_and_dram_serves_on() {
+    let place = Place::new();
+    // Each file may have 512 KiB, and a shelf needs more.
+    let mut serve = Command::new("sh");
+    serve.args([
+        "-c",
+        r#"ulimit -f 1024; exec "$@""#,
+        "sh",
+        env!("CARGO_BIN_EXE_kvcache"),
+        "serve",
+    ]);
+    serve.args(["--dram=256KiB", "--disk-size=64MiB", "--disk"]).arg(place.file("disk"));
+    let _daemon = place.start(serve.env("KVCACHE_SOCKET", place.socket()));
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    for keys in (0..20).map(|prompt| engine.keys(prompt, 8)) {
+        assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(8), Ok(8)));
+    }
+    eventually(|| place.log().contains("the disk tier is off"));
+    assert_ne!(place.status().unwrap()["tiers"]["disk"]["fault"], "");
+}
+
+#[test]
+fn a_full_tier_keeps_to_its_size_and_gives_up_what_was_used_longest_ago() {
+    let place = Place::new();
+    let _daemon = place.serve_with_disk("256KiB", "1MiB", &["--policy=lru"]);
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    for prompt in 0..20 {
+        assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8));
+        place.wait_for_disk();
+        assert_eq!(
+            (engine.search(&engine.keys(0, 8)), engine.load(&engine.keys(0, 8))),
+            (Ok(8), Ok(8))
+        );
+    }
+    assert_eq!(
+        (engine.search(&engine.keys(1, 8)), engine.load(&engine.keys(16, 8))),
+        (Ok(0), Ok(8))
+    );
+    assert!(files(&place.file("disk")).values().map(Vec::len).sum::<usize>() <= (1 << 20) + 2);
+}
+
+#[test]
+fn stopping_by_signal_finishes_the_writes() {
+    let place = Place::new();
+    let mut daemon = place.serve_with_disk("64MiB", "64MiB", &[]);
+    let engine = Engine::attach(&place.socket(), 1500, 4096);
+    assert_eq!(engine.store(&engine.keys(1, 1500)), Ok(1500));
+    daemon.signal(Signal::TERM);
+    assert!(daemon.0.wait().unwrap().success());
+    let _daemon = place.serve_with_disk("1MiB", "64MiB", &[]);
+    assert_eq!(place.figure("/tiers/disk/blocks"), 1500);
+}
+
+#[test]
+fn a_hundred_kills_while_writing_leave_no_wrong_or_torn_block() {
+    const BLOCKS: usize = 24;
+    let (place, mut random) = (Place::new(), StdRng::seed_from_u64(7));
+    let (mut next_prompt, mut loaded, mut cut_short) = (0, 0, 0);
+    for _ in 0..100 {
+        // The tier is small, so that most writes replace a block.
+        let daemon = place.serve_with_disk("1MiB", "2MiB", &[]);
+        let engine = Engine::attach(&place.socket(), BLOCKS, PAGE_BYTES);
+        for prompt in next_prompt.max(4) - 4..next_prompt {
+            let keys = engine.keys(prompt, BLOCKS);
+            let found = engine.search(&keys).unwrap();
+            assert_eq!(engine.load(&keys[..found]), Ok(found));
+            loaded += found;
+            cut_short += usize::from(found < BLOCKS && prompt + 1 == next_prompt);
+        }
+        assert_eq!(place.figure("/tiers/disk/corrupt_blocks"), 0);
+        for _ in 0..random.random_range(1..=3) {
+            assert_eq!(engine.store(&engine.keys(next_prompt, BLOCKS)), Ok(BLOCKS));
+            next_prompt += 1;
+        }
+        std::thread::sleep(Duration::from_micros(1 << random.random_range(4..14)));
+        drop(daemon);
+    }
+    assert!(loaded > 100 && cut_short > 0, "{loaded} blocks loaded, {cut_short} writes cut short");
+}
+
+/// Never regenerate these files: they stand for what users have on their disks.
+#[test]
+fn the_directory_that_format_version_1_wrote_still_opens_whole() {
+    let place = Place::new();
+    fs::create_dir(place.file("disk")).unwrap();
+    for (path, bytes) in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/disk-v1")) {
+        fs::write(place.file("disk").join(path.file_name().unwrap()), bytes).unwrap();
+    }
+    let _daemon = place.serve_with_disk("1MiB", "1MiB", &[]);
+    for (model, page_bytes) in [("first", 4096), ("second", 96)] {
+        let engine = Engine::attach(&place.socket(), 3, page_bytes).named(model);
+        assert_eq!(
+            (engine.search(&engine.keys(1, 3)), engine.load(&engine.keys(1, 3))),
+            (Ok(3), Ok(3))
+        );
+    }
+}

@@ -1,0 +1,93 @@
+//! Grows and shrinks the DRAM pool while it serves.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvcache_core::{ByteSize, Relocation};
+use kvcache_transfer::{Segment, spans};
+
+use crate::state::State;
+use crate::{Error, memory_limit, pool};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Must run to its end.
+pub(crate) async fn resize(state: Arc<State>, size: ByteSize) -> Result<ByteSize, Error> {
+    let size = pool::check_size(size)?;
+    let _alone = state.reshaping.lock().await;
+    let (ready, pinned) = {
+        let cache = state.cache.lock();
+        (cache.pool_bytes(), cache.pinned_bytes())
+    };
+    if pinned > size.0 / 2 {
+        return Err(Error::Pinned(ByteSize(pinned)));
+    }
+    state.pool.send_modify(|pool| pool.capacity = size);
+    let result = match size.0.checked_sub(ready) {
+        Some(more) => grow(&state, more).await,
+        None => shrink(&state, ready, size.0).await,
+    };
+    let size = ByteSize(state.cache.lock().pool_bytes());
+    state.pool.send_modify(|pool| pool.capacity = size);
+    tracing::info!("the DRAM pool has gone from {} to {size}", ByteSize(ready));
+    result.map(|()| size).map_err(Error::Allocate)
+}
+
+async fn grow(state: &Arc<State>, bytes: u64) -> std::io::Result<()> {
+    let state = Arc::clone(state);
+    tokio::task::spawn_blocking(move || pool::add(&state, bytes)).await?
+}
+
+/// Retires whole segments, the last first, and makes up any remainder with a new one.
+async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> std::io::Result<()> {
+    let placeholder = Arc::new(Segment::create(pool::PAGE_BYTES as usize)?);
+    let (mut leaving, mut left) = (Vec::new(), ready);
+    for (index, segment) in state.pool.borrow().in_use().rev() {
+        if left > size {
+            left -= segment.memory().size() as u64;
+            leaving.push((index, Arc::clone(segment)));
+        }
+    }
+    // Where there is memory for both, the blocks that would fit in the new one are not evicted.
+    let mut remainder = size - left;
+    if memory_limit::check_pool_fits(Path::new("/"), ByteSize(ready + remainder)).is_ok() {
+        grow(state, std::mem::take(&mut remainder)).await?;
+    }
+    for (index, segment) in &leaving {
+        state.cache.lock().close_segment(*index, segment.memory().size() as u32);
+    }
+    move_blocks_out(state).await;
+
+    let last_lease = state.cache.lock().last_lease();
+    let is_read = |(_, segment): &(u32, Arc<Segment>)| Arc::strong_count(segment.memory()) > 1;
+    while state.cache.lock().has_lease_up_to(last_lease) || leaving.iter().any(is_read) {
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+    state.pool.send_modify(|pool| {
+        for (index, _) in &leaving {
+            pool.segments[*index as usize] = Arc::clone(&placeholder);
+            pool.retired.push(*index);
+        }
+    });
+    // A client of an earlier release keeps its mapping, which would keep the pages.
+    let discard = move || leaving.into_iter().try_for_each(|(_, segment)| segment.discard());
+    tokio::task::spawn_blocking(discard).await??;
+    grow(state, remainder).await
+}
+
+async fn move_blocks_out(state: &State) {
+    loop {
+        let mut pass = Relocation::default();
+        while state.cache.lock().relocate(&mut pass, |from, to| {
+            let pool = state.pool.borrow();
+            spans::copy(&pool.spans(from), &pool.spans(to));
+        }) {
+            tokio::task::yield_now().await;
+        }
+        if pass.left == 0 {
+            return;
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}

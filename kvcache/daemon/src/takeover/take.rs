@@ -1,0 +1,194 @@
+//! The new daemon's side.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvcache_core::{ByteSize, KEY_BYTES};
+use kvcache_proto::{socket_path, v1};
+use kvcache_storage::{disk, remote};
+use kvcache_transfer::Segment;
+
+use super::wire::{self, Contents, Offer, PREPARED, SERVING};
+use crate::group::Group;
+use crate::http::Http;
+use crate::listener::{Sockets, is_listening};
+use crate::pool::{self, Pool};
+use crate::recorder::Recorder;
+use crate::server::Daemon;
+use crate::state::{ClientInfo, Sent, State};
+use crate::tiers::{Lower, Tiers};
+use crate::token::Token;
+use crate::{Error, Settings, Takeover, hbm, session, systemd};
+
+/// The old daemon may still be filling its pool.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+fn failed(error: io::Error) -> Error {
+    Error::Takeover(wire::cause(&error))
+}
+
+fn unreadable(what: &str) -> Error {
+    Error::Takeover(format!("this release cannot read the other daemon's {what}"))
+}
+
+/// `None` if there is no daemon to take over from. Call it within the runtime that will serve.
+pub(crate) fn take_over(settings: &Settings, changes: Takeover) -> Result<Option<Daemon>, Error> {
+    if !is_listening(&settings.socket) {
+        return Ok(None);
+    }
+    let new_size = changes.dram.map(pool::check_size).transpose()?;
+    socket_path::check_owner(&settings.socket).map_err(failed)?;
+    let peer = UnixStream::connect(socket_path::next(&settings.socket)).map_err(|error| {
+        Error::Takeover(match error.kind() {
+            io::ErrorKind::PermissionDenied => "the running daemon is another user's".into(),
+            _ => format!("the running daemon is of a release that cannot hand over ({error})"),
+        })
+    })?;
+    peer.set_read_timeout(Some(PATIENCE)).map_err(failed)?;
+    let offer: Offer = wire::receive(&peer).map_err(failed)?;
+    if offer.version > wire::VERSION {
+        return Err(Error::Takeover(format!("the running daemon, {}, is too new", offer.release)));
+    }
+    let mut daemon = prepare(settings, changes, &offer, &peer)?;
+    (&peer).write_all(&[PREPARED]).map_err(failed)?;
+
+    let (contents, started) = (wire::receive(&peer).map_err(failed)?, Instant::now());
+    restore(&daemon.state, contents, &peer)?;
+    (&peer).write_all(&[SERVING]).map_err(failed)?;
+    daemon.sockets.set_owned(true);
+    daemon.new_size = new_size.filter(|&size| size != daemon.state.dram());
+    daemon.state.tiers.each().for_each(Lower::open_when_free);
+    systemd::notify_ready();
+    let (blocks, clients) = (daemon.state.cache.lock().usage().blocks, daemon.state.clients.len());
+    tracing::info!(
+        "kvcache {} has taken over {} from kvcache {}: {blocks} blocks and {clients} clients, \
+         restored in {:.0?}",
+        env!("CARGO_PKG_VERSION"),
+        settings.socket.display(),
+        offer.release,
+        started.elapsed(),
+    );
+    Ok(Some(daemon))
+}
+
+fn prepare(
+    settings: &Settings,
+    changes: Takeover,
+    offer: &Offer,
+    peer: &UnixStream,
+) -> Result<Daemon, Error> {
+    let next_file = || wire::receive_file(peer).map_err(failed);
+    let sockets = Sockets::adopt(&settings.socket, [next_file()?, next_file()?, next_file()?])?;
+    let http =
+        choose_http(settings, offer, offer.has_http.then(next_file).transpose()?.map(Into::into))?;
+    let mut pool = Pool::new(ByteSize(offer.dram_bytes), offer.numa_nodes.clone());
+    for &node in &offer.segments {
+        let segment =
+            Segment::adopt(next_file()?, node.try_into().ok()).map_err(Error::Allocate)?;
+        pool.segments.push(segment.into());
+    }
+    pool.retired.clone_from(&offer.retired);
+    let adopt = |gpu: &wire::Gpu| {
+        let files = gpu.segments.iter().map(|_| next_file()).collect::<Result<_, _>>()?;
+        hbm::adopt(&gpu.uuid, &gpu.segments, files)
+    };
+    let gpus = offer.gpus.iter().map(adopt).collect::<Result<Vec<_>, _>>()?;
+    if settings.hbm.is_some() && gpus.is_empty() {
+        tracing::warn!("--hbm has no effect in a takeover, and the running daemon has no HBM pool");
+    }
+    let policy = changes.policy.or(offer.policy.parse().ok()).unwrap_or_default();
+    let tiers = choose_tiers(settings, offer)?;
+    let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
+    if let Some(group) = settings.socket_group.as_deref() {
+        sockets.admit(&Group::find(group)?)?;
+    }
+    let mut state = State::new(pool, gpus, tiers, policy, recorder);
+    state.pool_epoch = offer.pool_epoch;
+    for (index, segment) in (0..).zip(&state.pool.borrow().segments) {
+        let bytes = if offer.retired.contains(&index) { 0 } else { segment.memory().size() };
+        state.cache.lock().add_segment_on(bytes as u32, segment.node());
+    }
+    Ok(Daemon { state: state.into(), sockets, http, new_size: None })
+}
+
+fn choose_http(
+    settings: &Settings,
+    offer: &Offer,
+    old: Option<TcpListener>,
+) -> Result<Option<Http>, Error> {
+    if settings.http.is_none() && old.is_none() {
+        return Ok(None);
+    }
+    let inherited = offer.http_token_digest[..].try_into().ok().map(Token::from_digest);
+    let token = Token::find(settings.http_token_file.as_deref())?.or(inherited);
+    match (settings.http, old) {
+        (None, Some(old)) => Ok(Some(Http::adopt(old, token))),
+        (wanted, Some(old)) if old.local_addr().ok() == wanted => Ok(Some(Http::adopt(old, token))),
+        (wanted, _) => wanted.map(|address| Http::bind(address, token)).transpose(),
+    }
+}
+
+fn choose_tiers(settings: &Settings, offer: &Offer) -> Result<Tiers, Error> {
+    let old_disk = offer.disk.as_ref().map(|old| disk::Settings {
+        folder: OsString::from_vec(old.folder.clone()).into(),
+        size: ByteSize(old.bytes),
+        io: old.io.parse().unwrap_or_default(),
+    });
+    let open = |disk: &disk::Settings| match &old_disk {
+        Some(old) if disk::is_same_folder(&old.folder, &disk.folder) => Lower::on_disk_later(disk),
+        _ => Lower::on_disk(disk),
+    };
+    let old_remote = |old: &wire::Remote| {
+        Ok::<_, Error>(remote::Settings {
+            address: old.url.parse()?,
+            connections: old.connections.map(|count| count as usize),
+            timeout: Duration::from_millis(old.timeout_milliseconds),
+        })
+    };
+    let remote =
+        settings.remote.clone().map(Ok).or(offer.remote.as_ref().map(old_remote)).transpose()?;
+    Ok(Tiers::new(
+        settings.absolute_disk().as_ref().or(old_disk.as_ref()).map(open).transpose()?,
+        remote.as_ref().map(Lower::at_remote).transpose()?,
+    ))
+}
+
+/// The sessions' tasks do not run until the daemon serves.
+fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<(), Error> {
+    for saved in contents.sessions {
+        let socket = wire::receive_file(peer).map_err(failed)?;
+        let namespace = saved.namespace.as_ref().map(v1::Namespace::parse).transpose();
+        let [dram, hbm, retired] =
+            [saved.sent_dram, saved.sent_hbm, saved.sent_retired].map(|n| n as usize);
+        let client = ClientInfo {
+            pid: rustix::net::sockopt::socket_peercred(&socket)
+                .map_or(0, |peer| peer.pid.as_raw_pid() as u32),
+            name: saved.name,
+            namespace: namespace.map_err(|_| unreadable("clients"))?,
+            gpu: saved.gpu.map(|gpu| gpu as usize).filter(|&gpu| gpu < state.gpus.len()),
+            drops_segments: saved.drops_segments,
+            sent: Sent { dram, hbm, retired },
+            ..ClientInfo::default()
+        };
+        let socket = tokio::net::UnixStream::from_std(socket.into()).map_err(failed)?;
+        session::start(state, saved.id, client, socket);
+    }
+    let (mut cache, status) = (state.cache.lock(), contents.status.unwrap_or_default());
+    contents
+        .cache
+        .and_then(|saved| cache.restore(saved, state.uptime()))
+        .ok_or(unreadable("index"))?;
+    for tier in state.tiers.each() {
+        let unwritten = contents.unwritten.get(tier.name()).map_or(&[][..], Vec::as_slice);
+        tier.enqueue(&mut cache, unwritten.as_chunks::<KEY_BYTES>().0);
+        *tier.totals.lock() = status.tiers.get(tier.name()).cloned().unwrap_or_default();
+    }
+    let mut figures = state.figures.lock();
+    (figures.loaded_tokens, figures.saved_seconds) = (status.loaded_tokens, status.saved_seconds);
+    Ok(())
+}

@@ -1,0 +1,151 @@
+//! What two daemons send each other. Later releases must read it: add fields only at the end.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use kvcache_core::Snapshot;
+use kvcache_proto::pool_socket::{Tier, receive_segment, send_segment};
+use kvcache_proto::v1;
+use prost::Message;
+
+/// Raised only by a change that an older daemon would misread.
+pub const VERSION: u32 = 1;
+pub const PREPARED: u8 = b'P';
+pub const SERVING: u8 = b'S';
+
+/// Descriptors follow it: the three listeners, the HTTP one if any, DRAM's segments, and each GPU's.
+#[derive(Message)]
+pub struct Offer {
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    #[prost(string)]
+    pub release: String,
+    #[prost(fixed64)]
+    pub pool_epoch: u64,
+    #[prost(uint64)]
+    pub dram_bytes: u64,
+    #[prost(uint32, repeated)]
+    pub numa_nodes: Vec<u32>,
+    /// The NUMA node of each, or -1.
+    #[prost(sint32, repeated)]
+    pub segments: Vec<i32>,
+    #[prost(uint32, repeated)]
+    pub retired: Vec<u32>,
+    #[prost(message, repeated)]
+    pub gpus: Vec<Gpu>,
+    #[prost(string)]
+    pub policy: String,
+    #[prost(bool)]
+    pub has_http: bool,
+    #[prost(bytes = "vec")]
+    pub http_token_digest: Vec<u8>,
+    #[prost(message, optional)]
+    pub disk: Option<Disk>,
+    #[prost(message, optional)]
+    pub remote: Option<Remote>,
+}
+
+#[derive(Message)]
+pub struct Gpu {
+    #[prost(string, tag = "1")]
+    pub uuid: String,
+    #[prost(message, repeated)]
+    pub segments: Vec<v1::HbmSegment>,
+}
+
+#[derive(Message)]
+pub struct Disk {
+    #[prost(bytes = "vec", tag = "1")]
+    pub folder: Vec<u8>,
+    #[prost(uint64)]
+    pub bytes: u64,
+    #[prost(string)]
+    pub io: String,
+}
+
+#[derive(Message)]
+pub struct Remote {
+    #[prost(string, tag = "1")]
+    pub url: String,
+    #[prost(uint32, optional)]
+    pub connections: Option<u32>,
+    #[prost(uint64)]
+    pub timeout_milliseconds: u64,
+}
+
+/// The socket of each session follows it.
+#[derive(Message)]
+pub struct Contents {
+    #[prost(message, optional, tag = "1")]
+    pub cache: Option<Snapshot>,
+    #[prost(message, repeated)]
+    pub sessions: Vec<Session>,
+    /// For its totals.
+    #[prost(message, optional)]
+    pub status: Option<v1::StatusResponse>,
+    /// By tier: the keys that wait to be written, joined.
+    #[prost(btree_map = "string, bytes")]
+    pub unwritten: std::collections::BTreeMap<String, Vec<u8>>,
+}
+
+#[derive(Message)]
+pub struct Session {
+    #[prost(fixed64, tag = "1")]
+    pub id: u64,
+    #[prost(string)]
+    pub name: String,
+    #[prost(message, optional)]
+    pub namespace: Option<v1::Namespace>,
+    #[prost(uint32, optional)]
+    pub gpu: Option<u32>,
+    #[prost(bool)]
+    pub drops_segments: bool,
+    #[prost(uint32)]
+    pub sent_dram: u32,
+    #[prost(uint32)]
+    pub sent_hbm: u32,
+    #[prost(uint32)]
+    pub sent_retired: u32,
+}
+
+pub fn send<'a>(
+    mut peer: &UnixStream,
+    message: &impl Message,
+    files: impl IntoIterator<Item = BorrowedFd<'a>>,
+) -> io::Result<()> {
+    let bytes = message.encode_to_vec();
+    peer.write_all(&(bytes.len() as u64).to_le_bytes())?;
+    peer.write_all(&bytes)?;
+    files.into_iter().try_for_each(|file| send_segment(peer.as_fd(), Tier::Dram, file))
+}
+
+pub fn receive<T: Message + Default>(mut peer: &UnixStream) -> io::Result<T> {
+    let (mut length, mut bytes) = ([0; 8], Vec::new());
+    peer.read_exact(&mut length)?;
+    let length = u64::from_le_bytes(length);
+    if peer.take(length).read_to_end(&mut bytes)? as u64 != length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    T::decode(&bytes[..]).map_err(io::Error::other)
+}
+
+pub fn receive_file(peer: &UnixStream) -> io::Result<OwnedFd> {
+    Ok(receive_segment(peer.as_fd())?.ok_or(io::ErrorKind::UnexpectedEof)?.1)
+}
+
+pub fn expect(mut peer: &UnixStream, wanted: u8) -> io::Result<()> {
+    let mut byte = [0];
+    peer.read_exact(&mut byte)?;
+    if byte == [wanted] { Ok(()) } else { Err(io::Error::other("it is not a kvcache daemon")) }
+}
+
+/// Why the other side is no longer there, in words.
+pub fn cause(error: &io::Error) -> String {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+    match error.kind() {
+        BrokenPipe | ConnectionReset | UnexpectedEof => "the other daemon hung up".into(),
+        TimedOut | WouldBlock => "the other daemon did not answer in time".into(),
+        _ => error.to_string(),
+    }
+}

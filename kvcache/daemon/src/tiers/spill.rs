@@ -1,0 +1,114 @@
+//! Writes the blocks that clients have stored to each lower tier, in the background.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvcache_core::{Cache, Hold, Namespace};
+use kvcache_storage::Block;
+
+use super::{Busy, Lower};
+use crate::journal;
+use crate::state::State;
+
+const BATCH_BYTES: u64 = 16 << 20;
+/// Enough, however large they are, to keep a few connections busy.
+const BATCH_BLOCKS_MIN: usize = 4;
+const BATCH_BLOCKS_MAX: usize = 512;
+/// Loads go first, but a batch waits no longer than this, or steady loads would stop all writes.
+const YIELD_TO_LOADS: Duration = Duration::from_millis(250);
+const ATTEMPTS: u32 = 3;
+
+/// Call after each store.
+pub(crate) fn queue_completed(state: &State, cache: &mut Cache) {
+    if !state.tiers.is_empty() {
+        let keys = cache.take_completed();
+        state.tiers.each().for_each(|tier| tier.enqueue(cache, &keys));
+        state.tiers.progress.notify_waiters();
+    }
+}
+
+pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
+    let mut failures = 0;
+    loop {
+        let started = Instant::now();
+        while tier.is_writing() && is_loading(state) && started.elapsed() < YIELD_TO_LOADS {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        let is_off = tier.failure().is_some();
+        if state.tiers.is_paused() || tier.queue.lock().len() == 0 || !(is_off || tier.can_write())
+        {
+            tier.queued.notified().await;
+            continue;
+        }
+        let _busy = Busy::new(state);
+        for Batch { namespace, blocks, holds } in take_batches(state, tier) {
+            let keys: Vec<_> = blocks.iter().map(|block| block.key).collect();
+            let done = tier.write(namespace, blocks).await;
+            let with = |wanted| keys.iter().zip(&done).filter(move |(_, done)| **done == wanted);
+            if tier.remote().is_some() {
+                journal::note_remote(state, with(true).map(|(key, _)| (*key, true)));
+            }
+            let failed: Vec<_> = with(false).map(|(key, _)| *key).collect();
+            failures = if failed.is_empty() { 0 } else { failures + 1 };
+            let mut cache = state.cache.lock();
+            holds.into_iter().for_each(|hold| cache.release(hold));
+            tier.queue.lock().in_flight -= keys.len() as u64;
+            match failures {
+                0 => {}
+                1..ATTEMPTS => tier.queue.lock().put_back(&mut cache, &failed),
+                _ => tier.totals.lock().dropped_blocks += failed.len() as u64,
+            }
+            state.tiers.progress.notify_waiters();
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+fn is_loading(state: &State) -> bool {
+    state.tiers.each().any(Lower::is_reading) || state.cache.lock().has_loads()
+}
+
+struct Batch {
+    namespace: Namespace,
+    blocks: Vec<Block>,
+    holds: Vec<Hold>,
+}
+
+/// One for each namespace.
+fn take_batches(state: &State, tier: &Lower) -> Vec<Batch> {
+    let (mut cache, pool) = (state.cache.lock(), state.pool.borrow());
+    let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
+    for count in 0..BATCH_BLOCKS_MAX {
+        if bytes >= BATCH_BYTES && count >= BATCH_BLOCKS_MIN {
+            break;
+        }
+        let Some((key, hold)) = tier.queue.lock().pop(&mut cache) else { break };
+        let Some(hold) = hold else {
+            dropped += 1;
+            continue;
+        };
+        let Some(held) = cache.held(&hold) else {
+            cache.release(hold);
+            continue;
+        };
+        let own = batches.iter().position(|batch| batch.namespace.digest == held.namespace.digest);
+        let own = own.unwrap_or_else(|| {
+            batches.push(Batch {
+                namespace: held.namespace.clone(),
+                blocks: vec![],
+                holds: vec![],
+            });
+            batches.len() - 1
+        });
+        bytes += held.namespace.block_bytes();
+        batches[own].blocks.push(Block {
+            key,
+            parent: held.parent,
+            spans: pool.spans(&held.extents),
+        });
+        batches[own].holds.push(hold);
+        tier.queue.lock().in_flight += 1;
+    }
+    tier.totals.lock().dropped_blocks += dropped;
+    batches
+}
