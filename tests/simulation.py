@@ -206,9 +206,10 @@ class Simulation(SimulatedModel):
         self._natives.clear()
         self._late.clear()
 
-    def add(self, tokens, max_tokens=1, variant="", **fields):
+    def add(self, tokens, max_tokens=1, variant="", params=None, **fields):
         """`variant` stands for whatever in `fields` changes the KV."""
         request = make_request(tokens, max_tokens, hasher=self._hasher, **fields)
+        request.kv_transfer_params = params
         self._begin(request.request_id, tokens, variant)
         self.scheduler.add_request(request)
         return request

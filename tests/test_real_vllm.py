@@ -1,5 +1,6 @@
 """Real vLLM engines and a real daemon. The tests share three engines, since each start is slow."""
 
+import contextlib
 import http.client
 import json
 import random
@@ -11,12 +12,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import zmq
 
 from benches.daemon import Daemon, connector_config
 from benches.engine import Engine
 from benches.process import installed_program
 from benches.small_models import word
+from benches.stores import Valkey
 from tests.conftest import SHAPE
+from tests.router import Router
 from tests.support import eventually, fresh_prompt, frozen, idle_status, mapped_pool, same
 
 BLOCK = 128
@@ -42,12 +46,18 @@ def served(model):
             prompt = fresh_prompt(LENGTH)
             without_daemon = [ask_afresh(vllm, prompt) for _ in range(3)]
             log_without_daemon = vllm.log_text()
-            with Daemon(socket, "128MiB", folder / "daemon.log") as daemon:
+            with (
+                Valkey(folder) as valkey,
+                Daemon(socket, "128MiB", folder / "log", args=["--remote", valkey.url]) as daemon,
+                contextlib.ExitStack() as stack,
+            ):
                 eventually(lambda: len(daemon.status()["clients"]) == 2)
                 eventually(lambda: ask_afresh(vllm, prompt).cached_tokens > 0)
                 yield SimpleNamespace(
                     engine=vllm,
                     daemon=daemon,
+                    valkey=valkey,
+                    stack=stack,
                     without_daemon=without_daemon,
                     log_without_daemon=log_without_daemon,
                 )
@@ -84,6 +94,24 @@ def test_without_a_daemon_it_warned_once_and_served_uncached(served):
     lines = served.log_without_daemon.splitlines()
     (warning,) = [line for line in lines if "WARNING" in line and "kvcache:" in line]
     assert "no daemon is listening" in warning
+
+
+def test_vllms_metrics_and_log_line_count_a_miss_a_half_hit_and_a_full_hit(served):
+    engine, prompt = served.engine, fresh_prompt(LENGTH)
+
+    def counts():
+        names = ("loads", "loaded_tokens", "stored_tokens")
+        return [engine.metric(f"vllm:kvcache_{name}") for name in names]
+
+    engine.reset_prefix_cache()
+    ask(engine, [1])  # Its reply follows the counts of all earlier steps.
+    before = counts()
+    for tokens in (prompt[: 4 * BLOCK + 1], prompt, prompt):
+        ask_afresh(engine, tokens)
+    expected = [2, 12 * BLOCK, 8 * BLOCK]
+    eventually(lambda: [now - then for now, then in zip(counts(), before, strict=True)] == expected)
+    assert engine.metric("vllm:kvcache_saved_seconds") > 0
+    eventually(lambda: "kvcache_loaded_tokens=" in engine.log_text(), 30)
 
 
 def test_the_daemon_logs_the_engines_capacity(served):
@@ -191,14 +219,47 @@ def test_preemption_and_aborts_in_a_small_pool_leave_nothing_held(served):
         assert_reloads(engine, daemon, list(longer), local)
 
 
-def test_a_second_engine_under_kvcache_run_hits_what_the_first_stored(served, model, tmp_path):
-    prompt = fresh_prompt(LENGTH)
-    local = compute_and_hit_locally(served.engine, served.daemon, prompt)
-    run = [str(installed_program("kvcache")), "run", "--socket", str(served.daemon.socket), "--"]
-    options = {"args": pool_args(40), "prefix": run, "env": {"PYTHONHASHSEED": "1"}}
-    with Engine(str(model), tmp_path / "vllm.log", **options) as second:
-        assert_reloads(second, served.daemon, prompt, local)
-        assert [entry["engines"] for entry in served.daemon.status()["models"]] == [2]
+def test_a_second_engine_on_a_second_daemon_decodes_what_the_first_prefilled(
+    served, model, socket, tmp_path
+):
+    stream, router = f"ipc://{socket}.events", Router()
+    events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": stream}
+    run = [str(installed_program("kvcache")), "run", "--socket", str(socket), "--dram=64MiB"]
+    options = {
+        "args": [*pool_args(40), "--kv-events-config", json.dumps(events)],
+        "prefix": [*run, "--remote", served.valkey.url, "--"],
+        "env": {"PYTHONHASHSEED": "1"},
+    }
+    with (
+        Engine(str(model), tmp_path / "vllm.log", **options) as second,
+        zmq.Context() as context,
+        context.socket(zmq.SUB) as subscriber,
+    ):
+        subscriber.subscribe(b"")
+        subscriber.connect(stream)
+        for _ in range(5):
+            prompt = fresh_prompt(LENGTH)
+            served.engine.complete(prompt, 1, kv_transfer_params={"kvcache_phase": "prefill"})
+            phase = {"kv_transfer_params": {"kvcache_phase": "decode"}}
+            decoded = second.complete(prompt, 8, logprobs=0, ignore_eos=True, **phase)
+            assert decoded.cached_tokens == 8 * BLOCK
+            assert same(decoded, ask(served.engine, prompt))
+        while min(router.tokens(prompt, medium) for medium in ("CPU", "STORAGE")) < 8 * BLOCK:
+            assert subscriber.poll(15_000), "the events have ended"
+            router.apply(subscriber.recv_multipart()[2])
+
+
+def test_an_engine_keeps_hitting_through_a_takeover(served, tmp_path):
+    engine, prompt = served.engine, fresh_prompt(LENGTH)
+    local = compute_and_hit_locally(engine, served.daemon, prompt)
+    old, log = served.daemon, tmp_path / "new.log"
+    served.daemon = served.stack.enter_context(
+        Daemon(old.socket, "128MiB", log, args=["--takeover"], wait=False)
+    )
+    while old.returncode is None:
+        assert same(ask_afresh(engine, prompt), local)
+    assert (old.returncode, served.daemon.status()["pid"]) == (0, served.daemon.pid)
+    assert_reloads(engine, served.daemon, prompt, local)
 
 
 def test_two_ranks_reload_their_own_shards(served, model, tmp_path):

@@ -261,3 +261,34 @@ def test_a_requests_hit_figures_count_only_what_arrived(daemon, simulate, run_ah
     assert [figures(0, block) for block in (0, 4, 7)] == [(0, 0), (0, 4), (0, 7)]
     assert [figures(3, block) for block in (0, 2)] == [(3, 0), (3, 2)]
     assert engine.outputs[engine.complete(prompt).request_id][-1].kv_transfer_params is None
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"kvcache_store": False}, {"kvcache_store": "?"}, {"lmcache.skip_save": True}],
+    ids=str,
+)
+def test_a_request_that_opts_out_stores_nothing_but_still_loads(daemon, simulate, params):
+    engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
+    engine.serve(prompt, 2 * BLOCK, params=params)
+    assert daemon.status()["stored_bytes"] == 0
+    assert [engine.serve(prompt), engine.serve(prompt, params=params)] == [0, 4 * BLOCK]
+
+
+def test_counts_equal_those_of_a_miss_a_half_hit_and_a_full_hit(daemon, simulate):
+    engine, prompt = simulate(ranks=2).attached(), fresh_prompt(8 * BLOCK + 1)
+    connector, counted = engine.scheduler.connector, []
+    take, connector.get_kv_connector_stats = connector.get_kv_connector_stats, lambda: None
+    for tokens in (prompt[: 4 * BLOCK + 1], prompt, prompt):
+        engine.serve(tokens)
+        counted.append(take())
+    totals = counted[0].aggregate(counted[1]).aggregate(counted[2]).reduce()
+    assert totals.pop("kvcache_load_seconds") > 0
+    saved = totals.pop("kvcache_saved_seconds", 0)
+    expected = {"lookups": 3, "loads": 2, "loaded_tokens": 12 * BLOCK, "stored_tokens": 8 * BLOCK}
+    assert totals == {f"kvcache_{name}": count for name, count in expected.items()}
+    assert connector._scheduler.tally.prefill_rate > 0
+    eventually(lambda: daemon.status()["loaded_tokens"] == 12 * BLOCK)
+    status = daemon.status()
+    assert (status["looked_up_blocks"], status["hit_blocks"]) == (20, 12)
+    assert status["saved_seconds"] == pytest.approx(saved, abs=1e-3)

@@ -28,6 +28,10 @@ class Lookup:
 
 class Match:
     def wait(self, timeout: float) -> tuple[int, list[int]] | None: ...
+    def so_far(self) -> tuple[int, list[int]] | None: ...
+
+class Changes:
+    def wait(self, timeout: float) -> tuple[int, bool, bytes, bytes, bool] | None: ...
 
 class Client:
     def __init__(
@@ -38,6 +42,18 @@ class Client:
     def match_parts(
         self, parts: Sequence[tuple[KeyChain, int | None]], max_tokens: int, repeated: bool
     ) -> Match: ...
+    def search(
+        self,
+        parts: Sequence[tuple[KeyChain, int | None]],
+        namespaces: Sequence[Namespace],
+        max_tokens: int,
+        repeated: bool,
+        prefill_tokens_per_second: float = 0.0,
+        publish: bool = False,
+        resumes: bool = False,
+    ) -> Match: ...
+    def changes(self, cursor: int | None, namespace: Namespace, locate: bytes) -> Changes: ...
+    def report(self, loaded_tokens: int, saved_seconds: float) -> None: ...
 
 class Layout:
     def __init__(self, tensors: Sequence[Any], pages: int) -> None: ...

@@ -22,6 +22,7 @@ from kvcache_connector.affinity import on_all_process_cores
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.log import logger
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
+from kvcache_connector.metrics import PromMetrics, Stats
 from kvcache_connector.scheduler import SchedulerSide
 from kvcache_connector.settings import Settings
 from kvcache_connector.worker import WorkerSide
@@ -50,6 +51,20 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         return vllm_facts.preferred_layout(vllm_config)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *labels: Any) -> PromMetrics:
+        return PromMetrics(vllm_config, *labels)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self._scheduler is not None:
+            counts = self._scheduler.tally.take()
+            return Stats(counts) if counts else None
+        return Stats() if vllm_versions.NEEDS_WORKER_STATS else None
 
     def shutdown(self) -> None:
         # Copies in progress keep their tensors and their pool until they end.
@@ -169,8 +184,12 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             return False, None
         return False, {"kvcache_report": {"local_tokens": hits[0], "loaded_tokens": hits[1]}}
 
+    def take_events(self) -> list[Any]:
+        events = self._scheduler and self._scheduler.events
+        return events.take() if events else []
+
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.stores.any_in_flight()
+        return self._scheduler is not None and self._scheduler.has_work()
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler is not None and self._scheduler.stores.will_free_pages()

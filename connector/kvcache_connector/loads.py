@@ -37,6 +37,7 @@ class Loads:
 
     def start(self, tracked: Tracked, tokens: int) -> None:
         loading = tracked.loading = range(tracked.local_tokens, tracked.local_tokens + tokens)
+        tracked.load_started = time.monotonic()
         for index, part in enumerate(self._parts):
             size = part.kind.block_tokens
             stop = loading.stop // size

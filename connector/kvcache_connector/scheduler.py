@@ -1,6 +1,7 @@
 """The connector's side in vLLM's scheduler: it decides what to load and store."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from kvcache_connector import _native, vllm_facts, vllm_versions
 from kvcache_connector.errors import NotCacheable
+from kvcache_connector.events import Events
 from kvcache_connector.keys import Keys
 from kvcache_connector.loads import Loads
 from kvcache_connector.log import logger, warn_once
@@ -21,8 +23,10 @@ from kvcache_connector.prefills import Prefills
 from kvcache_connector.room import Room
 from kvcache_connector.settings import Settings
 from kvcache_connector.stores import Stores
+from kvcache_connector.tally import Tally
 from kvcache_connector.tracked import Tracked
 from kvcache_connector.weight_updates import OwnResets
+from kvcache_connector.wishes import Wishes
 
 # The longest that a request arriving at an idle engine waits behind other requests' copies.
 _IDLE_WAIT_S = 0.02
@@ -36,6 +40,7 @@ class SchedulerSide:
         self, config: VllmConfig, settings: Settings, parts: Sequence[Part], pool: BlockPool
     ) -> None:
         self._parts = parts
+        self._phase = settings.phase
         self._block_sizes = [part.kind.block_tokens for part in parts]
         self._hit_unit = math.lcm(*self._block_sizes)
         self._is_sparse = any(part.kind.is_sparse for part in parts)
@@ -66,7 +71,9 @@ class SchedulerSide:
             pool_pages * first.kind.block_tokens // len(first.groups),
         )
         self._keys = Keys(config, *(part.namespace for part in parts))
-        self._lookups = Lookups(client, [part.kind for part in parts], settings.lookup_timeout_ms)
+        self.tally = Tally(client)
+        self._lookups = Lookups(client, parts, settings, self.tally)
+        self.events = Events.if_wanted(config, client, first, pool, self._own_resets)
         self._loads = Loads(parts, config.cache_config.enable_prefix_caching)
         hold = settings.hold_followers and config.cache_config.enable_prefix_caching
         self._prefills = Prefills(first.kind.block_tokens) if hold else None
@@ -79,7 +86,8 @@ class SchedulerSide:
         if request.request_id in self._tracked or request.request_id in self._uncached:
             return
         try:
-            tracked = Tracked(request, self._keys.chains(request), request.num_tokens)
+            wishes = Wishes.of(request.kv_transfer_params, self._phase)
+            tracked = Tracked(request, self._keys.chains(request), request.num_tokens, wishes)
         except NotCacheable as reason:
             warn_once(f"a request is not cached: {reason}")
             self._uncached.add(request.request_id)
@@ -114,7 +122,7 @@ class SchedulerSide:
         tracked.hash_new_tokens()
         if self._loads.should_follow(tracked):
             return None
-        if (hit := self._lookups.hit_tokens(tracked)) is None:
+        if (hit := self._lookups.hit_tokens(tracked, limit)) is None:
             return None
         if self._is_sparse:
             # Where this prompt parts from others, so that the next one to do so can hit there.
@@ -142,6 +150,9 @@ class SchedulerSide:
                 tracked.store_again(*range(len(self._parts)))  # The daemon had less than it said.
             if loaded < len(tracked.loading):
                 vllm_versions.correct_hit_figures(request, tracked.local_tokens, loaded)
+            seconds = time.monotonic() - tracked.load_started
+            self.tally.note_load(loaded, 0 < loaded == len(tracked.loading), seconds)
+        self.tally.note_admitted(tracked, request.num_tokens - tracked.local_tokens - loaded)
         tracked.first_hits = tracked.first_hits or (tracked.local_tokens, loaded)
         tracked.loading = tracked.follow_until = tracked.followed = None
         tracked.deferred = tracked.waiting_for_room = False
@@ -151,8 +162,14 @@ class SchedulerSide:
             self._prefills.admitted(tracked)
 
     def plan_step(self, scheduled_tokens: Mapping[str, int]) -> StepJobs:
-        for request_id, tokens in scheduled_tokens.items() if self._may_store else ():
-            if (tracked := self._tracked.get(request_id)) is not None:
+        self.tally.time_prefills()
+        for request_id, tokens in scheduled_tokens.items():
+            if (tracked := self._tracked.get(request_id)) is None:
+                continue
+            self._lookups.collect(tracked)
+            if self.events is not None:
+                self.events.note_hit(tracked)
+            if self._may_store:
                 self._plan_stores(tracked, tokens, tracked.request.num_tokens - self._lookahead)
         jobs = StepJobs(loads=self._loads.take_planned(), stores=self.stores.take_planned())
         if jobs.loads or jobs.stores:
@@ -164,7 +181,11 @@ class SchedulerSide:
         return jobs
 
     def settle(self, report: StoreReport) -> None:
-        self.stores.settle(report)
+        for store in self.stores.settle(report):
+            tokens = len(store.blocks) * self._block_sizes[0] * (store.part == 0)
+            self.tally.add(stored_tokens=tokens * store.is_whole, short_stores=not store.is_whole)
+            if self.events is not None and store.part == 0:
+                self.events.note(store.owner, store.blocks)
         if report.resets_needed > self._resets:
             logger.warning("kvcache: the weights have changed, so nothing stored before is a hit")
             self.reset()
@@ -175,6 +196,9 @@ class SchedulerSide:
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return None
         vllm_versions.close_hit_figures(request)
+        self.tally.note_finished(tracked)
+        if self.events is not None:
+            self.events.wake()
         self._loads.release_followers(tracked)
         if self._room is not None:
             self._room.leave(tracked)
@@ -184,23 +208,31 @@ class SchedulerSide:
         # or the model speculates. An engine in the caller's process would take no step to store.
         may_store = self._may_store and not self._in_callers_process
         if may_store and request.status in _COMPLETED and tracked.loading is None:
+            self._lookups.conclude(tracked)
             self._plan_stores(tracked, 0, request.num_tokens - 1)
         if page_ids and not self._parts[0].kind.is_sparse:
             self.stores.free_together(tracked, page_ids[self._parts[0].groups[0]])
         return tracked.first_hits
 
+    def has_work(self) -> bool:
+        """Whether the engine must step even without requests."""
+        return self.stores.any_in_flight() or (self.events is not None and self.events.is_busy())
+
     def reset(self) -> None:
         logger.info("kvcache: cache reset; this engine shares no blocks with others from now on")
         self._resets += 1
         self._keys.start_afresh()
+        if self.events is not None:
+            self.events.withdraw_all()
         for tracked in self._tracked.values():
             tracked.retired = True
 
     def _plan_stores(self, tracked: Tracked, scheduled_tokens: int, known_tokens: int) -> None:
         """Tokens past `known_tokens` are drafts, or their KV depends on a token not yet sampled."""
+        if not tracked.wishes.store:
+            return
         start = tracked.request.num_computed_tokens
         final = min(start + scheduled_tokens, known_tokens)
-        self._lookups.collect(tracked)
         for index, stored in enumerate(tracked.stored_blocks or ()):
             if final // self._block_sizes[index] > stored and self._still_valid(tracked):
                 self.stores.plan(tracked, index, range(start, start + scheduled_tokens), final)

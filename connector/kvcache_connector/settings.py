@@ -11,6 +11,7 @@ from typing import Any
 from kvcache_connector import _native
 
 DEFAULT_TIMEOUT_MS = 70
+PHASES = ("both", "prefill", "decode")
 _WHERE = "kvcache: kv_connector_extra_config"
 
 
@@ -22,6 +23,8 @@ class Settings:
     weights_id: str | None
     hold_followers: bool = False
     gpu_copies: str = "auto"
+    phase: str = PHASES[0]
+    prefill_wait_ms: int = 2000
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -40,6 +43,8 @@ class Settings:
             weights_id=_text(given, "weights_id"),
             hold_followers=_switch(given, "hold_followers", default=cls.hold_followers),
             gpu_copies=_choice(given, "gpu_copies", ("auto", "dma", "kernel", "plain")),
+            phase=_choice(given, "phase", PHASES),
+            prefill_wait_ms=_number(given, "prefill_wait_ms", most=600_000) or cls.prefill_wait_ms,
         )
 
     def __str__(self) -> str:

@@ -15,12 +15,14 @@ _ATTEMPTS = 3
 
 
 @dataclass
-class _InFlight:
+class InFlight:
     owner: Tracked
     part: int
+    blocks: range
     attempt: int
     pages: list[int]
     ranks_left: int
+    is_whole: bool = True
 
 
 class Stores:
@@ -30,7 +32,7 @@ class Stores:
         self._speculates = speculates
         self._ids = itertools.count()
         self._planned: list[Store] = []
-        self._in_flight: dict[int, _InFlight] = {}
+        self._in_flight: dict[int, InFlight] = {}
 
     def any_in_flight(self) -> bool:
         return bool(self._in_flight)
@@ -60,7 +62,9 @@ class Stores:
             stop = stored[index] = start + len(pages) // width
             store = tracked.last_store = next(self._ids)
             attempt, chain = tracked.store_attempts[index], tracked.chains[index]
-            self._in_flight[store] = _InFlight(tracked, index, attempt, pages, len(part.shards))
+            self._in_flight[store] = InFlight(
+                tracked, index, range(start, stop), attempt, pages, len(part.shards)
+            )
             parent = (
                 self._anchor(tracked, part, stop) if part.kind.is_sparse else chain.parent(start)
             )
@@ -91,7 +95,9 @@ class Stores:
             self._pins.unpin(store.pages)
             store.pages = pages
 
-    def settle(self, report: StoreReport) -> None:
+    def settle(self, report: StoreReport) -> list[InFlight]:
+        """Returns those that have ended."""
+        ended = []
         for store_id, ranks in sorted(report.ranks_done.items()):
             store = self._in_flight[store_id]
             owner = store.owner
@@ -100,5 +106,8 @@ class Stores:
                 owner.store_again(store.part)
                 owner.store_attempts[store.part] += 1
             store.ranks_left -= ranks
+            store.is_whole &= store_id not in report.incomplete
             if store.ranks_left == 0:
                 self._pins.unpin(self._in_flight.pop(store_id).pages)
+                ended.append(store)
+        return ended

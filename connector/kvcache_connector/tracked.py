@@ -10,6 +10,7 @@ from typing import Any
 from vllm.v1.request import Request
 
 from kvcache_connector import _native
+from kvcache_connector.wishes import Wishes
 
 
 @dataclass(eq=False)
@@ -18,17 +19,20 @@ class Tracked:
     chains: list[_native.KeyChain]
     """The keys of each part."""
     hashed_tokens: int
+    wishes: Wishes = field(default_factory=Wishes)
     retired: bool = False
     """Its keys no longer stand for its KV, so it neither loads nor stores."""
     tables: Sequence[Sequence[Any]] = ()
     """The pages of each KV group: vLLM's own lists, which it updates until it frees them."""
 
-    pending_lookup: _native.Lookup | _native.Match | None = None
+    pending_lookup: _native.Match | None = None
     asked_at: float = 0.0
     asked_blocks: int = 0
     hit_tokens: int = 0
     shared_tokens: int = 0
     """How far full attention hit, whatever the other parts did."""
+    prefill_seen: tuple[int, float] | None = None
+    """In the decode phase: the longest hit so far, and when it reached that length."""
     deferred: bool = False
     """vLLM was told to ask again, so the next answer is taken however old it is."""
     waiting_for_room: bool = False
@@ -38,6 +42,7 @@ class Tracked:
     """In vLLM's own cache, when it last asked."""
     loading: range | None = None
     """Tokens, from the start of a load until the request is admitted. Empty if it all failed."""
+    load_started: float = 0.0
     follow_until: float | None = None
     followed: tuple[int, Tracked] | None = None
     """Where its local hit ended when it last waited for another's load, and that other."""
@@ -48,6 +53,8 @@ class Tracked:
     """For each part, the first block that may need a store. None if the daemon has not said."""
     store_attempts: list[int] = field(init=False)
     last_store: int | None = None
+    announced_blocks: int = 0
+    """Leading blocks of its hit that routers are being told of."""
 
     def __post_init__(self) -> None:
         self.store_attempts = [0] * len(self.chains)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import vllm
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
 from kvcache_connector.errors import NotCacheable
@@ -25,6 +26,8 @@ STEPS_UNTIL_COPIES_END = not _OLDEST
 """Otherwise an engine takes one step after its last request, and stops."""
 RESERVES_ROOM_FOR_LOADS = not _OLDEST
 NAMES_LAYOUTS_BY_AXES = not _OLDEST
+NEEDS_WORKER_STATS = _OLDEST
+"""It asks the scheduler's side for figures only in a step in which a worker has sent some."""
 
 ABSENT_SETTINGS = {
     "0.19": (
@@ -199,6 +202,18 @@ def close_hit_figures(request: Request) -> None:
 def transfer_results(loaded: set[str], failed: set[str]) -> Any:
     """0.19 never asks for these."""
     return base.KVConnectorTransferResults(finished_recving=loaded, failed_recving=failed)
+
+
+def event_extra_keys(request: Request, tokens: range) -> tuple[Any, ...] | None:
+    """What besides its tokens vLLM's own event would say of a block."""
+    keys = [kv_cache_utils.generate_block_hash_extra_keys(request, tokens.start, tokens.stop, 0)[0]]
+    untagged: list[Any] | None = keys if _OLDEST else kv_cache_utils.to_event_extra_keys(keys)
+    return untagged[0] if untagged else None
+
+
+def make_event(kind: Any, **fields: Any) -> Any:
+    """Without the fields that came after this release."""
+    return kind(**{name: fields[name] for name in fields.keys() & kind.__struct_fields__})
 
 
 def host_memory_hit_source() -> Any:

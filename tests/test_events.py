@@ -1,0 +1,92 @@
+"""KV events, from vLLM's real scheduler. Replaying them must rebuild what can be loaded."""
+
+import subprocess
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from vllm.config import KVEventsConfig
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+
+from benches.daemon import Daemon
+from benches.process import installed_program
+from tests.router import Router
+from tests.simulation import BLOCK, PAGE_BYTES
+from tests.support import eventually, fresh_prompt
+
+
+@pytest.fixture
+def routed(simulate):
+    def start(**options):
+        events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        engine, router = simulate(engine_args={"kv_events_config": events}, **options), Router()
+        engine.scheduler.kv_event_publisher = SimpleNamespace(
+            publish=lambda batch: router.apply(msgspec.msgpack.encode(batch))
+        )
+        return engine.attached(), router
+
+    return start
+
+
+def settles(engine, condition):
+    """An engine publishes only while it steps, so it gets requests that are shorter than a block."""
+
+    def step():
+        engine.serve(fresh_prompt(3))
+        return condition()
+
+    eventually(step)
+
+
+def test_events_match_vllms_own_and_come_again_after_its_reset(daemon, routed):
+    (engine, router), prompt = routed(ranks=2), fresh_prompt(4 * BLOCK + 1)
+    request = engine.complete(prompt, cache_salt="tenant", variant="tenant")
+    settles(engine, lambda: router.tokens(prompt, "CPU") == 4 * BLOCK)
+    assert set(router.blocks["CPU"]) == set(map(maybe_convert_block_hash, request.block_hashes))
+    assert router.described["CPU"] == router.described["GPU"]
+    assert router.clears > 1
+    assert not router.blocks["STORAGE"]
+
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    settles(engine, lambda: not router.blocks["CPU"])
+
+
+def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
+    socket, tmp_path, routed
+):
+    size = 64 << 10
+    args = ["--policy=lru", "--disk", str(tmp_path / "disk"), "--disk-size=256KiB"]
+    prompts = [fresh_prompt(5 * BLOCK + 1) for _ in range(2 * size // PAGE_BYTES // 5)]
+
+    def agrees(daemon):
+        tiers = daemon.status()["tiers"]
+        held = [tiers["dram"]["blocks"], tiers["disk"]["blocks"]]
+        return [len(router.blocks["CPU"]), len(router.blocks["STORAGE"])] == held
+
+    with Daemon(socket, f"{size}B", tmp_path / "log", args=args) as daemon:
+        engine, router = routed()
+        for prompt in prompts:
+            engine.serve(prompt)
+        settles(engine, lambda: agrees(daemon))
+        evicted = [daemon.status()["tiers"][tier]["evicted_blocks"] for tier in ("dram", "disk")]
+        assert min(evicted) > 0
+        for prompt in prompts[::-3]:
+            settles(engine, lambda: agrees(daemon))
+            promised = max(router.tokens(prompt, medium) for medium in ("CPU", "STORAGE"))
+            assert engine.serve(prompt) == promised
+    settles(engine, lambda: not router.blocks["CPU"] and not router.blocks["STORAGE"])
+
+    with Daemon(socket, f"{size}B", tmp_path / "log", args=args) as daemon:
+        settles(engine, lambda: agrees(daemon) and router.blocks["STORAGE"])
+        subprocess.check_output(
+            [installed_program("kvcache"), "clear", "--all", "--socket", socket]
+        )
+        settles(engine, lambda: not router.blocks["STORAGE"])
+
+
+def test_an_engine_announces_the_blocks_that_it_hits_and_no_others(daemon, simulate, routed):
+    other, (engine, router) = simulate().attached(), routed()
+    shared, private = fresh_prompt(3 * BLOCK + 1), fresh_prompt(3 * BLOCK + 1)
+    assert [other.serve(shared), other.serve(private), engine.serve(shared)] == [0, 0, 3 * BLOCK]
+    settles(engine, lambda: router.tokens(shared, "CPU") == 3 * BLOCK)
+    assert len(router.blocks["CPU"]) == 3

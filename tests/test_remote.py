@@ -1,0 +1,282 @@
+"""The remote tier on real stores, between two daemons. Every load checks its bytes."""
+
+import contextlib
+import json
+import socket as sockets
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from benches.daemon import Daemon, connector_config
+from benches.process import free_port, installed_program
+from benches.stores import Seaweed, Valkey, join_cluster
+from kvcache_connector.client import Client
+from tests.support import eventually, fresh_prompt, frozen
+
+BLOCK, BLOCK_BYTES = 16, 32 << 10
+PASSWORD = "correct/horse"
+
+
+class Host:
+    def __init__(self, daemon, client):
+        self.daemon, self.client = daemon, client
+
+    def tier(self):
+        return self.daemon.status()["tiers"]["remote"]
+
+    def store(self, blocks):
+        prompt = fresh_prompt(blocks * BLOCK)
+        assert self.client.store(prompt, contents(prompt)) == len(prompt)
+        return prompt
+
+    def publish(self, blocks):
+        prompt = self.store(blocks)
+        eventually(lambda: self.tier()["queued_blocks"] == 0, 60)
+        return prompt
+
+    def load(self, prompt):
+        pages = torch.zeros_like(expected := contents(prompt))
+        blocks = self.client.load(prompt, pages) // BLOCK
+        assert torch.equal(pages[:blocks], expected[:blocks])
+        return blocks
+
+
+def contents(prompt):
+    noise = torch.Generator().manual_seed(hash(tuple(prompt)) % 2**32)
+    return torch.randint(1 << 62, (len(prompt) // BLOCK, BLOCK_BYTES // 8), generator=noise)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as opened:
+        yield opened
+
+
+@pytest.fixture
+def start_daemon(stack):
+    def start(url, dram="16MiB", args=()):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        args = ["--remote", url, *args]
+        return stack.enter_context(Daemon(folder / "s", dram, folder / "log", args=args))
+
+    return start
+
+
+@pytest.fixture
+def host(stack, start_daemon):
+    def start(*arguments, **options):
+        daemon = start_daemon(*arguments, **options)
+        names = {"model": "m", "weights_id": "w", "block_tokens": BLOCK, "block_bytes": BLOCK_BYTES}
+        return Host(daemon, stack.enter_context(Client(daemon.socket, **names)))
+
+    return start
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with Valkey(tmp_path / "valkey") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with Seaweed(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(stack, tmp_path):
+    buses = [free_port() for _ in range(3)]
+    nodes = [
+        stack.enter_context(
+            Valkey(tmp_path / str(bus), ["--cluster-enabled", "yes", "--cluster-port", str(bus)])
+        )
+        for bus in buses
+    ]
+    join_cluster(nodes, buses)
+    return nodes[0]
+
+
+@pytest.mark.parametrize("kind", ["valkey", "cluster", "s3"])
+def test_a_second_daemon_hits_what_the_first_stored(request, host, kind):
+    store = request.getfixturevalue(kind)
+    # The prompt is three of either pool, so it streams through both.
+    first, second = host(store.url, "1MiB"), host(store.url, "1MiB")
+    prompt = first.publish(96)
+    assert second.client.lookup(prompt[: 40 * BLOCK] + fresh_prompt(99)) == 40 * BLOCK
+    assert second.load(prompt) == 96
+    assert (second.tier()["corrupt_blocks"], first.tier()["dropped_blocks"]) == (0, 0)
+    if kind == "cluster":
+        assert 0 < int(store.call("DBSIZE")) < 96
+
+    clear = [installed_program("kvcache"), "clear", "--model=m", "--remote", "--json", "--socket"]
+    cleared = json.loads(subprocess.check_output([*clear, second.daemon.socket]))
+    assert cleared["blocks"]["remote"] == 96
+    assert second.client.lookup(prompt) == 0
+
+
+def test_tls_and_a_password_which_no_log_or_status_shows(host, stack, tmp_path, monkeypatch):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    request = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=t"
+    )
+    extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *extensions, *files], check=True, capture_output=True)
+    tls = ["--tls-port", str(port), "--tls-cert-file", str(certificate), "--tls-key-file", str(key)]
+    stack.enter_context(
+        Valkey(tmp_path, [*tls, "--tls-auth-clients", "no", "--requirepass", PASSWORD])
+    )
+    url = f"valkeys://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{port}"
+
+    distrustful = host(url)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    first, mistaken = host(url), host(url.replace("horse", "horse2"))
+    monkeypatch.setenv("KVCACHE_REMOTE_PASSWORD", PASSWORD)
+    second, prompt = host(f"rediss://127.0.0.1:{port}"), first.publish(8)
+    assert [own.load(prompt) for own in (second, distrustful, mistaken)] == [8, 0, 0]
+    assert "certificate" in distrustful.tier()["fault"]
+    assert "password" in mistaken.tier()["fault"].lower()
+    eventually(lambda: "serving without the remote tier" in mistaken.daemon.log_text())
+    for own in (first, second, distrustful, mistaken):
+        assert "horse" not in own.daemon.log_text() + json.dumps(own.daemon.status())
+
+
+def test_wrong_s3_keys_are_a_fault_that_shows_neither(host, s3):
+    own = host(s3.url.replace("secret", "secret2"))
+    assert own.load(own.store(2)) == 2
+    eventually(lambda: "serving without the remote tier" in own.daemon.log_text())
+    assert "kvcache-test" not in own.daemon.log_text() + json.dumps(own.daemon.status())
+
+
+@pytest.mark.parametrize("damage", [("SETRANGE", "999", "?"), ("APPEND", "?"), ("DEL",)], ids=str)
+def test_a_damaged_value_is_a_miss(host, valkey, damage):
+    first, second = host(valkey.url), host(valkey.url)
+    prompt = fresh_prompt(8 * BLOCK)
+    for blocks in (5, 6, 8):
+        before = set(valkey.call("KEYS", "*").split())
+        first.client.store(prompt[: blocks * BLOCK], contents(prompt))
+        eventually(lambda: first.tier()["queued_blocks"] == 0)
+        if blocks == 6:
+            (sixth,) = set(valkey.call("KEYS", "*").split()) - before
+    valkey.call(damage[0], sixth, *damage[1:])
+    assert second.load(prompt) == 5
+    assert second.client.lookup(prompt) == 5 * BLOCK
+    assert second.tier()["corrupt_blocks"] == (damage[0] != "DEL")
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"), [("valkey", "kill"), ("valkey", "freeze"), ("s3", "freeze")]
+)
+def test_a_store_that_fails_in_a_transfer_costs_only_hits(request, host, stack, kind, fault):
+    store, quick = request.getfixturevalue(kind), ["--remote-timeout=500ms"]
+    first = host(store.url, "64MiB")
+    prompt = first.publish(300)
+    # Its pool lets only a block or two through at a time, so the load takes many round trips.
+    second = host(store.url, "256KiB", quick)
+    with ThreadPoolExecutor(1) as thread:
+        pages, expected = torch.zeros_like(contents(prompt)), contents(prompt)
+        load = thread.submit(second.client.load, prompt, pages)
+        while not (pages[0, 0] or load.done()):
+            time.sleep(0.0005)
+        with frozen(store):
+            written = first.store(300)
+            if fault == "kill":
+                store.kill()
+            blocks = load.result() // BLOCK
+            assert 0 < blocks < 300
+            assert torch.equal(pages[:blocks], expected[:blocks])
+            assert second.tier()["fault"]
+            assert second.load(second.store(2)) == 2
+    if fault == "kill":
+        stack.enter_context(Valkey(store.log.parent, port=store.port))
+    eventually(lambda: not second.tier()["fault"])
+    # What was stored meanwhile follows.
+    eventually(lambda: second.load(written) == 300, 60)
+
+
+def test_a_hybrid_model_decodes_on_one_host_what_another_has_just_prefilled(
+    start_daemon, valkey, simulate
+):
+    from tests.simulated_caches import FULL, STATE, WINDOW
+    from tests.simulation import BLOCK, OLDEST
+
+    caches = [FULL] if OLDEST else [FULL, WINDOW, STATE]
+    daemons = {phase: start_daemon(valkey.url) for phase in ("prefill", "decode")}
+    prefill, decode = (
+        simulate(
+            caches=caches,
+            pages=256,
+            ranks=2,
+            transfer=connector_config(daemon.socket, phase=phase, lookup_timeout_ms=1500),
+        ).attached()
+        for phase, daemon in daemons.items()
+    )
+    for blocks in (1, 7, 20):
+        prompt = fresh_prompt(blocks * BLOCK + 5)
+        # The decoder asks before the first block exists.
+        request = decode.add(prompt, 4)
+        for _ in range(3):
+            decode.step()
+        assert prefill.serve(prompt) == 0
+        decode.drain()
+        assert decode.skipped(request) == blocks * BLOCK
+
+    prompt = fresh_prompt(3 * BLOCK + 5)
+    prefill.serve(prompt)
+    eventually(lambda: daemons["prefill"].status()["tiers"]["remote"]["queued_blocks"] == 0)
+    valkey.call("FLUSHALL")
+    # The prefill is now a hit, and what the store has lost is sent again.
+    assert [prefill.serve(prompt), decode.serve(prompt)] == [3 * BLOCK] * 2
+
+
+def test_a_decoder_whose_prompt_never_comes_computes_it(start_daemon, valkey, simulate, warnings):
+    config = connector_config(start_daemon(valkey.url).socket, prefill_wait_ms=50)
+    engine = simulate(transfer=config).attached()
+    request = engine.add(fresh_prompt(200), params={"kvcache_phase": "decode"})
+    engine.drain()
+    assert engine.skipped(request) == 0
+    assert any("prefill_wait_ms" in warning for warning in warnings)
+
+
+@contextlib.contextmanager
+def far_away(port, delay):
+    """The port of a relay that holds back each piece of a reply."""
+
+    def pump(source, target, seconds):
+        with contextlib.suppress(OSError), source:
+            while piece := source.recv(1 << 16):
+                time.sleep(seconds)
+                target.sendall(piece)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], sockets.create_connection(("127.0.0.1", port))
+                for ends in ((near, far, 0), (far, near, delay)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with sockets.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+def test_a_tier_that_is_slower_than_the_engine_is_left_out(host, valkey, stack):
+    first, port = host(valkey.url), stack.enter_context(far_away(valkey.port, 0.02))
+    second = host(f"valkey://127.0.0.1:{port}", args=["--remote-connections=1"])
+    assert second.load(first.publish(20)) == 20
+    rate = second.tier()["read_bytes_per_second"] / BLOCK_BYTES * BLOCK
+
+    def hit_tokens(prefill_rate):
+        client, chain = second.client, second.client._chain(first.publish(40), "")
+        parts = [(chain, None)], [client._namespace]
+        return client._client.search(*parts, 1 << 20, False, prefill_rate).wait(10)[0]
+
+    assert [hit_tokens(4 * rate), hit_tokens(rate / 4)] == [0, 40 * BLOCK]
+    assert second.tier()["bypassed_blocks"] == 40
