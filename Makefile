@@ -5,7 +5,7 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
-.PHONY: test-models compat soak bench blowup blowup-full gpu-mem-sweep format
+.PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
 .PHONY: dist test-deploy test-install
 
 setup:
@@ -85,6 +85,15 @@ bench: setup
 	sh benches/install_peers.sh
 	$(BIN)/python -m benches.side_by_side --json results/side-by-side.json
 	$(BIN)/python -m benches.outage --json results/outage.json
+
+# docs/tiers.md. About ten minutes, and needs the host to itself.
+bench-tiers: setup
+	$(BIN)/python -m benches.tiers $(ARGS)
+
+# The same disk reads with the foyer crate beside them.
+bench-foyer: setup
+	cargo build --locked --release --manifest-path benches/foyer/Cargo.toml --target-dir benches/foyer/target
+	$(BIN)/python -m benches.tiers --only disk --foyer benches/foyer/target/release/foyer-reads $(ARGS)
 
 # docs/blowup.md. Within an hour on two cores, or five minutes with ARGS=--quick.
 blowup: setup

@@ -15,8 +15,11 @@ use futures_util::{StreamExt, stream};
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
-    let [folder, bytes, blocks, depth, engine] = &args[..] else { bail!("five arguments are needed") };
-    let (bytes, blocks, depth): (usize, usize, usize) = (bytes.parse()?, blocks.parse()?, depth.parse()?);
+    let [folder, bytes, blocks, depth, engine] = &args[..] else {
+        bail!("five arguments are needed")
+    };
+    let (bytes, blocks, depth): (usize, usize, usize) =
+        (bytes.parse()?, blocks.parse()?, depth.parse()?);
     let capacity = 2 * blocks * bytes + (256 << 20);
     let device = FsDeviceBuilder::new(folder).with_capacity(capacity).with_direct(true).build()?;
     let io: Box<dyn IoEngineConfig> = match engine.as_str() {

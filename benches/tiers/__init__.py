@@ -1,0 +1,1 @@
+"""The disk and remote tiers, restarts and takeovers, against their targets."""

@@ -1,0 +1,49 @@
+"""Hits in DRAM while a lower tier has a backlog to write, against hits while it has none."""
+
+import contextlib
+import statistics
+import time
+from pathlib import Path
+
+from benches.daemon import Daemon
+from benches.errors import BenchError
+from benches.sampling import Sample, Samples, alternate
+from benches.stores import Valkey
+from benches.tiers.rig import Rig
+
+_BLOCK_BYTES = 256 << 10
+_BACKLOG_BLOCKS = 6144
+_HIT_BLOCKS = 720
+"""180 MiB, as in the reload benchmark."""
+_HITS = 9
+# Writes wait for loads, so back-to-back hits would leave little to measure.
+_PAUSE_S = 0.02
+
+
+def run(folder: Path, tier: str, rounds: int) -> Samples:
+    with contextlib.ExitStack() as stack:
+        args = ["--disk", str(folder / "disk"), "--disk-size=2GiB"]
+        if tier == "remote":
+            limits = ["--maxmemory", "2gb", "--maxmemory-policy", "allkeys-lru"]
+            args = ["--remote", stack.enter_context(Valkey(folder, limits)).url]
+        daemon = Daemon(folder / "s", "4GiB", folder / "log", args=[*args, "--policy=lru"])
+        rig = Rig(stack.enter_context(daemon), _BLOCK_BYTES, _BACKLOG_BLOCKS)
+        hit = rig.chain(0, _HIT_BLOCKS)
+        rig.store(hit)
+
+        def measure(arm: str, turn: int) -> Sample:
+            rig.wait_for_writes(tier)
+            rig.hit(hit)
+            if arm == "writing":
+                rig.store(rig.chain(turn + 1))
+            queued, started, seconds = rig.tier(tier)["queued_blocks"], time.monotonic(), []
+            for _ in range(_HITS):
+                time.sleep(_PAUSE_S)
+                seconds.append(rig.hit(hit))
+            left = rig.tier(tier)["queued_blocks"]
+            if arm == "writing" and not 0 < left < queued:
+                raise BenchError(f"the backlog went from {queued} blocks to {left} during the hits")
+            written = (queued - left) * _BLOCK_BYTES / (time.monotonic() - started)
+            return {"seconds": statistics.median(seconds), "write_rate": written}
+
+        return alternate(f"hits beside {tier} writes", ["idle", "writing"], rounds, measure)
