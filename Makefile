@@ -6,7 +6,7 @@ BLOWUP := $(BIN)/python -m benches.blowup
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
-.PHONY: dist test-deploy test-install
+.PHONY: dist test-benches test-deploy test-install
 
 setup:
 	@sh scripts/setup.sh
@@ -31,6 +31,10 @@ test-vendor: setup
 
 test-python: setup
 	$(BIN)/pytest
+
+# The blowup benchmark's experiments, briefly, on two real engines.
+test-benches: setup
+	$(BIN)/pytest tests/benches
 
 # docs/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup

@@ -65,6 +65,7 @@ class Seaweed(Process):
         super().__init__(command, folder / "weed.log", env=keys)
         where = f"blocks/prefix?endpoint=http://127.0.0.1:{ports['s3']}"
         self.url = f"s3://{self.KEY}:{self.SECRET}@{where}"
+        # A write makes the bucket and its first volumes, which takes seconds.
         bucket = f"http://127.0.0.1:{ports['filer']}/buckets/blocks/first"
         self._wait_until_ready(lambda: _put(bucket) and is_listening(ports["s3"]), "S3", 120)
 

@@ -19,7 +19,7 @@ class Router:
         """By medium and hash: all tokens up to the block's end."""
         self.described = defaultdict(dict)
         """Likewise: what was ever said of the block."""
-        self.clears = 0
+        self.clears = self.orphans = 0
         self._prefixes = {None: ()}
 
     def apply(self, payload):
@@ -48,6 +48,8 @@ class Router:
     def _store(self, event):
         parent, size = event["parent_block_hash"], event["block_size"]
         self._block_size = size
+        is_known = parent is None or any(parent in held for held in self.blocks.values())
+        self.orphans += not is_known
         for turn, block in enumerate(event["block_hashes"]):
             own = tuple(event["token_ids"][turn * size : (turn + 1) * size])
             prefix = self._prefixes[block] = self._prefixes[parent] + own

@@ -209,7 +209,7 @@ class Simulation(SimulatedModel):
     def add(self, tokens, max_tokens=1, variant="", params=None, **fields):
         """`variant` stands for whatever in `fields` changes the KV."""
         request = make_request(tokens, max_tokens, hasher=self._hasher, **fields)
-        request.kv_transfer_params = params
+        request.kv_transfer_params = params or request.kv_transfer_params
         self._begin(request.request_id, tokens, variant)
         self.scheduler.add_request(request)
         return request

@@ -10,6 +10,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from benches.daemon import Daemon
 from benches.process import installed_program
+from kvcache_connector import events
 from tests.router import Router
 from tests.simulation import BLOCK, PAGE_BYTES
 from tests.support import eventually, fresh_prompt
@@ -18,8 +19,8 @@ from tests.support import eventually, fresh_prompt
 @pytest.fixture
 def routed(simulate):
     def start(**options):
-        events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-        engine, router = simulate(engine_args={"kv_events_config": events}, **options), Router()
+        config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+        engine, router = simulate(engine_args={"kv_events_config": config}, **options), Router()
         engine.scheduler.kv_event_publisher = SimpleNamespace(
             publish=lambda batch: router.apply(msgspec.msgpack.encode(batch))
         )
@@ -29,7 +30,7 @@ def routed(simulate):
 
 
 def settles(engine, condition):
-    """An engine publishes only while it steps, so it gets requests that are shorter than a block."""
+    """An engine publishes only while it steps, so it gets requests of less than a block."""
 
     def step():
         engine.serve(fresh_prompt(3))
@@ -52,8 +53,10 @@ def test_events_match_vllms_own_and_come_again_after_its_reset(daemon, routed):
 
 
 def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
-    socket, tmp_path, routed
+    socket, tmp_path, routed, monkeypatch
 ):
+    monkeypatch.setattr(events, "_LOCATED_AT_ONCE", 37)
+    monkeypatch.setattr(events, "_ANNOUNCED_AT_ONCE", 29)
     size = 64 << 10
     args = ["--policy=lru", "--disk", str(tmp_path / "disk"), "--disk-size=256KiB"]
     prompts = [fresh_prompt(5 * BLOCK + 1) for _ in range(2 * size // PAGE_BYTES // 5)]
@@ -78,6 +81,7 @@ def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
 
     with Daemon(socket, f"{size}B", tmp_path / "log", args=args) as daemon:
         settles(engine, lambda: agrees(daemon) and router.blocks["STORAGE"])
+        assert router.orphans == 0
         subprocess.check_output(
             [installed_program("kvcache"), "clear", "--all", "--socket", socket]
         )

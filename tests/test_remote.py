@@ -20,6 +20,7 @@ from kvcache_connector.client import Client
 from tests.support import eventually, fresh_prompt, frozen
 
 BLOCK, BLOCK_BYTES = 16, 32 << 10
+NAMES = {"model": "m", "weights_id": "w", "block_tokens": BLOCK, "block_bytes": BLOCK_BYTES}
 PASSWORD = "correct/horse"
 
 
@@ -72,8 +73,7 @@ def start_daemon(stack):
 def host(stack, start_daemon):
     def start(*arguments, **options):
         daemon = start_daemon(*arguments, **options)
-        names = {"model": "m", "weights_id": "w", "block_tokens": BLOCK, "block_bytes": BLOCK_BYTES}
-        return Host(daemon, stack.enter_context(Client(daemon.socket, **names)))
+        return Host(daemon, stack.enter_context(Client(daemon.socket, **NAMES)))
 
     return start
 
@@ -86,8 +86,19 @@ def valkey(tmp_path):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    with Seaweed(tmp_path_factory.mktemp("s3")) as server:
+    folder = tmp_path_factory.mktemp("s3")
+    with Seaweed(folder) as server:
+        # Its first write through S3 takes seconds.
+        with (
+            tempfile.TemporaryDirectory() as name,
+            Daemon(
+                Path(name, "s"), "1MiB", folder / "log", args=["--remote", server.url]
+            ) as daemon,
+            Client(daemon.socket, **NAMES | {"model": "warm-up"}) as client,
+        ):
+            Host(daemon, client).publish(1)
         yield server
+        server.kill()
 
 
 @pytest.fixture

@@ -38,3 +38,13 @@ def test_the_settings_in_effect_are_logged(daemon, simulate, monkeypatch):
     monkeypatch.setattr(log.logger, "info", lambda text, *args: lines.append(text % args))
     simulate(transfer=connector_config(daemon.socket, copy_threads=3))
     assert any(f"socket {daemon.socket}, lookup_timeout_ms 70, copy_threads 3" in s for s in lines)
+
+
+def test_vllm_can_read_the_connectors_figures_when_it_is_one_of_several():
+    from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+    from kvcache_connector import KVCacheConnector
+
+    own = KVCacheConnector.build_kv_connector_stats()
+    sent = MultiConnector.build_kv_connector_stats({"KVCacheConnector": {"data": {}}})
+    assert isinstance(sent.data["KVCacheConnector"], type(own))

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -49,7 +50,9 @@ def disk(folder: Path, block_bytes: int, rounds: int, foyer: Path | None) -> Sam
     fio += [f"--bs={block_bytes}", f"--iodepth={QUEUE_DEPTH}", "--direct=1", "--ioengine=io_uring"]
 
     def run_fio(mode: str = "read") -> float:
-        output = subprocess.check_output([*fio, f"--rw={mode}", "--output-format=json"])
+        # Its buffers get huge pages, as the pool does. On small ones it is much slower.
+        env = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        output = subprocess.check_output([*fio, f"--rw={mode}", "--output-format=json"], env=env)
         return float(json.loads(output)["jobs"][0][mode]["bw_bytes"])
 
     args = ["--disk", str(folder / "disk"), f"--disk-size={2 * DISK_BYTES}B"]

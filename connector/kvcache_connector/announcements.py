@@ -12,7 +12,8 @@ from vllm.v1.request import Request
 from kvcache_connector import vllm_versions
 
 # The bits of the daemon's tiers that make up each of vLLM's media.
-_MEDIA = {"CPU": 0b001, "STORAGE": 0b110}
+CPU, STORAGE = 0b001, 0b110
+_MEDIA = {"CPU": CPU, "STORAGE": STORAGE}
 
 
 @dataclass(eq=False, slots=True)

@@ -3,10 +3,12 @@
 A side is None in the other kind of process, and wherever caching is off.
 """
 
+import contextlib
 import sys
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -26,6 +28,10 @@ from kvcache_connector.metrics import PromMetrics, Stats
 from kvcache_connector.scheduler import SchedulerSide
 from kvcache_connector.settings import Settings
 from kvcache_connector.worker import WorkerSide
+
+# MultiConnector finds the class that reads a child's figures by its name alone.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector("KVCacheConnector", __name__, "KVCacheConnector")
 
 
 class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):

@@ -185,7 +185,7 @@ class SchedulerSide:
             tokens = len(store.blocks) * self._block_sizes[0] * (store.part == 0)
             self.tally.add(stored_tokens=tokens * store.is_whole, short_stores=not store.is_whole)
             if self.events is not None and store.part == 0:
-                self.events.note(store.owner, store.blocks)
+                self.events.note_store(store.owner, store.blocks)
         if report.resets_needed > self._resets:
             logger.warning("kvcache: the weights have changed, so nothing stored before is a hit")
             self.reset()

@@ -20,7 +20,7 @@ use crate::{Socket, output, status};
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// List the models that a daemon holds or serves
-    #[command(after_help = "Example:\n  kvcache models --json")]
+    #[command(after_help = "Examples:\n  kvcache models --json")]
     Models(Common),
     /// Drop one model's blocks, or all blocks, from DRAM, HBM and the disk
     #[command(
@@ -41,7 +41,7 @@ pub enum Command {
     },
     /// Keep a prompt's blocks in DRAM for a time
     #[command(
-        after_help = "Example:\n  kvcache pin --model Qwen/Qwen3-32B --tokens prompt.json --for 12h"
+        after_help = "Examples:\n  kvcache pin --model Qwen/Qwen3-32B --tokens prompt.json --for 12h"
     )]
     Pin {
         #[command(flatten)]
@@ -54,7 +54,7 @@ pub enum Command {
     },
     /// Bring a prompt's blocks from the disk or the remote tier into DRAM
     #[command(
-        after_help = "Example:\n  kvcache prefetch --model Qwen/Qwen3-32B --tokens prompt.json"
+        after_help = "Examples:\n  kvcache prefetch --model Qwen/Qwen3-32B --tokens prompt.json"
     )]
     Prefetch {
         #[command(flatten)]
@@ -85,7 +85,7 @@ pub enum Command {
         common: Common,
     },
     /// Grow or shrink the DRAM pool while it serves
-    #[command(after_help = "Example:\n  kvcache resize --dram 96GiB")]
+    #[command(after_help = "Examples:\n  kvcache resize --dram 96GiB")]
     Resize {
         /// Its new size, such as 96GiB
         #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]

@@ -119,6 +119,13 @@ impl Index {
         self.sparse_blocks += usize::from(!was_sparse);
     }
 
+    /// So that this many more can be added with no table rehashed.
+    pub fn reserve(&mut self, blocks: usize) {
+        self.blocks.reserve_exact(blocks);
+        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
+        self.tables.iter_mut().for_each(|table| table.reserve(blocks / TABLES * 9 / 8, rehash));
+    }
+
     pub fn is_full(&self) -> bool {
         self.len() >= BlockId::MAX as usize
     }

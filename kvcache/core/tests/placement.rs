@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use common::{keys, namespace};
-use kvcache_core::{Cache, Extent, FIRST_HBM_SEGMENT, Grant, Key, Namespace};
+use kvcache_core::{Cache, Error, Extent, FIRST_HBM_SEGMENT, Grant, Key, Namespace, Relocation};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -115,4 +115,46 @@ proptest! {
         world.store(&model, &keys(&model, 100..114));
         prop_assert!(world.cache.usage().gpus.iter().all(|gpu| gpu.used_bytes == 0));
     }
+}
+
+#[test]
+fn a_shrink_reuses_no_byte_that_a_lease_still_reads() {
+    let mut cache = Cache::default();
+    cache.add_client(CLIENT);
+    cache.add_segment_on(8 * LINE, Some(0));
+    cache.add_segment_on(2 * LINE, Some(1));
+    let model = Namespace { shard_nodes: vec![Some(0), Some(1)], ..namespace(1, &[LINE, LINE]) };
+    let store = |cache: &mut Cache, chain: &[Key]| {
+        [0, 1].map(|shard| {
+            let grant =
+                cache.begin_store(CLIENT, &model, shard, &model.digest, chain, Duration::ZERO);
+            let Grant { lease, extents, .. } = grant.unwrap();
+            cache.finish(CLIENT, lease.unwrap(), true).unwrap();
+            extents
+        })
+    };
+    let read = keys(&model, 0..2);
+    store(&mut cache, &read);
+    let leased = cache.begin_load(CLIENT, &model, 0, &read).unwrap().extents[0];
+
+    cache.close_segment(1, 2 * LINE);
+    let (mut pass, mut written) = (Relocation::default(), Vec::<Extent>::new());
+    while cache.relocate(&mut pass, |_, to| written.extend(to)) {}
+    assert_eq!((pass.left, written.len(), cache.leading_hits(&read)), (0, 2, 2));
+    written.extend(store(&mut cache, &keys(&model, 5..7)).concat());
+    assert!(written.iter().all(|own| own.segment == 0 && own.offset >= leased.offset + leased.len));
+}
+
+#[test]
+fn a_pin_must_name_the_whole_prefix_that_it_keeps() {
+    let (mut cache, model, hour) =
+        (Cache::default(), namespace(1, &[LINE]), Duration::from_secs(3600));
+    cache.add_client(CLIENT);
+    cache.add_segment(8 * LINE);
+    let chain = keys(&model, 0..6);
+    let grant =
+        cache.begin_store(CLIENT, &model, 0, &model.digest, &chain, Duration::ZERO).unwrap();
+    cache.finish(CLIENT, grant.lease.unwrap(), true).unwrap();
+    assert_eq!(cache.pin(&chain[5..], hour, Duration::ZERO), Err(Error::BrokenChain));
+    assert_eq!(cache.pin(&chain[..4], hour, Duration::ZERO), Ok(4));
 }

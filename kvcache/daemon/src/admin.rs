@@ -73,24 +73,27 @@ impl Admin for Service {
         }
         let chosen = digests.clone();
         let is_chosen = move |namespace: &Namespace| all || chosen.contains(&namespace.digest);
-        let mut blocks = BTreeMap::from([("dram".into(), state.cache.lock().clear(&is_chosen))]);
-        if let Some(disk) = state.tiers.open_disk() {
-            // After any write in progress, since one thread does both.
-            blocks.insert("disk".into(), disk.clear(is_chosen.clone()).await);
-        }
+        // Again after each lower tier, since a lookup may have brought blocks back meanwhile.
+        let clear_dram = || state.cache.lock().clear(&is_chosen);
+        let (mut in_dram, mut blocks) = (clear_dram(), BTreeMap::new());
+        let failed =
+            |tier, cause| Status::unavailable(format!("the {tier} tier is not cleared: {cause}"));
         if let Some(store) = store {
             for digest in if all { vec![None] } else { digests.iter().map(Some).collect() } {
-                let failed =
-                    |cause| Status::unavailable(format!("the remote tier is not cleared: {cause}"));
-                *blocks.entry("remote".into()).or_default() +=
-                    store.clear(digest).await.map_err(failed)?;
+                let count = store.clear(digest).await.map_err(|cause| failed("remote", cause))?;
+                *blocks.entry("remote".into()).or_default() += count;
             }
             journal::forget(state);
+            in_dram += clear_dram();
         }
-        if !state.tiers.is_empty() {
-            // A lookup may have brought some back meanwhile.
-            *blocks.entry("dram".into()).or_default() += state.cache.lock().clear(&is_chosen);
+        if let Some(disk) = state.tiers.open_disk() {
+            // After any write in progress, since one thread does both.
+            let count = disk.clear(is_chosen.clone()).await;
+            let cause = || failed("disk", disk.failure().unwrap_or("it has stopped").into());
+            blocks.insert("disk".into(), count.ok_or_else(cause)?);
+            in_dram += clear_dram();
         }
+        blocks.insert("dram".into(), in_dram);
         tracing::info!(
             "cleared {}: {blocks:?}",
             if all { "all".into() } else { format!("{model:?}") }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_core::{ByteSize, Relocation};
+use kvcache_core::{ByteSize, Extent, Relocation};
 use kvcache_transfer::{Segment, spans};
 
 use crate::state::State;
@@ -16,13 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 pub(crate) async fn resize(state: Arc<State>, size: ByteSize) -> Result<ByteSize, Error> {
     let size = pool::check_size(size)?;
     let _alone = state.reshaping.lock().await;
-    let (ready, pinned) = {
-        let cache = state.cache.lock();
-        (cache.pool_bytes(), cache.pinned_bytes())
-    };
-    if pinned > size.0 / 2 {
-        return Err(Error::Pinned(ByteSize(pinned)));
-    }
+    let ready = state.cache.lock().pool_bytes();
     state.pool.send_modify(|pool| pool.capacity = size);
     let result = match size.0.checked_sub(ready) {
         Some(more) => grow(&state, more).await,
@@ -31,17 +25,32 @@ pub(crate) async fn resize(state: Arc<State>, size: ByteSize) -> Result<ByteSize
     let size = ByteSize(state.cache.lock().pool_bytes());
     state.pool.send_modify(|pool| pool.capacity = size);
     tracing::info!("the DRAM pool has gone from {} to {size}", ByteSize(ready));
-    result.map(|()| size).map_err(Error::Allocate)
+    result.map(|()| size)
 }
 
-async fn grow(state: &Arc<State>, bytes: u64) -> std::io::Result<()> {
+async fn grow(state: &Arc<State>, bytes: u64) -> Result<(), Error> {
     let state = Arc::clone(state);
-    tokio::task::spawn_blocking(move || pool::add(&state, bytes)).await?
+    in_the_background(move || pool::add(&state, bytes)).await
+}
+
+async fn in_the_background(
+    work: impl FnOnce() -> std::io::Result<()> + Send + 'static,
+) -> Result<(), Error> {
+    let result = tokio::task::spawn_blocking(work).await;
+    result.unwrap_or_else(|error| Err(error.into())).map_err(Error::Allocate)
+}
+
+/// Pinned blocks can be neither evicted nor left behind.
+fn check_pins(state: &State, smallest_pool: u64) -> Result<(), Error> {
+    let pinned = state.cache.lock().pinned_bytes();
+    if pinned > smallest_pool / 2 { Err(Error::Pinned(ByteSize(pinned))) } else { Ok(()) }
 }
 
 /// Retires whole segments, the last first, and makes up any remainder with a new one.
-async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> std::io::Result<()> {
-    let placeholder = Arc::new(Segment::create(pool::PAGE_BYTES as usize)?);
+async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> Result<(), Error> {
+    check_pins(state, size)?;
+    let placeholder =
+        Arc::new(Segment::create(pool::PAGE_BYTES as usize).map_err(Error::Allocate)?);
     let (mut leaving, mut left) = (Vec::new(), ready);
     for (index, segment) in state.pool.borrow().in_use().rev() {
         if left > size {
@@ -54,16 +63,18 @@ async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> std::io::Result<()
     if memory_limit::check_pool_fits(Path::new("/"), ByteSize(ready + remainder)).is_ok() {
         grow(state, std::mem::take(&mut remainder)).await?;
     }
+    check_pins(state, size - remainder)?;
     for (index, segment) in &leaving {
         state.cache.lock().close_segment(*index, segment.memory().size() as u32);
     }
-    move_blocks_out(state).await;
+    let vacated = move_blocks_out(state).await;
 
     let last_lease = state.cache.lock().last_lease();
     let is_read = |(_, segment): &(u32, Arc<Segment>)| Arc::strong_count(segment.memory()) > 1;
     while state.cache.lock().has_lease_up_to(last_lease) || leaving.iter().any(is_read) {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+    state.cache.lock().free_vacated(&vacated);
     state.pool.send_modify(|pool| {
         for (index, _) in &leaving {
             pool.segments[*index as usize] = Arc::clone(&placeholder);
@@ -72,11 +83,13 @@ async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> std::io::Result<()
     });
     // A client of an earlier release keeps its mapping, which would keep the pages.
     let discard = move || leaving.into_iter().try_for_each(|(_, segment)| segment.discard());
-    tokio::task::spawn_blocking(discard).await??;
+    in_the_background(discard).await?;
     grow(state, remainder).await
 }
 
-async fn move_blocks_out(state: &State) {
+/// Returns the space in other segments that they have left.
+async fn move_blocks_out(state: &State) -> Vec<Extent> {
+    let mut vacated = Vec::new();
     loop {
         let mut pass = Relocation::default();
         while state.cache.lock().relocate(&mut pass, |from, to| {
@@ -85,8 +98,9 @@ async fn move_blocks_out(state: &State) {
         }) {
             tokio::task::yield_now().await;
         }
+        vacated.append(&mut pass.vacated);
         if pass.left == 0 {
-            return;
+            return vacated;
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }

@@ -30,6 +30,13 @@ impl Cache {
         self.expire_pins(now);
         let wanted = if expires > now { keys } else { &[] };
         let blocks: Vec<_> = wanted.iter().filter_map(|key| self.hit(key)).collect();
+        // A hold keeps a block's whole prefix, so all of that must be paid for.
+        let follows = |(at, &id): (usize, &BlockId)| {
+            self.index.get(id).parent.is_none_or(|parent| blocks[..at].last() == Some(&parent))
+        };
+        if !blocks.iter().enumerate().all(follows) {
+            return Err(Error::BrokenChain);
+        }
         let earlier = self.pins.get(name).map(|pin| pin.bytes);
         let bytes = self.footprint_of(&blocks);
         let wanted = self.pinned_bytes() - earlier.unwrap_or(0) + bytes;

@@ -3,7 +3,7 @@
 use super::Cache;
 use crate::eviction::Worth;
 use crate::index::BlockId;
-use crate::{Extent, LeaseId};
+use crate::{Extent, LeaseId, Namespace};
 
 const STEP_BLOCKS: usize = 4096;
 const STEP_BYTES: u64 = 4 << 20;
@@ -14,6 +14,8 @@ pub struct Relocation {
     next: usize,
     /// Blocks that could not move yet, for which another pass is needed.
     pub left: usize,
+    /// Old places in open segments, which may still be read. See [`Cache::free_vacated`].
+    pub vacated: Vec<Extent>,
 }
 
 impl Cache {
@@ -34,24 +36,34 @@ impl Cache {
             let id = pass.next as BlockId;
             pass.next += 1;
             let Some(block) = self.index.try_get(id) else { continue };
-            if !block.slots.iter().any(|slot| self.allocator.is_in_closed_segment(slot)) {
+            let is_leaving =
+                |&shard: &usize| self.allocator.is_in_closed_segment(&block.slots[shard]);
+            let shards: Vec<_> = (0..block.slots.len()).filter(is_leaving).collect();
+            if shards.is_empty() {
                 continue;
             }
             if block.writing.len() > 0 {
                 pass.left += 1;
                 continue;
             }
-            let namespace = self.namespaces.get(block.namespace).clone();
+            let whole = self.namespaces.get(block.namespace);
+            let node = |&shard: &usize| whole.shard_nodes.get(shard).copied().flatten();
+            let leaving = Namespace {
+                shard_bytes: shards.iter().map(|&shard| whole.shard_bytes[shard]).collect(),
+                shard_nodes: shards.iter().map(node).collect(),
+                ..whole.clone()
+            };
+            let fits = self.can_hold(whole);
             self.index.hold(id);
-            let fits = self.can_hold(&namespace);
-            if let Some(slots) = fits.then(|| self.allocate_slots(&namespace, Worth::MAX)).flatten()
-            {
-                let old = std::mem::replace(&mut self.index.get_mut(id).slots, slots);
-                for (old, new) in old.iter().zip(&self.index.get(id).slots) {
-                    copy(old, new);
-                    self.allocator.free(old);
+            if let Some(slots) = fits.then(|| self.allocate_slots(&leaving, Worth::MAX)).flatten() {
+                for (shard, new) in shards.into_iter().zip(slots) {
+                    copy(&self.index.get(id).slots[shard], &new);
+                    let old = std::mem::replace(&mut self.index.get_mut(id).slots[shard], new);
+                    let is_open =
+                        |extent: &Extent| !self.allocator.is_in_closed_segment(&[*extent]);
+                    pass.vacated.extend(old.into_iter().filter(is_open));
                 }
-                moved += namespace.block_footprint();
+                moved += leaving.block_footprint();
                 self.index.release(id);
             } else if self.index.get(id).holds() == 1 {
                 self.remove_held(id).parent.inspect(|&parent| self.index.release(parent));
@@ -62,6 +74,11 @@ impl Cache {
             }
         }
         pass.next < self.index.id_limit()
+    }
+
+    /// Call once all that could read a pass's old places has ended.
+    pub fn free_vacated(&mut self, vacated: &[Extent]) {
+        vacated.iter().for_each(|&extent| self.allocator.free(&[extent]));
     }
 
     pub fn last_lease(&self) -> LeaseId {

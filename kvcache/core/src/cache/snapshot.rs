@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use prost::Message;
+use prost::bytes::Bytes;
 
 use super::transit::Way;
 use super::{Cache, Counters};
@@ -28,8 +29,8 @@ const USES: [Use; 3] = [Use::Read, Use::Promote, Use::Bypass];
 pub struct Snapshot {
     #[prost(message, repeated, tag = "1")]
     namespaces: Vec<SavedNamespace>,
-    #[prost(bytes = "vec")]
-    keys: Vec<u8>,
+    #[prost(bytes = "bytes")]
+    keys: Bytes,
     /// One more than the row, or zero for none.
     #[prost(uint32, repeated)]
     parents: Vec<u32>,
@@ -137,6 +138,7 @@ impl Cache {
         self.index.iter().zip(0..).for_each(|((id, _), row)| rows[id as usize] = row);
         let row = |id: &BlockId| rows[*id as usize];
         let mut saved = Snapshot::default();
+        let mut keys = Vec::with_capacity(self.index.len() * KEY_BYTES);
         let mut namespace_rows = vec![0; crate::NAMESPACES_MAX + 1];
         for (id, usage) in self.namespaces.iter() {
             namespace_rows[usize::from(id)] = saved.namespaces.len() as u32;
@@ -148,7 +150,7 @@ impl Cache {
         for (id, block) in self.index.iter() {
             let way = self.transit.way_of(id).map(|way| [GOING_UP, GOING_DOWN][way as usize]);
             let flags = u32::from(block.is_sparse) * SPARSE + u32::from(block.is_hidden) * HIDDEN;
-            saved.keys.extend_from_slice(&block.key);
+            keys.extend_from_slice(&block.key);
             saved.parents.push(block.parent.map_or(0, |parent| row(&parent) + 1));
             saved.namespace_rows.push(namespace_rows[usize::from(block.namespace)]);
             saved.flags.push(flags + way.unwrap_or(0));
@@ -193,7 +195,7 @@ impl Cache {
             milliseconds_left: pin.expires.saturating_sub(now).as_millis() as u64,
         }));
         let (last_lease, quotas) = (self.leases.last_id, self.quotas.clone());
-        Snapshot { last_lease, quotas, counters: Some(self.counters), ..saved }
+        Snapshot { keys: keys.into(), last_lease, quotas, counters: Some(self.counters), ..saved }
     }
 
     /// Fills a new cache that has the same segments and GPUs. `None` if the snapshot does not fit
@@ -252,6 +254,7 @@ impl Cache {
         };
         let namespaces: Vec<_> = saved.namespaces.iter().map(namespace).collect::<Option<_>>()?;
         let keys = saved.keys.as_chunks::<KEY_BYTES>().0;
+        self.index.reserve(keys.len());
         let (mut words, mut used) = (saved.slots.iter().copied(), Vec::with_capacity(keys.len()));
         for (row, key) in keys.iter().enumerate() {
             let namespace = namespaces.get(*saved.namespace_rows.get(row)? as usize)?;

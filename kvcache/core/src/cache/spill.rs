@@ -4,7 +4,6 @@ use super::Cache;
 use super::transit::transit_key;
 use crate::allocator::append_slot;
 use crate::index::BlockId;
-use crate::lease::Access;
 use crate::{Extent, Key, Namespace};
 
 /// Keeps a block in the pool until it is given back.
@@ -46,11 +45,6 @@ impl Cache {
     /// Whether it is in the pool in any state, if only in transit.
     pub fn knows(&self, key: &Key) -> bool {
         self.index.find(key).or_else(|| self.index.find(&transit_key(key))).is_some()
-    }
-
-    /// Whether any client is copying out of the pool.
-    pub fn has_loads(&self) -> bool {
-        self.leases.iter().any(|(_, _, lease)| lease.access == Access::Load)
     }
 
     pub fn footprint(&self, hold: &Hold) -> u64 {

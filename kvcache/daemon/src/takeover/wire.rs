@@ -127,7 +127,7 @@ pub fn receive<T: Message + Default>(mut peer: &UnixStream) -> io::Result<T> {
     if peer.take(length).read_to_end(&mut bytes)? as u64 != length {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    T::decode(&bytes[..]).map_err(io::Error::other)
+    T::decode(prost::bytes::Bytes::from(bytes)).map_err(io::Error::other)
 }
 
 pub fn receive_file(peer: &UnixStream) -> io::Result<OwnedFd> {

@@ -25,7 +25,7 @@ pub(super) fn start(state: &Arc<State>, namespace: &Namespace, fills: Vec<Fill>)
 
 async fn run(busy: Busy, namespace: Namespace, fills: Vec<Fill>) {
     let (state, mut waiting) = (&*busy.0, fills.into_iter());
-    let ahead = state.tiers.each().map(|tier| tier.read_ahead()).max().unwrap_or(1);
+    let ahead = state.tiers.each().map(|tier| tier.read_ahead(&namespace)).max().unwrap_or(1);
     let (mut running, mut group) = (FuturesOrdered::new(), Vec::new());
     let (mut goes_on, mut since) = (true, Instant::now());
     loop {

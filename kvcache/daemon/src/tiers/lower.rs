@@ -149,7 +149,7 @@ impl Lower {
         }
     }
 
-    fn is_hung(&self) -> bool {
+    pub(super) fn is_hung(&self) -> bool {
         self.health.lock().silent_ticks >= HUNG_TICKS
     }
 
@@ -182,8 +182,12 @@ impl Lower {
     }
 
     /// How many reads to ask for at once: twice what the store is given, so that it never idles.
-    pub(super) fn read_ahead(&self) -> usize {
-        2 * self.remote().map_or(disk::READ_DEPTH, Remote::connections)
+    pub(super) fn read_ahead(&self, namespace: &Namespace) -> usize {
+        2 * self.remote().map_or(disk::READ_DEPTH, |remote| remote.read_depth(namespace))
+    }
+
+    pub(super) fn write_depth(&self) -> usize {
+        self.remote().map_or(disk::WRITE_DEPTH, Remote::write_depth)
     }
 
     pub(super) fn has_missed(&self, key: &Key) -> bool {

@@ -88,6 +88,11 @@ impl Tiers {
         }
     }
 
+    /// Blocks that are on their way up from a hung disk may never arrive.
+    fn has_hung_reads(&self) -> bool {
+        self.disk.as_ref().is_some_and(|disk| disk.is_reading() && disk.is_hung())
+    }
+
     fn readable_remote(&self) -> Option<&Lower> {
         self.remote.as_ref().filter(|tier| tier.can_read())
     }
@@ -114,8 +119,13 @@ pub(crate) async fn run(state: &Arc<State>) {
         let mut ticks = tokio::time::interval(TICK);
         // A process that was stopped for a while must not take its tiers for hung.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut had_disk = true;
         loop {
             ticks.tick().await;
+            let has_disk = state.tiers.disk.as_ref().is_none_or(|disk| disk.failure().is_none());
+            if std::mem::replace(&mut had_disk, has_disk) != has_disk {
+                journal::forget(state);
+            }
             state.tiers.each().for_each(|tier| tier.tick(&state.cache));
             state.cache.lock().expire(state.uptime());
             journal::gather(state);

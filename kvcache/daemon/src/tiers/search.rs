@@ -33,13 +33,18 @@ pub(crate) async fn deepen(
     in_dram: Match,
 ) -> (Match, bool) {
     let (tiers, Search { parts, max_tokens, options, .. }) = (&state.tiers, search);
-    let Some(nearest) = tiers.each().next() else { return (in_dram, false) };
-    let remote = tiers.readable_remote();
+    let Some(nearest) = tiers.each().next().filter(|_| !tiers.has_hung_reads()) else {
+        return (in_dram, false);
+    };
+    let mut remote = tiers.readable_remote();
     let most = state.cache.lock().match_below(parts, *max_tokens, |_, _| true);
     let mut hit = in_dram;
     if hit.tokens < most.tokens {
         let on_disk = search.longest(state, |_, _| false);
+        let tokens = on_disk.tokens;
         hit = search.choose(nearest, hit, on_disk, !options.search_remote);
+        // A longer hit would need those blocks too.
+        remote = remote.filter(|_| hit.tokens >= tokens);
     }
     if let Some(tier) = remote.filter(|_| options.search_remote && hit.tokens < most.tokens) {
         let found = tokio::time::timeout(REMOTE_PATIENCE, search.ask(state, tier)).await;

@@ -10,12 +10,14 @@ use super::{Busy, Lower};
 use crate::journal;
 use crate::state::State;
 
-const BATCH_BYTES: u64 = 16 << 20;
-/// Enough, however large they are, to keep a few connections busy.
-const BATCH_BLOCKS_MIN: usize = 4;
+/// Small, since a load that starts cannot stop the batch in progress.
+const BATCH_BYTES: u64 = 4 << 20;
 const BATCH_BLOCKS_MAX: usize = 512;
-/// Loads go first, but a batch waits no longer than this, or steady loads would stop all writes.
-const YIELD_TO_LOADS: Duration = Duration::from_millis(250);
+/// Loads go first, for at most this long at a stretch, and three quarters of the time in all.
+const YIELD_MAX: Duration = Duration::from_millis(500);
+const YIELD_PER_WRITING: u32 = 3;
+/// The holder of an older lease may be frozen.
+const LOAD_TIME_MAX: Duration = Duration::from_secs(1);
 const ATTEMPTS: u32 = 3;
 
 /// Call after each store.
@@ -28,12 +30,14 @@ pub(crate) fn queue_completed(state: &State, cache: &mut Cache) {
 }
 
 pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
-    let mut failures = 0;
+    let (mut failures, mut may_yield, mut since) = (0, YIELD_MAX, Instant::now());
     loop {
+        may_yield = YIELD_MAX.min(may_yield + since.elapsed() * YIELD_PER_WRITING);
         let started = Instant::now();
-        while tier.is_writing() && is_loading(state) && started.elapsed() < YIELD_TO_LOADS {
+        while tier.is_writing() && is_loading(state) && started.elapsed() < may_yield {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
+        (may_yield, since) = (may_yield.saturating_sub(started.elapsed()), Instant::now());
         let is_off = tier.failure().is_some();
         if state.tiers.is_paused() || tier.queue.lock().len() == 0 || !(is_off || tier.can_write())
         {
@@ -65,7 +69,10 @@ pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
 }
 
 fn is_loading(state: &State) -> bool {
-    state.tiers.each().any(Lower::is_reading) || state.cache.lock().has_loads()
+    let is_live =
+        |(step, since): &(&str, Instant)| *step == "load" && since.elapsed() < LOAD_TIME_MAX;
+    state.tiers.each().any(|tier| tier.is_reading() && tier.can_read())
+        || state.clients.iter().any(|client| client.leases.values().any(is_live))
 }
 
 struct Batch {
@@ -79,7 +86,7 @@ fn take_batches(state: &State, tier: &Lower) -> Vec<Batch> {
     let (mut cache, pool) = (state.cache.lock(), state.pool.borrow());
     let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
     for count in 0..BATCH_BLOCKS_MAX {
-        if bytes >= BATCH_BYTES && count >= BATCH_BLOCKS_MIN {
+        if bytes >= BATCH_BYTES && count >= tier.write_depth() {
             break;
         }
         let Some((key, hold)) = tier.queue.lock().pop(&mut cache) else { break };

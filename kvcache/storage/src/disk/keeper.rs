@@ -35,7 +35,7 @@ pub enum Task {
     Write(Arc<Namespace>, Vec<Block>, oneshot::Sender<usize>),
     /// Answers with the keys that are absent.
     Refresh(Arc<Namespace>, Vec<Key>, oneshot::Sender<Vec<Key>>),
-    Clear(Choice, oneshot::Sender<u64>),
+    Clear(Choice, oneshot::Sender<Option<u64>>),
 }
 
 pub struct Keeper {
@@ -50,7 +50,10 @@ impl Keeper {
             let result = match tasks.recv_timeout(SAVE_USES_AFTER) {
                 // Clearing is how an operator wins back the space of a tier that is off.
                 Ok(Task::Clear(is_chosen, reply)) => {
-                    self.clear(&is_chosen).map(|count| _ = reply.send(count))
+                    let cleared =
+                        self.clear(&is_chosen).inspect_err(|error| self.shared.turn_off(error));
+                    let _ = reply.send(cleared.ok());
+                    Ok(())
                 }
                 Err(RecvTimeoutError::Disconnected) => break,
                 _ if self.shared.failure.get().is_some() => Ok(()),

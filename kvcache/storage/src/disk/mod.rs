@@ -26,7 +26,7 @@ pub const SIZE_MIN: ByteSize = ByteSize(64 << 10);
 /// Reads that the disk is given at once.
 pub const READ_DEPTH: usize = 32;
 /// Few, so that a read never finds many writes ahead of it.
-const WRITE_DEPTH: usize = 4;
+pub const WRITE_DEPTH: usize = 4;
 /// Linux moves less than 2 GiB in one call.
 const BLOCK_BYTES_MAX: u64 = 1 << 30;
 const QUEUED_REFRESHES_MAX: usize = 256;
@@ -239,7 +239,11 @@ impl Disk {
     }
 
     /// Deletes the files of the namespaces that `is_chosen`, and returns how many blocks they had.
-    pub async fn clear(&self, is_chosen: impl Fn(&Namespace) -> bool + Send + 'static) -> u64 {
+    /// `None` if the disk fails.
+    pub async fn clear(
+        &self,
+        is_chosen: impl Fn(&Namespace) -> bool + Send + 'static,
+    ) -> Option<u64> {
         self.ask(|reply| Task::Clear(Box::new(is_chosen), reply)).await
     }
 

@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::address::Address;
 use super::store::Store;
 
+pub const PIPELINE_MAX: usize = 16;
 const RETRY_WAITS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
 const FIRST_PROBE_WAIT: Duration = Duration::from_millis(100);
 const PROBE_WAIT_MAX: Duration = Duration::from_secs(2);
@@ -42,11 +43,12 @@ impl Line {
     pub fn new(
         address: &Address,
         way: Way,
-        calls: usize,
+        connections: usize,
         patience: Duration,
     ) -> Result<Arc<Self>, String> {
-        let store = Store::new(address).map_err(|error| address.scrub(&error))?;
-        let (address, permits, fault) = (address.clone(), Semaphore::new(calls), Mutex::default());
+        let store = Store::new(address, connections).map_err(|error| address.scrub(&error))?;
+        let (address, permits, fault) =
+            (address.clone(), Semaphore::new(connections * PIPELINE_MAX), Mutex::default());
         Ok(Arc::new(Self { store, address, way, permits, patience, fault }))
     }
 
@@ -59,13 +61,15 @@ impl Line {
     }
 
     /// `None` if it failed. Its deadline is the line's patience and `allowance`, and starts with
-    /// its turn. A call that misses that is not tried again.
+    /// its turn. A call that misses that is not tried again. `pipeline` such calls may share a
+    /// connection.
     pub async fn call<'a, T>(
         self: &'a Arc<Self>,
         allowance: Duration,
+        pipeline: usize,
         attempt: impl Fn(&'a Store) -> Attempt<'a, T>,
     ) -> Option<T> {
-        let _turn = self.permits.acquire().await.ok()?;
+        let _turn = self.permits.acquire_many(PIPELINE_MAX.div_ceil(pipeline) as u32).await.ok()?;
         let (deadline, mut waits) = (self.patience + allowance, RETRY_WAITS.into_iter());
         while self.is_up() {
             match (timeout(deadline, attempt(&self.store)).await, waits.next()) {
@@ -80,7 +84,7 @@ impl Line {
 
     /// Finds out now whether the store is there.
     pub async fn check(self: Arc<Self>) {
-        self.call(self.patience, |store| Box::pin(probe(store, self.way))).await;
+        self.call(self.patience, 1, |store| Box::pin(probe(store, self.way))).await;
     }
 
     fn open_breaker(self: &Arc<Self>, cause: &str) {

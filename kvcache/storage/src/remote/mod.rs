@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 use twox_hash::XxHash3_64;
 
 pub use self::address::{Address, AddressError, PASSWORD_VARIABLE};
-use self::line::{Line, Way};
+use self::line::{Line, PIPELINE_MAX, Way};
 use crate::{Block, Outcome, checksum_seed};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ const ROOT: &str = "kvcache/v1/";
 const CHECKSUM_BYTES: usize = size_of::<u64>();
 /// A store that moves less than this in all, in bytes a second, misses its deadlines.
 const SLOWEST_RATE: f64 = 20e6;
+const PIPELINE_BYTES: usize = 512 << 10;
 const SEARCHES_AT_ONCE: usize = 8;
 const THREADS_MAX: usize = 8;
 /// In S3 a search asks for only some blocks, and one before them may still be on its way there.
@@ -133,8 +134,18 @@ impl Remote {
         &self.address
     }
 
-    pub fn connections(&self) -> usize {
-        self.connections
+    /// How many of these blocks are asked for at once.
+    pub fn read_depth(&self, namespace: &Namespace) -> usize {
+        self.connections * self.pipeline(namespace.block_bytes() as usize)
+    }
+
+    pub fn write_depth(&self) -> usize {
+        self.connections.div_ceil(2)
+    }
+
+    /// How many reads of this size share a connection. Small ones would spend their time waiting.
+    fn pipeline(&self, bytes: usize) -> usize {
+        if self.address.is_s3() { 1 } else { (PIPELINE_BYTES / bytes).clamp(1, PIPELINE_MAX) }
     }
 
     pub fn can_read(&self) -> bool {
@@ -162,7 +173,7 @@ impl Remote {
             let names: Vec<_> = keys.iter().map(|key| name(digest, key)).collect();
             let line = Arc::clone(&self.searches);
             self.foreground.run(async move {
-                line.call(Duration::ZERO, |store| Box::pin(store.exist(&names))).await
+                line.call(Duration::ZERO, 1, |store| Box::pin(store.exist(&names))).await
             })
         };
         let mut found = Vec::with_capacity(keys.len());
@@ -201,12 +212,14 @@ impl Remote {
         let (line, name) = (Arc::clone(&self.reads), name(&namespace.digest, &block.key));
         let (seed, len) = (checksum_seed(&namespace.digest, &block.key), spans::len(&block.spans));
         let allowance = self.allowance(len);
+        let pipeline = self.pipeline(len);
         let mut waits = self.address.is_s3().then_some(LATE_BLOCK_WAITS).into_iter().flatten();
         let read = self.foreground.run(async move {
             let value = loop {
                 let stored = (CHECKSUM_BYTES + len) as u64;
-                let value =
-                    line.call(allowance, |store| Box::pin(store.get(&name, stored))).await?;
+                let value = line
+                    .call(allowance, pipeline, |store| Box::pin(store.get(&name, stored)))
+                    .await?;
                 match (value, waits.next()) {
                     (Some(value), _) => break value,
                     (None, Some(wait)) => tokio::time::sleep(wait).await,
@@ -239,7 +252,7 @@ impl Remote {
             let (checksum, bytes) = value.split_at_mut(CHECKSUM_BYTES);
             checksum.copy_from_slice(&XxHash3_64::oneshot_with_seed(seed, bytes).to_le_bytes());
             let value = Bytes::from(value);
-            line.call(allowance, |store| Box::pin(store.put(&name, value.clone()))).await
+            line.call(allowance, 1, |store| Box::pin(store.put(&name, value.clone()))).await
         });
         async { write.await.is_some() }
     }
@@ -255,6 +268,8 @@ impl Remote {
     }
 
     fn allowance(&self, bytes: usize) -> Duration {
-        Duration::from_secs_f64((bytes * self.connections) as f64 / SLOWEST_RATE)
+        Duration::from_secs_f64(
+            (bytes * self.pipeline(bytes) * self.connections) as f64 / SLOWEST_RATE,
+        )
     }
 }

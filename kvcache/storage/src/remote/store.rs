@@ -26,11 +26,11 @@ fn text(error: impl Error) -> String {
 
 impl Store {
     /// It connects when it is first used.
-    pub fn new(address: &Address) -> Result<Self, String> {
+    pub fn new(address: &Address, connections: usize) -> Result<Self, String> {
         if address.is_s3() {
             S3::new(address).map(Self::S3).map_err(text)
         } else {
-            Valkey::new(address).map(|store| Self::Valkey(store.into())).map_err(text)
+            Valkey::new(address, connections).map(|store| Self::Valkey(store.into())).map_err(text)
         }
     }
 

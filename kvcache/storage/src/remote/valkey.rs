@@ -1,7 +1,8 @@
 //! Valkey and Redis, as one server or as a cluster.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
-use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
@@ -10,6 +11,9 @@ use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionInfo, FromRedisValue, IntoConnectionInfo,
     RedisResult, Value, cmd,
 };
+
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::address::{Address, PASSWORD_VARIABLE};
 
@@ -23,12 +27,31 @@ enum Connection {
 
 pub struct Valkey {
     server: ConnectionInfo,
-    /// A call takes one, and puts it back only if it went well. The caller bounds the calls.
-    idle: Mutex<Vec<Connection>>,
+    /// Each is opened when first used. A call shares the one that has the fewest others.
+    links: Mutex<Vec<Arc<OnceCell<Connection>>>>,
+}
+
+/// Unless its call went well, a connection is not used again: it may never answer.
+struct Lent<'a> {
+    from: &'a Valkey,
+    link: Arc<OnceCell<Connection>>,
+    went_well: bool,
+}
+
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        if !self.went_well {
+            let mut links = self.from.links.lock();
+            links
+                .iter_mut()
+                .filter(|own| Arc::ptr_eq(own, &self.link))
+                .for_each(|own| *own = Arc::default());
+        }
+    }
 }
 
 impl Valkey {
-    pub fn new(address: &Address) -> RedisResult<Self> {
+    pub fn new(address: &Address, connections: usize) -> RedisResult<Self> {
         let mut server = address.0.as_str().into_connection_info()?;
         if let (None, Ok(password)) = (address.0.password(), std::env::var(PASSWORD_VARIABLE))
             && !password.trim().is_empty()
@@ -37,7 +60,8 @@ impl Valkey {
             server = server.set_redis_settings(settings);
         }
         let tcp = server.tcp_settings().clone().set_nodelay(true);
-        Ok(Self { server: server.set_tcp_settings(tcp), idle: Mutex::default() })
+        let links = Mutex::new((0..connections).map(|_| Arc::default()).collect());
+        Ok(Self { server: server.set_tcp_settings(tcp), links })
     }
 
     pub async fn get(&self, name: &str) -> RedisResult<Option<Vec<u8>>> {
@@ -83,17 +107,14 @@ impl Valkey {
         &self,
         work: impl AsyncFnOnce(&mut Connection) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        let idle = self.idle.lock().pop();
-        let mut link = match idle {
-            Some(link) => link,
-            None => self.connect().await?,
-        };
+        let link = self.links.lock().iter().min_by_key(|link| Arc::strong_count(link)).cloned();
+        let mut lent = Lent { from: self, link: link.unwrap_or_default(), went_well: false };
+        let mut link = lent.link.get_or_try_init(|| self.connect()).await?.clone();
         let result = work(&mut link).await;
-        match &result {
-            Ok(_) => self.idle.lock().push(link),
+        lent.went_well = result.is_ok();
+        if result.as_ref().is_err_and(|error| error.is_io_error()) {
             // The others have lost the same server.
-            Err(error) if error.is_io_error() => self.idle.lock().clear(),
-            Err(_) => {}
+            self.links.lock().fill_with(Arc::default);
         }
         result
     }

@@ -27,7 +27,7 @@ def sections(tmp_path_factory):
     ]
     result = subprocess.run(
         [sys.executable, "-m", "benches.blowup", *arguments],
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         timeout=900,
