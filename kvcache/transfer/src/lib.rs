@@ -8,6 +8,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 pub mod gpu;
+pub mod heap;
 mod host;
 mod kernel;
 mod layout;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kvcache_core::{Key, Namespace};
-use kvcache_transfer::spans;
+use kvcache_transfer::{heap, spans};
 use tokio::runtime::{Builder, Runtime};
 use twox_hash::XxHash3_64;
 
@@ -98,6 +98,7 @@ impl Remote {
     pub fn start(settings: &Settings) -> Result<Self, AddressError> {
         #[expect(deprecated, reason = "the provider that replaces ring takes minutes to compile")]
         let _ = rustls::crypto::ring::default_provider().install_default();
+        heap::keep_freed_buffers();
         let Settings { address, connections, timeout } = settings.clone();
         let connections = connections.unwrap_or(if address.is_s3() { 32 } else { 8 });
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
