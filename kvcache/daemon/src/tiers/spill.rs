@@ -10,9 +10,8 @@ use super::{Busy, Lower};
 use crate::journal;
 use crate::state::State;
 
-/// Small, since a load that starts cannot stop the batch in progress. A remote one takes more CPU.
-const DISK_BATCH_BYTES: u64 = 4 << 20;
-const REMOTE_BATCH_BYTES: u64 = 1 << 20;
+/// Small, since a load that starts cannot stop the batch in progress.
+const BATCH_BYTES: u64 = 1 << 20;
 const BATCH_BLOCKS_MAX: usize = 512;
 /// Loads go first, for at most this long at a stretch, and three quarters of the time in all.
 const YIELD_MAX: Duration = Duration::from_millis(500);
@@ -86,9 +85,8 @@ struct Batch {
 fn take_batches(state: &State, tier: &Lower) -> Vec<Batch> {
     let (mut cache, pool) = (state.cache.lock(), state.pool.borrow());
     let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
-    let enough = if tier.remote().is_some() { REMOTE_BATCH_BYTES } else { DISK_BATCH_BYTES };
     for count in 0..BATCH_BLOCKS_MAX {
-        if bytes >= enough && count >= tier.write_depth() {
+        if bytes >= BATCH_BYTES && count >= tier.write_depth() {
             break;
         }
         let Some((key, hold)) = tier.queue.lock().pop(&mut cache) else { break };
