@@ -32,16 +32,17 @@ class _Client:
         self._digest = bytes.fromhex(model["namespace"])
         shard_bytes = [model["bytes_per_token"] * self.block_tokens]
         namespace = _native.Namespace(self._digest, model["name"], self.block_tokens, shard_bytes)
+        self._namespaces = [namespace]
         self._client = _native.Client(daemon.socket, "lookup benchmark", namespace, 0)
         self._client.check_attached(_REPLY_TIMEOUT_S)
 
     def lookup(self, tokens: list[int]) -> int:
         chain = _native.KeyChain(self._digest, self.block_tokens)
         chain.extend(tokens)
-        blocks = self._client.lookup(chain, len(chain)).wait(_REPLY_TIMEOUT_S)
-        if blocks is None:
+        search = self._client.search([(chain, None)], self._namespaces, len(tokens), False)
+        if (hit := search.wait(_REPLY_TIMEOUT_S)) is None:
             raise BenchError("kvcache did not answer a lookup")
-        return blocks * self.block_tokens
+        return hit[0]
 
     def release(self) -> None:
         """A lookup takes only a hint, which lapses by itself."""

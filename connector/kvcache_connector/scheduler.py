@@ -48,7 +48,7 @@ class SchedulerSide:
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_store = config.kv_transfer_config.is_kv_producer
         self._in_callers_process = vllm_facts.runs_in_callers_process()
-        if self._in_callers_process and len(vllm_facts.models(config)) > 1:
+        if self._in_callers_process and vllm_facts.has_draft_kv(config):
             # Its last step's stores would start too late to be reported, and their pages stay held.
             logger.warning(
                 "kvcache: with a draft model, an in-process engine loads but never stores"

@@ -109,11 +109,15 @@ def models(config: VllmConfig) -> list[tuple[Any, Any]]:
     return found
 
 
+def has_draft_kv(config: VllmConfig) -> bool:
+    return len(models(config)) > 1
+
+
 def writes_draft_kv(config: VllmConfig, rank: int) -> bool:
     """A draft model runs on the last pipeline stage, after the step's forward pass."""
     parallel = config.parallel_config
     stage = rank // parallel.tensor_parallel_size
-    return len(models(config)) > 1 and bool(stage == parallel.pipeline_parallel_size - 1)
+    return has_draft_kv(config) and bool(stage == parallel.pipeline_parallel_size - 1)
 
 
 def engine_name(config: VllmConfig) -> str:

@@ -37,6 +37,9 @@ print(kvcache_connector.__file__)
 def _outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CARGO_TARGET_DIR", str(TARGET))
+    # These builds test the packaging. Optimising them would take three times as long.
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_LTO", "off")
     monkeypatch.delenv("PYTHONPATH", raising=False)
 
 

@@ -81,7 +81,14 @@ impl Sources {
             let needs = NEEDS.iter().find(|(name, _)| *name == given.name);
             if let Some((_, other)) = needs.filter(|(_, other)| self.value(other).is_none()) {
                 let (variable, key) = (variables::name(other), key(other));
-                bail!("{} needs --{other} too (or {variable}, or the key {key})", given.origin);
+                let flags = definition();
+                let flag = flags.get_arguments().find(|flag| flag.get_long() == Some(other));
+                let value = flag.and_then(|flag| flag.get_value_names()?.first());
+                let value = value.map(|value| format!(" <{value}>")).unwrap_or_default();
+                bail!(
+                    "{} needs --{other}{value} too (or {variable}, or the key {key})",
+                    given.origin
+                );
             }
         }
         Ok(())

@@ -81,7 +81,7 @@ fn a_bad_file_is_refused_with_the_place_and_the_cause() {
         ("dram = ['1G', '2G']", "not a list"),
         ("numa_nodes = [0, 'x']", "numa_nodes in"),
         ("[disk]\nsize = '1G'", "is a table"),
-        ("disk_size = '1G'", "needs --disk too"),
+        ("disk_size = '1G'", "needs --disk <DIR> too"),
         ("takeover = 'maybe'", "true or false"),
         ("config = 'other.toml'", "cannot name another"),
         ("remote_password = 'hunter2'", "set KVCACHE_REMOTE_PASSWORD"),

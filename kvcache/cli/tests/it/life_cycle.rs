@@ -85,7 +85,7 @@ fn ten_crashes_leave_no_file_and_no_dead_pool() {
     let files = fs::read_dir(place.file("")).unwrap().map(|file| file.unwrap().file_name());
     let mut names = Vec::from_iter(files);
     names.sort();
-    assert_eq!(names, ["kvcache.sock", "kvcache.sock.pool", "log"]);
+    assert_eq!(names, ["kvcache.sock", "kvcache.sock.next", "kvcache.sock.pool", "log"]);
 }
 
 #[test]

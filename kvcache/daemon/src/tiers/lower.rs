@@ -13,6 +13,7 @@ use kvcache_storage::{Block, Outcome};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::meter::Meter;
 use super::queue::Queue;
 use crate::Error;
 
@@ -20,11 +21,6 @@ use crate::Error;
 const HUNG_TICKS: u32 = 30;
 /// Keeps loads from asking the store for a block again and again.
 const MISSING_FOR: Duration = Duration::from_secs(2);
-/// A rate from less reading than this says more of latency than of bandwidth.
-const RATE_SECONDS_MIN: f64 = 0.25;
-const RATE_SECONDS_MAX: f64 = 4.0;
-/// A tier that is left out for being slow is not measured, so it gets another chance.
-const RATE_LIFETIME: Duration = Duration::from_secs(30);
 /// How long a daemon that has handed over may take to let go of its directory.
 const UNLOCK_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -45,30 +41,12 @@ pub(crate) struct Lower {
 
 #[derive(Debug, Default)]
 struct Health {
-    reads: usize,
+    reads: Meter,
     is_writing: bool,
     /// Since a transfer last ended, while any was running.
     silent_ticks: u32,
-    read_bytes: f64,
-    /// In which any read was running, up to `clocked`.
-    read_seconds: f64,
-    clocked: Option<Instant>,
     missing: HashMap<Key, Instant>,
     logged_fault: Option<String>,
-}
-
-impl Health {
-    fn clock(&mut self) {
-        let now = Instant::now();
-        match self.clocked.replace(now).map(|last| now - last) {
-            Some(passed) if self.reads > 0 => self.read_seconds += passed.as_secs_f64(),
-            Some(passed) if passed < RATE_LIFETIME => {}
-            _ => (self.read_bytes, self.read_seconds) = (0.0, 0.0),
-        }
-        if self.read_seconds > RATE_SECONDS_MAX {
-            (self.read_bytes, self.read_seconds) = (self.read_bytes / 2.0, self.read_seconds / 2.0);
-        }
-    }
 }
 
 impl Lower {
@@ -165,7 +143,7 @@ impl Lower {
     }
 
     pub(super) fn is_reading(&self) -> bool {
-        self.health.lock().reads > 0
+        self.health.lock().reads.is_running()
     }
 
     /// Whether blocks are on their way there.
@@ -175,10 +153,7 @@ impl Lower {
 
     /// In bytes a second, if it has been measured lately.
     pub(super) fn read_rate(&self) -> Option<f64> {
-        let health = self.health.lock();
-        let is_known = health.read_seconds >= RATE_SECONDS_MIN && health.read_bytes > 0.0;
-        (is_known && health.clocked?.elapsed() < RATE_LIFETIME)
-            .then(|| health.read_bytes / health.read_seconds)
+        self.health.lock().reads.rate()
     }
 
     /// How many reads to ask for at once: twice what the store is given, so that it never idles.
@@ -204,20 +179,19 @@ impl Lower {
     /// Must be awaited to its end.
     pub(super) async fn read(&self, namespace: &Namespace, block: Block) -> Outcome {
         let key = block.key;
-        self.with_clock(|health| health.reads += 1);
+        self.health.lock().reads.begin();
         let outcome = match (self.disk(), self.remote()) {
             (Some(disk), _) => disk.read(namespace, block).await,
             (_, Some(remote)) => remote.read(namespace, block).await,
             _ => Outcome::Failed,
         };
         let bytes = if outcome == Outcome::Read { namespace.block_bytes() } else { 0 };
-        self.with_clock(|health| {
-            (health.reads, health.silent_ticks) = (health.reads - 1, 0);
-            health.read_bytes += bytes as f64;
-            if bytes == 0 && self.remote().is_some() {
-                health.missing.insert(key, Instant::now());
-            }
-        });
+        let mut health = self.health.lock();
+        health.reads.end(bytes);
+        health.silent_ticks = 0;
+        if bytes == 0 && self.remote().is_some() {
+            health.missing.insert(key, Instant::now());
+        }
         let mut totals = self.totals.lock();
         totals.loaded_bytes += bytes;
         totals.corrupt_blocks += u64::from(outcome == Outcome::Corrupt);
@@ -249,7 +223,7 @@ impl Lower {
         self.queued.notify_one();
         let (fault, name) = (self.fault(), self.name());
         let mut health = self.health.lock();
-        health.silent_ticks += u32::from(health.reads > 0 || health.is_writing);
+        health.silent_ticks += u32::from(health.reads.is_running() || health.is_writing);
         health.missing.retain(|_, since| since.elapsed() < MISSING_FOR);
         match (std::mem::replace(&mut health.logged_fault, fault.clone()), fault) {
             (None, Some(fault)) if self.failure().is_some() => {
@@ -291,11 +265,5 @@ impl Lower {
             }
         }
         tier
-    }
-
-    fn with_clock(&self, change: impl FnOnce(&mut Health)) {
-        let mut health = self.health.lock();
-        health.clock();
-        change(&mut health);
     }
 }

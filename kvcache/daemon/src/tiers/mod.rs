@@ -3,6 +3,7 @@
 mod fetch;
 mod grants;
 mod lower;
+mod meter;
 mod queue;
 mod search;
 mod spill;
