@@ -42,7 +42,8 @@ impl Http {
         let failed = |error| Error::Http(address, error);
         let listener = TcpListener::bind(address).map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        tracing::info!("metrics are at http://{address}/metrics, and the live page is at /");
+        // Scripts that ask for port 0 read this line, so the address ends it.
+        tracing::info!("the live page is at /, and metrics are at http://{address}/metrics");
         if token.is_some() {
             tracing::info!("HTTP needs the token for all but /healthz and /readyz");
         } else if !is_loopback(address) {
