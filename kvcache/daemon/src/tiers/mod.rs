@@ -9,10 +9,11 @@ mod search;
 mod spill;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvcache_core::{Key, Namespace};
 use kvcache_storage::disk::Disk;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::MissedTickBehavior;
 
@@ -34,6 +35,8 @@ pub(crate) struct Tiers {
     /// Blocks have arrived in the pool, or have left room there.
     pub progress: Notify,
     activity: watch::Sender<Activity>,
+    /// When a lookup last hit, which a load will follow.
+    last_hit: Mutex<Option<Instant>>,
 }
 
 #[derive(Debug, Default)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvcache_core::{Key, Match, Namespace, Wanted};
 use kvcache_proto::v1;
@@ -51,6 +51,9 @@ pub(crate) async fn deepen(
         if let Ok(found) = found {
             hit = search.choose(tier, hit, found, true);
         }
+    }
+    if hit.tokens > 0 {
+        *tiers.last_hit.lock() = Some(Instant::now());
     }
     search.prefetch(state, &hit);
     if !options.search_remote {

@@ -18,6 +18,8 @@ const YIELD_MAX: Duration = Duration::from_millis(500);
 const YIELD_PER_WRITING: u32 = 3;
 /// The holder of an older lease may be frozen.
 const LOAD_TIME_MAX: Duration = Duration::from_secs(1);
+/// Time for the load that follows a hit to begin.
+const AFTER_A_HIT: Duration = Duration::from_millis(5);
 const ATTEMPTS: u32 = 3;
 
 /// Call after each store.
@@ -71,7 +73,8 @@ pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
 fn is_loading(state: &State) -> bool {
     let is_live =
         |(step, since): &(&str, Instant)| *step == "load" && since.elapsed() < LOAD_TIME_MAX;
-    state.tiers.each().any(|tier| tier.is_reading() && tier.can_read())
+    state.tiers.last_hit.lock().is_some_and(|hit| hit.elapsed() < AFTER_A_HIT)
+        || state.tiers.each().any(|tier| tier.is_reading() && tier.can_read())
         || state.clients.iter().any(|client| client.leases.values().any(is_live))
 }
 
