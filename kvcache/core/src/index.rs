@@ -68,6 +68,24 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// It has one hold, and no slots yet.
+    pub fn held(key: Key, parent: Option<BlockId>, namespace: NamespaceId) -> Self {
+        Self {
+            key,
+            parent,
+            is_sparse: false,
+            is_hidden: false,
+            is_filling: false,
+            namespace,
+            slots: SmallVec::new(),
+            committed: Shards::default(),
+            writing: Shards::default(),
+            place: Place::default(),
+            holds: 1,
+            last_used: 0,
+        }
+    }
+
     pub fn is_complete(&self) -> bool {
         self.committed.len() == self.slots.len()
     }
@@ -124,6 +142,13 @@ impl Index {
         self.blocks.reserve_exact(blocks);
         let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
         self.tables.iter_mut().for_each(|table| table.reserve(blocks / TABLES * 9 / 8, rehash));
+    }
+
+    /// Reserves in an empty index, and touches the memory.
+    pub fn prefault(&mut self, blocks: usize) {
+        self.reserve(blocks);
+        (0..blocks).for_each(|_| _ = self.insert_unlisted(Block::held(Key::default(), None, 0)));
+        self.blocks.clear();
     }
 
     pub fn is_full(&self) -> bool {
@@ -190,26 +215,24 @@ impl Index {
         slots: SmallVec<[Slot; 1]>,
         place: Place,
     ) -> BlockId {
-        let (committed, writing, last_used, is_sparse) = Default::default();
-        let block = Block {
-            key,
-            parent,
-            is_sparse,
-            is_hidden: false,
-            is_filling: false,
-            namespace,
-            slots,
-            committed,
-            writing,
-            place,
-            holds: 1,
-            last_used,
-        };
-        let id = self.blocks.insert(block) as BlockId;
-        let (table, hash) = self.locate(&key);
-        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
-        self.tables[table].insert_unique(hash, id, rehash);
+        let id =
+            self.insert_unlisted(Block { slots, place, ..Block::held(key, parent, namespace) });
+        self.list(id, &key);
         id
+    }
+
+    /// No key finds it until [`Self::list_all`].
+    pub fn insert_unlisted(&mut self, block: Block) -> BlockId {
+        self.blocks.insert(block) as BlockId
+    }
+
+    /// For an index with no block listed. In a pass of their own, the tables' cache misses overlap.
+    pub fn list_all(&mut self) {
+        for id in 0..self.len() as BlockId {
+            if let Some(&Block { key, is_hidden: false, .. }) = self.try_get(id) {
+                self.list(id, &key);
+            }
+        }
     }
 
     pub fn hold(&mut self, id: BlockId) {
@@ -290,6 +313,12 @@ impl Index {
             parent.place = advisor.place_before(block.place, &block.key).unwrap_or(parent.place);
         }
         block
+    }
+
+    fn list(&mut self, id: BlockId, key: &Key) {
+        let (table, hash) = self.locate(key);
+        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
+        self.tables[table].insert_unique(hash, id, rehash);
     }
 
     fn unlist(&mut self, id: BlockId, key: &Key) {

@@ -12,9 +12,8 @@ use prost::bytes::Bytes;
 use super::transit::Way;
 use super::{Cache, Counters};
 use crate::allocator::Slot;
-use crate::eviction::Place;
 use crate::hbm::{HbmUsage, Replica, Use};
-use crate::index::{BlockId, Shards};
+use crate::index::{Block, BlockId, Shards};
 use crate::lease::{Access, Lease};
 use crate::{Extent, KEY_BYTES, Namespace};
 
@@ -125,10 +124,11 @@ fn write_slot(slot: &Slot, words: &mut Vec<u32>) {
 }
 
 fn read_slot(words: &mut impl Iterator<Item = u32>) -> Option<Slot> {
-    let extents = 0..words.next()?;
-    let extent =
-        |_| Some(Extent { segment: words.next()?, offset: words.next()?, len: words.next()? });
-    extents.map(extent).collect()
+    let count = words.next()?;
+    let mut extent =
+        || Some(Extent { segment: words.next()?, offset: words.next()?, len: words.next()? });
+    // The usual case, for which collecting is several times slower.
+    if count == 1 { Some(Slot::from([extent()?])) } else { (0..count).map(|_| extent()).collect() }
 }
 
 impl Cache {
@@ -198,6 +198,11 @@ impl Cache {
         Snapshot { keys: keys.into(), last_lease, quotas, counters: Some(self.counters), ..saved }
     }
 
+    /// Gets a new cache's memory from the kernel while the old daemon still serves, and not in the pause.
+    pub fn prepare_to_restore(&mut self, blocks: usize) {
+        self.index.prefault(blocks + blocks / 16);
+    }
+
     /// Fills a new cache that has the same segments and GPUs. `None` if the snapshot does not fit
     /// them, and the cache is then of no use.
     pub fn restore(&mut self, saved: Snapshot, now: Duration) -> Option<()> {
@@ -258,16 +263,19 @@ impl Cache {
         let (mut words, mut used) = (saved.slots.iter().copied(), Vec::with_capacity(keys.len()));
         for (row, key) in keys.iter().enumerate() {
             let namespace = namespaces.get(*saved.namespace_rows.get(row)? as usize)?;
-            let slots = namespace.shard_bytes.iter().map(|_| read_slot(&mut words));
-            let (slots, parent) = (slots.collect::<Option<_>>()?, saved.parents.get(row)?);
+            let (shards, parent) = (namespace.shard_bytes.len(), saved.parents.get(row)?);
             let namespace = self.namespaces.add_block(namespace);
-            let parent = parent.checked_sub(1);
-            let id = self.index.insert_held(*key, parent, namespace, slots, Place::default());
+            let id =
+                self.index.insert_unlisted(Block::held(*key, parent.checked_sub(1), namespace));
             self.index.restore_last_use(id, *saved.last_used.get(row)?);
             let block = self.index.get_mut(id);
+            for _ in 0..shards {
+                let slot = read_slot(&mut words)?;
+                used.extend_from_slice(&slot);
+                block.slots.push(slot);
+            }
             block.committed = Shards(*saved.committed.get(row)?);
             block.writing = Shards(*saved.writing.get(row)?);
-            used.extend(block.slots.iter().flatten());
             let flags = *saved.flags.get(row)?;
             if flags & SPARSE != 0 {
                 self.index.mark_sparse(id);
@@ -281,6 +289,7 @@ impl Cache {
                 self.enter_transit(id, way, None, now);
             }
         }
+        self.index.list_all();
         for parent in saved.parents.iter().filter_map(|parent| parent.checked_sub(1)) {
             self.index.try_get(parent)?;
             self.index.hold(parent);

@@ -67,7 +67,7 @@ fn set_patience(peer: &UnixStream, patience: Duration) -> io::Result<()> {
 
 fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
     let (state, http) = (&daemon.state, daemon.http.as_ref().map(|http| http.parts()));
-    let policy = state.cache.lock().usage().policy.to_string();
+    let usage = state.cache.lock().usage();
     let pool = state.pool.borrow();
     let files = (daemon.sockets.each().into_iter().map(AsFd::as_fd))
         .chain(http.map(|(listener, _)| listener.as_fd()))
@@ -84,7 +84,7 @@ fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
         segments: pool.segments.iter().map(|own| own.node().map_or(-1, u32::cast_signed)).collect(),
         retired: pool.retired.clone(),
         gpus: gpus.collect(),
-        policy,
+        policy: usage.policy.to_string(),
         has_http: http.is_some(),
         http_token_digest: http.and_then(|(_, token)| token).map_or(vec![], |t| t.digest().into()),
         disk: state.tiers.each().find_map(|tier| tier.disk_settings()).map(|disk| wire::Disk {
@@ -99,6 +99,7 @@ fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
                 timeout_milliseconds: own.timeout.as_millis() as u64,
             }
         }),
+        blocks: usage.blocks as u32,
     };
     Ok((offer, files.map(|file| file.try_clone_to_owned()).collect::<io::Result<_>>()?))
 }

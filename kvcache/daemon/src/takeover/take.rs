@@ -113,6 +113,7 @@ fn prepare(
         let bytes = if offer.retired.contains(&index) { 0 } else { segment.memory().size() };
         state.cache.lock().add_segment_on(bytes as u32, segment.node());
     }
+    state.cache.lock().prepare_to_restore(offer.blocks as usize);
     Ok(Daemon { state: state.into(), sockets, http, new_size: None })
 }
 

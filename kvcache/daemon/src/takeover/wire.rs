@@ -44,6 +44,9 @@ pub struct Offer {
     pub disk: Option<Disk>,
     #[prost(message, optional)]
     pub remote: Option<Remote>,
+    /// About how many the snapshot will have.
+    #[prost(uint32)]
+    pub blocks: u32,
 }
 
 #[derive(Message)]
