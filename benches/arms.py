@@ -59,11 +59,11 @@ def start(name: str, dtype: str, threads: int, folder: Path) -> Iterator[Arm]:
             yield Arm(vllm, backend)
 
 
-def download_model() -> None:
+def download_model(name: str = MODEL) -> None:
     try:
-        snapshot_download(MODEL, allow_patterns=_MODEL_FILES)
+        snapshot_download(name, allow_patterns=_MODEL_FILES)
     except OSError as error:
-        raise BenchError(f"cannot download {MODEL}: {error}") from error
+        raise BenchError(f"cannot download {name}: {error}") from error
 
 
 def random_prompt(rng: random.Random, tokens: int) -> list[int]:

@@ -16,10 +16,20 @@ from benches.engine import Completion, Engine, EngineError
 from benches.errors import BenchError
 from benches.process import ProcessError, installed_program
 
-_DAYS = 180
-_CONTEXT_TOKENS = 5120
 _PAGE_TOKENS = 128
 _ANSWER_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    context_tokens: int
+    document_days: int
+
+
+_CHAT_MODEL = Model(arms.MODEL, context_tokens=5120, document_days=180)
+# For a hub mirror that lacks the first. It cannot answer questions, but its KV reloads alike.
+_SPARE_MODEL = Model("distilbert/distilgpt2", context_tokens=1024, document_days=45)
 
 
 @dataclass(frozen=True)
@@ -45,44 +55,58 @@ def main() -> None:
 
 
 def _run(folder: Path) -> list[Answer]:
-    with _step(f"Fetching {arms.MODEL}"):
-        arms.download_model()
+    model = _fetch_model()
+    prompt = demo_document.prompt(model.document_days, seed=1)
     with Daemon(folder / "kvcache.sock", "1GiB", folder / "kvcache.log") as daemon:
-        with _start_engine("Starting vLLM", daemon, folder / "vllm-1.log") as engine:
-            answers = [_ask(where, engine, daemon) for where in ("cold", "in vLLM's own cache")]
+        with _start_engine("Starting vLLM", model, daemon, folder / "vllm-1.log") as engine:
+            answers = [
+                _ask(where, prompt, engine, daemon) for where in ("cold", "in vLLM's own cache")
+            ]
             with _step("Pushing it out with other prompts"):
                 for seed in (2, 3):
-                    engine.complete(demo_document.prompt(_DAYS * 2 // 3, seed), 1)
-            answers.append(_ask("pushed out of vLLM", engine, daemon))
-        with _start_engine("Restarting vLLM", daemon, folder / "vllm-2.log") as engine:
-            answers.append(_ask("after a restart", engine, daemon))
+                    engine.complete(demo_document.prompt(model.document_days * 2 // 3, seed), 1)
+            answers.append(_ask("pushed out of vLLM", prompt, engine, daemon))
+        with _start_engine("Restarting vLLM", model, daemon, folder / "vllm-2.log") as engine:
+            answers.append(_ask("after a restart", prompt, engine, daemon))
     return answers
 
 
+def _fetch_model() -> Model:
+    try:
+        with _step(f"Fetching {_CHAT_MODEL.name}"):
+            arms.download_model(_CHAT_MODEL.name)
+        return _CHAT_MODEL
+    except BenchError as error:
+        print(f"demo: {error}", file=sys.stderr)
+    with _step(f"Fetching {_SPARE_MODEL.name} instead, whose answer will make no sense"):
+        arms.download_model(_SPARE_MODEL.name)
+    return _SPARE_MODEL
+
+
 @contextlib.contextmanager
-def _start_engine(title: str, daemon: Daemon, log: Path) -> Iterator[Engine]:
+def _start_engine(title: str, model: Model, daemon: Daemon, log: Path) -> Iterator[Engine]:
     run = [str(installed_program("kvcache")), "run", "--socket", str(daemon.socket), "--"]
     # Room for one long prompt, so that two others push it out.
     args = [
-        *("--dtype", host.fastest_dtype(), "--max-model-len", str(_CONTEXT_TOKENS)),
-        *("--num-gpu-blocks-override", str(_CONTEXT_TOKENS // _PAGE_TOKENS + 1)),
+        *("--dtype", host.fastest_dtype(), "--max-model-len", str(model.context_tokens)),
+        *("--num-gpu-blocks-override", str(model.context_tokens // _PAGE_TOKENS + 1)),
         *("--kv-cache-memory-bytes", str(256 << 20)),
     ]
     with contextlib.ExitStack() as stack:
         with _step(f"{title} (about a minute)"):
-            engine = stack.enter_context(Engine(arms.MODEL, log, args=args, prefix=run))
+            engine = stack.enter_context(Engine(model.name, log, args=args, prefix=run))
             engine.complete("A new engine's first request is slow.", 4)
         yield engine
 
 
-def _ask(situation: str, engine: Engine, daemon: Daemon) -> Answer:
+def _ask(situation: str, prompt: str, engine: Engine, daemon: Daemon) -> Answer:
     def reloaded() -> tuple[int, int]:
         tokens = engine.metric("vllm:prompt_tokens_by_source", source="external_kv_transfer")
         return int(tokens), daemon.status()["loaded_bytes"]
 
     with _step(f"Asking about the document: {situation}"):
         before = reloaded()
-        completion = engine.complete(demo_document.prompt(_DAYS, seed=1), _ANSWER_TOKENS)
+        completion = engine.complete(prompt, _ANSWER_TOKENS)
         after = reloaded()
     return Answer(situation, completion, after[0] - before[0], after[1] - before[1])
 

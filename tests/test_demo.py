@@ -1,4 +1,4 @@
-"""`make demo`, with the real model: two engine starts."""
+"""`make demo`, with a real model: two engine starts."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def test_the_demo_reloads_twice_and_leaves_no_process():
     )
     assert result.returncode == 0, result.stderr
     for situation in ("pushed out of vLLM", "after a restart"):
-        assert re.search(rf"{situation} +[\d,]+ ms +\d,\d{{3}} +[\d,]{{10,}} ", result.stdout)
+        assert re.search(rf"{situation} +[\d,]+ ms +[\d,]{{3,}} +[\d,]{{10,}} ", result.stdout)
     left = [
         process
         for process in psutil.process_iter(["environ"], ad_value={})
