@@ -35,7 +35,10 @@ Piece = tuple[str, Callable[[], object], int]
 
 
 def tokenizer_file(name: str) -> Path:
-    file = models.download(name, ["tokenizer.json"]) / "tokenizer.json"
+    try:
+        file = models.download(name, ["tokenizer.json"]) / "tokenizer.json"
+    except BenchError as error:
+        raise BenchError(f"{error}\nGive another model's with --tokenizer.") from error
     if not file.is_file():
         raise BenchError(f"{name} has no tokenizer.json")
     return file
