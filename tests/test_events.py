@@ -33,7 +33,8 @@ def settles(engine, condition):
     """An engine publishes only while it steps, so it gets requests of less than a block."""
 
     def step():
-        engine.serve(fresh_prompt(3))
+        engine.add(fresh_prompt(3), 1)
+        engine.drain()
         return condition()
 
     eventually(step)
@@ -45,8 +46,11 @@ def test_events_match_vllms_own_and_come_again_after_its_reset(daemon, routed):
     settles(engine, lambda: router.tokens(prompt, "CPU") == 4 * BLOCK)
     assert set(router.blocks["CPU"]) == set(map(maybe_convert_block_hash, request.block_hashes))
     assert router.described["CPU"] == router.described["GPU"]
-    assert router.clears > 1
     assert not router.blocks["STORAGE"]
+
+    clears = router.clears
+    engine.forget()
+    settles(engine, lambda: router.clears > clears and router.tokens(prompt, "CPU") == 4 * BLOCK)
 
     assert engine.scheduler.reset_prefix_cache(reset_connector=True)
     settles(engine, lambda: not router.blocks["CPU"])
@@ -94,3 +98,18 @@ def test_an_engine_announces_the_blocks_that_it_hits_and_no_others(daemon, simul
     assert [other.serve(shared), other.serve(private), engine.serve(shared)] == [0, 0, 3 * BLOCK]
     settles(engine, lambda: router.tokens(shared, "CPU") == 3 * BLOCK)
     assert len(router.blocks["CPU"]) == 3
+
+
+def test_a_new_block_is_announced_after_the_long_hit_that_it_follows(
+    daemon, simulate, routed, monkeypatch
+):
+    monkeypatch.setattr(events, "_LOCATED_AT_ONCE", 1)
+    other, (engine, router) = simulate().attached(), routed()
+    first, prompt = fresh_prompt(BLOCK + 1), fresh_prompt(22 * BLOCK + 1)
+    other.serve(prompt[: 20 * BLOCK + 1])
+    engine.serve(first)
+    settles(engine, lambda: router.tokens(first, "CPU") == BLOCK)
+    assert engine.serve(prompt) == 20 * BLOCK
+    settles(engine, lambda: router.tokens(prompt, "CPU") == 22 * BLOCK)
+    depths = [len(tokens) // BLOCK for tokens in router.blocks["CPU"].values()]
+    assert depths == [1, *range(1, 23)]

@@ -152,7 +152,9 @@ class Events:
             if (known := self._blocks.get(key)) is not None:
                 tier, is_there = divmod(state, 2)
                 known.tiers = known.tiers & ~(1 << tier) | is_there << tier
-                self._changed.add(known)
+                # Until its turn to be located, its parent may be unknown to routers.
+                if key not in self._unlocated:
+                    self._changed.add(known)
                 (self._nowhere.discard if known.tiers else self._nowhere.add)(key)
                 if known.tiers & STORAGE:
                     self._unwritten.discard(key)
