@@ -13,6 +13,9 @@ use crate::gpu::{Device, GpuError, Pin};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
+/// Another thread can take a free range first. An unaligned mapping is slower, but as correct.
+const ALIGNMENT_TRIES: usize = 8;
+
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A range of readable and writable memory, the host's or a GPU's.
@@ -41,15 +44,15 @@ impl Span {
     }
 }
 
-/// Address space that is unmapped on drop.
-struct Reservation {
+/// What one `mmap` call returned. It is unmapped on drop.
+struct Mapping {
     address: usize,
     len: usize,
 }
 
-impl Drop for Reservation {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this range came from `mmap`, and the `Memory` that used it is being dropped.
+        // SAFETY: this range came from `mmap`, and any `Memory` that used it is being dropped.
         let _ = unsafe { mm::munmap(self.address as *mut _, self.len) };
     }
 }
@@ -69,10 +72,9 @@ impl Memory {
 
     /// Zeroed private memory, on huge pages where the host allows.
     pub fn anonymous(len: usize) -> io::Result<Self> {
-        let memory = Self::map(len, |address| {
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-            // SAFETY: `map` has reserved this range, so no other mapping is replaced.
-            unsafe { mm::mmap_anonymous(address, len, READ_WRITE, flags) }
+        let memory = Self::map(len, |hint| {
+            // SAFETY: given only a hint, the kernel picks a range that nothing uses.
+            unsafe { mm::mmap_anonymous(hint, len, READ_WRITE, MapFlags::PRIVATE) }
         })?;
         let _ = memory.advise(0..len, Advice::LinuxHugepage as _);
         Ok(memory)
@@ -85,10 +87,9 @@ impl Memory {
             return Err(io::Error::other("the pool segment is not sealed against shrinking"));
         }
         let len = usize::try_from(rustix::fs::fstat(file)?.st_size).map_err(io::Error::other)?;
-        let memory = Self::map(len, |address| {
-            let flags = MapFlags::SHARED | MapFlags::FIXED;
-            // SAFETY: `map` has reserved this range, so no other mapping is replaced.
-            unsafe { mm::mmap(address, len, READ_WRITE, flags, file, 0) }
+        let memory = Self::map(len, |hint| {
+            // SAFETY: given only a hint, the kernel picks a range that nothing uses.
+            unsafe { mm::mmap(hint, len, READ_WRITE, MapFlags::SHARED, file, 0) }
         })?;
         // A forked child would keep a dead daemon's pool alive, and a core dump would hold it all.
         memory.advise(0..len, Advice::LinuxDontFork as _)?;
@@ -98,19 +99,23 @@ impl Memory {
     }
 
     /// Places a mapping on a huge-page boundary, without which it gets small page-table entries.
+    ///
+    /// The address is only a hint. A `MAP_FIXED` call that fails leaves a hole in the range reserved
+    /// for it, so freeing that range could unmap what another thread has since put there.
     fn map(
         len: usize,
-        map_at: impl FnOnce(*mut libc::c_void) -> rustix::io::Result<*mut libc::c_void>,
+        map_near: impl Fn(*mut libc::c_void) -> rustix::io::Result<*mut libc::c_void>,
     ) -> io::Result<Self> {
-        let padded = len.saturating_add(HUGE_PAGE_BYTES);
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: without an address the kernel picks a range that nothing uses.
-        let start = unsafe { mm::mmap_anonymous(null_mut(), padded, ProtFlags::empty(), flags) }?;
-        let reservation = Reservation { address: start as usize, len: padded };
-        let address = reservation.address.next_multiple_of(HUGE_PAGE_BYTES);
-        map_at(address as *mut _)?;
-        // SAFETY: the range is now mapped for reading and writing, until the reservation drops.
-        Ok(unsafe { Self::owned_by(reservation, address, len, None) })
+        let mut tries = 1;
+        loop {
+            let address = map_near(free_huge_page_boundary(len)? as *mut _)? as usize;
+            let mapping = Mapping { address, len };
+            if address.is_multiple_of(HUGE_PAGE_BYTES) || tries == ALIGNMENT_TRIES {
+                // SAFETY: the range is mapped for reading and writing, until `mapping` drops.
+                return Ok(unsafe { Self::owned_by(mapping, address, len, None) });
+            }
+            tries += 1;
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -185,4 +190,14 @@ impl Memory {
         assert!(self.device.is_none(), "the host cannot reach GPU memory");
         self.address_of(offset, len) as *mut u8
     }
+}
+
+/// A huge-page boundary after which `len` bytes were free a moment ago.
+fn free_huge_page_boundary(len: usize) -> io::Result<usize> {
+    let padded = len.saturating_add(HUGE_PAGE_BYTES);
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: without an address the kernel picks a range that nothing uses.
+    let start = unsafe { mm::mmap_anonymous(null_mut(), padded, ProtFlags::empty(), flags) }?;
+    let probe = Mapping { address: start as usize, len: padded };
+    Ok(probe.address.next_multiple_of(HUGE_PAGE_BYTES))
 }

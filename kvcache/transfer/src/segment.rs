@@ -116,7 +116,12 @@ fn collapse(mapping: &Memory) -> PageKind {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
+
+    /// A test that maps without pause could take every aligned range from another.
+    static ADDRESS_SPACE: Mutex<()> = Mutex::new(());
 
     #[test]
     fn mappings_share_bytes_and_the_size_is_fixed() {
@@ -128,6 +133,39 @@ mod tests {
         assert_eq!(&seen, b"end");
         assert!(rustix::fs::ftruncate(&segment, 0).is_err());
         assert!(rustix::fs::ftruncate(&segment, 6 << 20).is_err());
+    }
+
+    #[test]
+    fn mappings_start_on_a_huge_page_boundary() {
+        let _alone = ADDRESS_SPACE.lock();
+        for len in [(3 << 20) + 4096, 4 << 20, 5 << 20] {
+            let (segment, private) =
+                (Segment::create(len).unwrap(), Memory::anonymous(len).unwrap());
+            assert_eq!(segment.memory().address() % HUGE_PAGE_BYTES, 0);
+            assert_eq!(private.address() % HUGE_PAGE_BYTES, 0);
+        }
+    }
+
+    /// Most hosts reserve no huge pages, so a daemon meets this refusal for every segment.
+    #[test]
+    fn refused_huge_pages_leave_other_threads_memory_alone() {
+        const MORE_THAN_RESERVED: usize = 1 << 40;
+        let _alone = ADDRESS_SPACE.lock();
+        std::thread::scope(|scope| {
+            let asking = scope.spawn(|| {
+                let flags = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
+                (0..50_000).for_each(|_| assert!(create_mapped(MORE_THAN_RESERVED, flags).is_err()))
+            });
+            while !asking.is_finished() {
+                let marked = |_| Memory::anonymous(4096).inspect(|page| page.write(0, b"mine"));
+                for page in (0..1000).map(marked).collect::<io::Result<Vec<_>>>().unwrap() {
+                    page.advise(0..page.size(), libc::MADV_NORMAL).expect("it is still mapped");
+                    let mut seen = [0; 4];
+                    page.read(0, &mut seen);
+                    assert_eq!(&seen, b"mine");
+                }
+            }
+        });
     }
 
     #[test]
