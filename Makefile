@@ -3,10 +3,12 @@
 BIN := .venv/bin
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BLOWUP := $(BIN)/python -m benches.blowup
+CLIPPY := cargo clippy --locked --workspace --all-targets -- --deny warnings
+RUST_TESTS := cargo test --locked --workspace --exclude kvcache-native
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
-.PHONY: dist test-benches test-deploy test-install
+.PHONY: compile-ahead dist test-benches test-deploy test-install
 
 setup:
 	@sh scripts/setup.sh
@@ -14,17 +16,24 @@ setup:
 demo: setup
 	@$(BIN)/python -m benches.demo
 
-test: lint test-rust test-vendor test-python
+# pytest leaves a core idle, on which the Rust checks are compiled meanwhile.
+test: setup
+	@$(MAKE) --no-print-directory --old-file=setup --jobs=2 test-python compile-ahead
+	@$(MAKE) --no-print-directory --old-file=setup lint test-rust test-vendor
+
+# Quiet, since lint and test-rust report any failure. MAKEFLAGS would hold cargo to make's jobs.
+compile-ahead:
+	@MAKEFLAGS= nice -n 19 sh -c '$(CLIPPY); $(RUST_TESTS) --no-run' > /dev/null 2>&1 || true
 
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(CLIPPY)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
 test-rust:
-	cargo test --locked --workspace --exclude kvcache-native
+	$(RUST_TESTS)
 
 test-vendor: setup
 	sh scripts/test-vendor.sh
