@@ -100,7 +100,8 @@ _LLAMA = Kind(_llama)
 # With the CPU's own rotary kernel an MLA model's prefill and decode disagree, connector or not.
 _PLAIN_ROTARY = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 _DEEPSEEK = _generated("deepseek_v3", "MLAAttentionSpec").using(**_PLAIN_ROTARY).not_on_oldest()
-_QWEN = _generated("qwen3_next", "MambaSpec", *_FULL).using(**_BF16).not_on_oldest()
+# Its blocks are 160 tokens on some CPUs, and eight of those pass the default length.
+_QWEN = _generated("qwen3_next", "MambaSpec", *_FULL).using(max_model_len=2048, **_BF16)
 
 KINDS = {
     "llama": _LLAMA,
@@ -119,7 +120,7 @@ KINDS = {
     "gpt_oss": _windowed("gpt_oss").using(**_BF16),
     "gpt_oss_pp2": _pipelined(_windowed("gpt_oss").using(**_BF16)),
     "gpt_oss_one_group": _in_one_group(_generated("gpt_oss")).using(**_BF16),
-    "qwen3_next": _QWEN,
+    "qwen3_next": _QWEN.not_on_oldest(),
     "mamba_hybrid": _generated("granitemoehybrid", "MambaSpec", *_FULL).not_on_oldest(),
     "mamba": _generated("mamba2", "MambaSpec").using(mamba_block_size=32).not_on_oldest(),
 }
