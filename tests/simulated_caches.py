@@ -1,13 +1,15 @@
 """The kinds of KV group that a simulated model can have, as each release of vLLM describes them."""
 
+import inspect
 from dataclasses import dataclass
 
 import torch
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from kvcache_connector.vllm_versions import RELEASE
+from kvcache_connector.vllm_versions import OLD_INTERFACE
 
+HAS_MANAGERS = hasattr(specs, "ManagerConfig")
 BLOCK = 32
 LAYERS = ("first", "second")
 LAYER_BYTES = BLOCK * 8
@@ -56,14 +58,13 @@ def describe(caches, pages, config, stage=None):
         names = [layer_name(index, layer) for layer in range(cache.layers_on(stage or 0))]
         groups.append(_group(cache, names, config, in_worker=stage is not None))
     kv_cache = specs.KVCacheConfig(pages, [], groups)
-    if RELEASE != "0.19":
+    if not OLD_INTERFACE:
         retention = config.cache_config.prefix_cache_retention_interval
         kv_cache.prefix_cache_retention_interval = retention
     return kv_cache
 
 
 def _group(cache, names, config, in_worker):
-    by_manager = RELEASE == "0.35"
     shape = {"block_size": cache.block, "num_kv_heads": BLOCK // cache.block}
     shape |= {"head_size": 4 // cache.dtype.itemsize, "dtype": cache.dtype}
     manager, policy, kind = managers.FullAttentionManager, {}, "FullAttentionSpec"
@@ -76,18 +77,23 @@ def _group(cache, names, config, in_worker):
         policy = {"sliding_window": cache.window}
     elif cache.is_mla:
         kind = "MLAAttentionSpec"
-        shape |= {"head_size": 2} | ({} if RELEASE == "0.19" else {"max_tp_shards": 1})
+        shape |= {"head_size": 2} | _if_taken(specs.MLAAttentionSpec, max_tp_shards=1)
     make = getattr(specs, kind, specs.AttentionSpec)
-    spec = cache.spec or make(**shape, **({} if by_manager else policy))
+    spec = cache.spec or make(**shape, **({} if HAS_MANAGERS else policy))
     by_layer = dict.fromkeys(names, spec)
     if cache.has_indexer and in_worker:
         by_layer[names[1]] = make(**shape | {"head_size": 8, "dtype": torch.uint8})
-        if not by_manager:
+        if not HAS_MANAGERS:
             spec = specs.UniformTypeKVCacheSpecs(cache.block, by_layer)
-    if not by_manager:
+    if not HAS_MANAGERS:
         return specs.KVCacheGroupSpec(names, spec)
     allocation = specs.ManagerConfig(manager, manager.Params(**policy))
-    return specs.KVCacheGroup(by_layer, allocation, cache.block, unprojected_specs=(spec,))
+    of_all_stages = _if_taken(specs.KVCacheGroup, unprojected_specs=(spec,))
+    return specs.KVCacheGroup(by_layer, allocation, cache.block, **of_all_stages)
+
+
+def _if_taken(kind, **fields):
+    return {k: v for k, v in fields.items() if k in inspect.signature(kind).parameters}
 
 
 def _recurrent_policy(cache, config):
@@ -95,7 +101,7 @@ def _recurrent_policy(cache, config):
     policy = {"num_speculative_blocks": speculation.num_speculative_tokens if speculation else 0}
     if cache.checkpoints:
         policy |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
-    if RELEASE == "0.35":
+    if HAS_MANAGERS:
         return policy | {"enable_prefix_caching": caching}
     config.cache_config.mamba_cache_mode = "align" if caching else "none"
     return policy | {"mamba_cache_mode": config.cache_config.mamba_cache_mode}

@@ -5,6 +5,7 @@ that its layers would read, so a wrong, stale or missing page fails the test tha
 """
 
 import collections
+import functools
 import itertools
 import random
 import zlib
@@ -81,12 +82,9 @@ class SimulatedModel:
 
     def _recur(self, group, table, request, step, known, manager):
         """The running state is in the page of the step's last token, and moves on with it."""
-        size, hashes = self._caches[group].block, self._sequences[request.request_id]
+        size = self._caches[group].block
         run = request.request_id, request.num_preemptions, group
-
-        def state(tokens):
-            return hashes[tokens] + self._marks[group][0] + 10_000 * torch.arange(BLOCK)
-
+        state = functools.partial(self._state, request.request_id, group)
         if step.start > 0:
             place = self._state_places.get(run, (step.start - 1) // size)
             self._check(group, self.tensors[:, :, table[place]], state(step.start))
@@ -97,6 +95,10 @@ class SimulatedModel:
             self.tensors[:, :, table[passed // size - 1]] = state(passed)
         if checkpoint := getattr(manager, "_checkpoints", {}).get(request.request_id):
             self.tensors[:, :, table[checkpoint[1]]] = state(checkpoint[0])
+
+    def _state(self, request_id, group, tokens):
+        seen = self._sequences[request_id][tokens]
+        return seen + self._marks[group][0] + 10_000 * torch.arange(BLOCK)
 
     def _check(self, group, found, expected):
         exist = self._marks[group][1]

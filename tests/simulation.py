@@ -4,6 +4,7 @@ It runs on each supported release of vLLM, and calls the workers' hooks as that 
 """
 
 import collections
+import inspect
 import itertools
 import math
 import os
@@ -27,16 +28,15 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from benches.daemon import connector_config
-from kvcache_connector import KVCacheConnector, _native, vllm_facts
+from kvcache_connector import KVCacheConnector, _native, vllm_facts, vllm_versions
 from kvcache_connector.jobs import KEY_BYTES
-from kvcache_connector.vllm_versions import RELEASE
 from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name
 from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
 
 PAGE_BYTES = LAYER_BYTES * len(LAYERS)
 """Of one rank."""
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-OLDEST = RELEASE == "0.19"
+OLDEST = vllm_versions.OLD_INTERFACE
 
 both_schedulers = pytest.mark.parametrize("run_ahead", [False, True], ids=["sync", "async"])
 refused_on_oldest = pytest.mark.skipif(OLDEST, reason="the connector refuses this on vLLM 0.19")
@@ -53,7 +53,7 @@ def make_config(model, socket, *, transfer=None, **engine_args):
     defaults |= {"block_size": BLOCK, "enforce_eager": True, "skip_tokenizer_init": True}
     defaults |= {"dtype": "float32"}
     args = EngineArgs(model=str(model), kv_transfer_config=settings, **defaults | engine_args)
-    if RELEASE != "0.35":
+    if not hasattr(VllmConfig, "_validate_model_runner"):
         return args.create_engine_config()
     # Its CPU platform insists on a compiler and a model runner, which a scheduler never uses.
     with (
@@ -162,7 +162,8 @@ class Simulation(SimulatedModel):
         sizes = [cache.block for cache in self._caches]
         match_unit = match_unit or math.gcd(*sizes)
         config.cache_config.num_gpu_blocks, config.cache_config.block_size = pages, min(sizes)
-        ahead = [config.num_hash_lookahead_tokens] if RELEASE == "0.35" else []
+        ahead = [getattr(config, "num_hash_lookahead_tokens", 0)]
+        ahead = ahead if any(ahead) else []
         self._hasher = get_request_block_hasher(match_unit, sha256, *ahead)
         kv_cache = describe(self._caches, pages, config)
         blocks = [math.lcm(*sizes)] if OLDEST else [math.lcm(*sizes), match_unit]
@@ -291,11 +292,15 @@ class Simulation(SimulatedModel):
         requests, pages = self.scheduler.requests, self.scheduler.kv_cache_manager
         ids = list(counts)
         sampled = [self._forward(requests[i], counts[i], drafts.get(i, []), pages) for i in ids]
+        for group, exports in (getattr(plan, "mamba_prefill_checkpoints", None) or {}).items():
+            for id_, (offset, page) in exports.items():
+                tokens = requests[id_].num_computed_tokens - counts[id_] + offset
+                self.tensors[:, :, page] = self._state(id_, group, tokens)
         # vLLM 0.19 would not step again for a job that has not even started.
         for late in self._late:
             late.tick(at_once=plan.kv_connector_metadata.is_last)
         batch = {"req_ids": ids, "sampled_token_ids": sampled}
-        if RELEASE != "0.35":
+        if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
             batch["req_id_to_index"] = {id_: position for position, id_ in enumerate(ids)}
         reports = [self._report(worker, bool(ids)) for worker in self.workers]
         outputs = [ModelRunnerOutput(**batch, kv_connector_output=r) for r in reports]

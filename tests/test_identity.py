@@ -6,14 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import LoRAConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface
 
 from benches import small_models
-from kvcache_connector import vllm_facts, vllm_versions
-from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
@@ -138,13 +135,6 @@ def test_old_pages_in_vllms_own_cache_are_not_stored_after_an_update(
     assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
 
 
-def test_each_setting_of_media_and_adapters_exists_in_this_release():
-    assert vllm_facts._pick(MultiModalConfig(), vllm_facts._MEDIA_SETTINGS)
-    assert vllm_facts.lora_facts(mock.Mock(lora_config=LoRAConfig()))
-    with pytest.raises(NotCacheable, match="lacks a setting"):
-        vllm_facts.lora_facts(mock.Mock(lora_config=object()))
-
-
 def test_a_request_that_is_kept_through_a_reset_stores_nothing_more(daemon, simulate):
     engine = simulate().attached()
     request = engine.add(PROMPT, max_tokens=2 * BLOCK)
@@ -173,11 +163,6 @@ def test_an_unknown_kind_of_cache_is_served_uncached(daemon, simulate, warnings)
 
 def test_a_tensor_in_no_group_is_served_uncached(daemon, simulate, warnings):
     assert_uncached(simulate(extra_tensors={"index": torch.zeros(64, 4)}), warnings, "of index")
-
-
-def test_an_unknown_release_is_served_uncached(daemon, simulate, warnings, monkeypatch):
-    monkeypatch.setattr(vllm_versions, "SUPPORTED", ("0.1", "0.2"))
-    assert_uncached(simulate(), warnings, "supports vLLM 0.1, 0.2, and not")
 
 
 def set_field(section, name, value):
@@ -283,6 +268,15 @@ class TestMediaAndEmbeddings:
         assert self.shared_blocks(chain(one, cat), chain(one, cat, 2 * BLOCK + 4)) == 2
         assert self.shared_blocks(chain(one, "photo-1"), chain(one, "photo-1")) == 4
         assert self.shared_blocks(chain(one, "photo-1"), chain(other, "photo-1")) == 2
+
+    def test_an_identifier_that_says_more_than_the_hash_keeps_images_apart(self, engines):
+        def chain(identifier):
+            place = PlaceholderRange(2 * BLOCK, BLOCK)
+            image = MultiModalFeatureSpec(None, "image", identifier, place, mm_hash="a" * 64)
+            return engines[0].chain(make_request(PROMPT, mm_features=[image]))
+
+        assert self.shared_blocks(chain("cropped"), chain("cropped")) == 4
+        assert self.shared_blocks(chain("cropped"), chain("padded")) == 2
 
     def test_embeddings_part_at_the_first_block_that_differs(self, engines):
         original = torch.ones(HIT, 8, dtype=torch.bfloat16)

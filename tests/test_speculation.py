@@ -5,7 +5,7 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from benches import small_models
-from kvcache_connector import vllm_facts, vllm_versions
+from kvcache_connector import vllm_facts
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
@@ -29,7 +29,7 @@ def drafting_by(method, draft_config):
     def adjust(config):
         speculation = config.speculative_config
         speculation.method, speculation.draft_model_config = method, draft_config.model_config
-        if vllm_versions.RELEASE == "0.35":
+        if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
             config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 
     return adjust

@@ -12,9 +12,8 @@ def __getattr__(name: str) -> Any:
     # The `kvcache` command lives in this package too, and must start without vLLM.
     if name == "KVCacheConnector":
         try:
-            from kvcache_connector.connector import KVCacheConnector
+            from kvcache_connector.admission import connector_class
         except ImportError as error:
-            needs = "the kvcache connector needs vLLM 0.19, 0.32 or 0.35"
-            raise ImportError(f"{needs}: {error}") from error
-        return KVCacheConnector
+            raise ImportError(f"the kvcache connector needs vLLM: {error}") from error
+        return connector_class()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

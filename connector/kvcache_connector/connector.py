@@ -19,10 +19,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvcache_connector import namespace, vllm_facts, vllm_versions
+from kvcache_connector import layouts, namespace, vllm_facts, vllm_versions
 from kvcache_connector.affinity import on_all_process_cores
-from kvcache_connector.errors import NotCacheable
-from kvcache_connector.log import logger
+from kvcache_connector.errors import NotCacheable, refusing_changed_internals
+from kvcache_connector.log import logger, warn_caching_is_off
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
 from kvcache_connector.metrics import PromMetrics, Stats
 from kvcache_connector.scheduler import SchedulerSide
@@ -31,7 +31,7 @@ from kvcache_connector.worker import WorkerSide
 
 # MultiConnector finds the class that reads a child's figures by its name alone.
 with contextlib.suppress(ValueError):
-    KVConnectorFactory.register_connector("KVCacheConnector", __name__, "KVCacheConnector")
+    KVConnectorFactory.register_connector("KVCacheConnector", __package__, "KVCacheConnector")
 
 
 class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
@@ -54,9 +54,25 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM may then ask between steps, and so hears of a load one step sooner."""
+        return True
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """Every page is whole, and was written by vLLM in this layout. Some fast paths need that."""
+        return True
+
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        return vllm_facts.preferred_layout(vllm_config)
+        """An engine that will serve uncached keeps the layout that vLLM would give it."""
+        given = vllm_config.kv_transfer_config.kv_connector_extra_config
+        with contextlib.suppress(NotCacheable), refusing_changed_internals():
+            vllm_facts.check_supported(vllm_config)
+            namespace.check_weights_are_known(vllm_config, given.get("weights_id"))
+            return layouts.preferred(vllm_config)
+        return None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -81,8 +97,8 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config = self._vllm_config
         try:
-            vllm_facts.check_supported(config)
-            with on_all_process_cores():
+            with refusing_changed_internals(), on_all_process_cores():
+                vllm_facts.check_supported(config)
                 self._worker = WorkerSide(config, self._settings, kv_caches, self._kv_cache_config)
             self._rank_info = self._worker.info
         except NotCacheable as reason:
@@ -169,7 +185,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
         if self._scheduler is None:
             return StepJobs()
-        return self._scheduler.plan_step(scheduler_output.num_scheduled_tokens)
+        return self._scheduler.plan_step(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta
@@ -208,11 +224,11 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def _start_scheduler_side(self, ranks: list[RankInfo]) -> None:
         config, settings = self._vllm_config, self._settings
         try:
-            parts = namespace.build(config, ranks, settings.weights_id)
-            with on_all_process_cores():
+            with refusing_changed_internals(), on_all_process_cores():
+                parts = namespace.build(config, ranks, settings.weights_id)
                 self._scheduler = SchedulerSide(config, settings, parts, self._pool)
         except NotCacheable as reason:
-            logger.warning("kvcache: CACHING IS OFF for this model: %s", reason)
+            warn_caching_is_off(reason)
             return
         logger.info("kvcache: %s", settings)
         for kind, space, *_ in parts:

@@ -37,9 +37,11 @@ class Copies:
             raise NotCacheable(f"even the plainest GPU copy does not work: {error}") from error
         if (paths := self._worker.gpu_paths) is not None:
             logger.info("kvcache: rank %d copies on %s", rank, paths)
-            # Now, since vLLM captures its graphs next, and pinning must not overlap that.
+            # Now, since vLLM may capture its graphs next, and mapping must not overlap that.
             self._worker.prepare_gpu(_FIRST_ATTACH_S)
             self._log_warnings()
+        self._loads_overtake = False
+        self._load_fence: _native.Fence | None = None
         self._ids = itertools.count()
         self._running: dict[int, Load | Store] = {}
         self._refused: list[tuple[int, int, str | None]] = []
@@ -55,17 +57,24 @@ class Copies:
         """Call once vLLM has captured its graphs."""
         self._worker.begin_serving()
 
+    def let_loads_overtake(self) -> None:
+        """Promises that nothing which is queued on the GPU from now on touches a load's pages.
+
+        The next load still waits for all that is queued, and later ones only for that same work.
+        """
+        self._loads_overtake, self._load_fence = True, None
+
     def any_running(self) -> bool:
         return bool(self._running)
 
     def start(
         self, namespace: Namespace, jobs: Sequence[Load | Store], route: Route | None = None
     ) -> None:
-        """On a GPU the jobs wait for all that is queued on torch's current stream."""
+        """On a GPU the jobs wait for what is queued on torch's current stream."""
         numbered = {next(self._ids): job for job in jobs}
         self._running |= numbered
         try:
-            fence = self._worker.fence()
+            fence = self._fence(jobs)
         except RuntimeError as error:
             self._refused += [(number, 0, str(error)) for number in numbered]
             return
@@ -89,6 +98,12 @@ class Copies:
             if error is not None:
                 warn_once(f"a {type(job).__name__.lower()} failed: {error}")
             yield job, blocks
+
+    def _fence(self, jobs: Sequence[Load | Store]) -> "_native.Fence | None":
+        if not (self._loads_overtake and all(isinstance(job, Load) for job in jobs)):
+            return self._worker.fence()
+        self._load_fence = self._load_fence or self._worker.fence()
+        return self._load_fence
 
     def _log_warnings(self) -> None:
         for warning in self._worker.take_warnings():

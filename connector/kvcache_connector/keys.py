@@ -10,10 +10,11 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvcache_connector import _native, vllm_facts, vllm_versions
+from kvcache_connector import _native, block_hashes, vllm_facts, vllm_versions
 from kvcache_connector.adapters import Adapters
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import Namespace
+from kvcache_connector.log import logger
 
 Extra = tuple[int, str, bytes]
 """A block, a tag, and what besides tokens changes that block's KV."""
@@ -23,7 +24,8 @@ _CONTENT_HASH = re.compile(r"[0-9a-f]{64,}")
 
 
 class Keys:
-    def __init__(self, config: VllmConfig, *namespaces: Namespace) -> None:
+    def __init__(self, config: VllmConfig, *namespaces: Namespace, hash_tokens: int = 0) -> None:
+        """`hash_tokens` are those of one of vLLM's block hashes, if they are not a block's."""
         self._namespaces = namespaces
         self._adapters = Adapters(config)
         # Confines a chain to this engine, where its keys would mean something else to another.
@@ -32,6 +34,8 @@ class Keys:
         self._media_is_numbered = vllm_facts.numbers_media(config)
         # A block's key also covers this many tokens after it, as its draft layers' KV does.
         self._lookahead = vllm_versions.lookahead_tokens(config)
+        self._hash_tokens = hash_tokens or config.cache_config.block_size
+        self._covers_block_hashes: bool | None = None
 
     def start_afresh(self) -> None:
         """No later key equals an earlier one. The weights may no longer be those on disk."""
@@ -59,10 +63,33 @@ class Keys:
             for digest, _, size, *_ in self._namespaces:
                 extras = [*common, *self._media(request, size), *self._embeddings(request, size)]
                 chains.append(_native.KeyChain(digest, size, extras))
-                chains[-1].extend(tokens)
+            self._extend(request, chains, tokens)
         except (OverflowError, struct.error) as error:
             raise NotCacheable("a token id is negative or too large") from error
         return chains
+
+    def extend(self, request: Request, chains: list[_native.KeyChain], start: int) -> None:
+        """Adds the request's tokens from `start` on."""
+        self._extend(request, chains, request.all_token_ids[start:])
+
+    def _extend(self, request: Request, chains: list[_native.KeyChain], tokens: list[int]) -> None:
+        for chain, space in zip(chains, self._namespaces, strict=True):
+            chain.extend(tokens, self._block_hashes(request, len(chain), space.block_tokens))
+
+    def _block_hashes(self, request: Request, first: int, size: int) -> list[Extra]:
+        """Of each block from `first` on that the request has filled, if keys need them."""
+        if self._covers_block_hashes is None:
+            self._covers_block_hashes = bool(names := block_hashes.unknown_names(request))
+            if names:
+                used = ", ".join(sorted(names))
+                logger.info("kvcache: keys cover vLLM's block hashes, whose code now uses %s", used)
+        if not self._covers_block_hashes:
+            return []
+        unit, blocks = self._hash_tokens, (request.num_tokens - self._lookahead) // size
+        return [
+            (block, "engine_hash", block_hashes.hash_at(request, (block + 1) * size, unit))
+            for block in range(first, blocks)
+        ]
 
     def check_still_valid(self, request: Request) -> None:
         """Raises NotCacheable if what the keys stand for has changed since `chains`."""
@@ -85,6 +112,10 @@ class Keys:
             place, name = item.mm_position, item.mm_hash or item.identifier
             block = max(0, place.offset - self._lookahead) // size
             yield block, "media", _encode(f"{item.modality} {place.offset} {place.length} {name}")
+            # vLLM hashes the identifier, which is known to add nothing but the adapter.
+            is_adapted = request.lora_request is not None and item.identifier.endswith(f":{name}")
+            if item.identifier != name and not is_adapted:
+                yield block, "media", _encode(item.identifier)
             # A caller may name an image "1", and another engine's caller another image.
             if self._media_is_numbered or not _CONTENT_HASH.fullmatch(name):
                 yield block, "scope", self._scope

@@ -24,7 +24,7 @@ def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None)
         if rank.refusal is not None:
             raise NotCacheable(rank.refusal)
     if len({rank.host for rank in ranks}) > 1:
-        raise NotCacheable("the engine's ranks are on several hosts, and a daemon serves one")
+        raise NotCacheable(vllm_facts.SEVERAL_HOSTS)
     models = vllm_facts.models(config)
     facts = {
         "weights": {"id": weights_id} if weights_id else [_fingerprint(config, *m) for m in models],
@@ -53,6 +53,13 @@ def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None)
     return found
 
 
+def check_weights_are_known(config: VllmConfig, weights_id: str | None) -> None:
+    """Raises NotCacheable where `build` would not find them. It reads none of them."""
+    for model, load in vllm_facts.models(config):
+        if not weights_id and load.load_format != "dummy":
+            vllm_facts.weights_path(config, model, load)
+
+
 def digest(facts: Any) -> bytes:
     """The same in every process, whatever its hash seed."""
     return hashlib.sha256(json.dumps(_canonical(facts), sort_keys=True).encode()).digest()
@@ -75,7 +82,7 @@ def _fingerprint(config: VllmConfig, model: Any, load: Any) -> str:
     if load.load_format == "dummy":
         return "dummy"
     try:
-        path, immutable = vllm_facts.weights_path(model, load)
+        path, immutable = vllm_facts.weights_path(config, model, load)
         checkpoint = Checkpoint.scan(path)
         if not immutable and checkpoint.changed_since(vllm_facts.started_ns(config)):
             raise NotCacheable(f"the files in {str(path)!r} have changed since vLLM started")

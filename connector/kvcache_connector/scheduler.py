@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from kvcache_connector import _native, vllm_facts, vllm_versions
@@ -22,6 +23,7 @@ from kvcache_connector.pins import Pins
 from kvcache_connector.prefills import Prefills
 from kvcache_connector.room import Room
 from kvcache_connector.settings import Settings
+from kvcache_connector.states import Offers
 from kvcache_connector.stores import Stores
 from kvcache_connector.tally import Tally
 from kvcache_connector.tracked import Tracked
@@ -39,7 +41,7 @@ class SchedulerSide:
     def __init__(
         self, config: VllmConfig, settings: Settings, parts: Sequence[Part], pool: BlockPool
     ) -> None:
-        self._parts = parts
+        self._parts, self._pool = parts, pool
         self._phase = settings.phase
         self._block_sizes = [part.kind.block_tokens for part in parts]
         self._hit_unit = math.lcm(*self._block_sizes)
@@ -70,7 +72,7 @@ class SchedulerSide:
             _native.Namespace(*first.namespace),
             pool_pages * first.kind.block_tokens // len(first.groups),
         )
-        self._keys = Keys(config, *(part.namespace for part in parts))
+        self._keys = Keys(config, *(p.namespace for p in parts), hash_tokens=pool.hash_block_size)
         self.tally = Tally(client)
         self._lookups = Lookups(client, parts, settings, self.tally)
         self.events = Events.if_wanted(config, client, first, pool, self._own_resets)
@@ -87,7 +89,8 @@ class SchedulerSide:
             return
         try:
             wishes = Wishes.of(request.kv_transfer_params, self._phase)
-            tracked = Tracked(request, self._keys.chains(request), request.num_tokens, wishes)
+            chains = self._keys.chains(request)
+            tracked = Tracked(request, self._keys, chains, request.num_tokens, wishes)
         except NotCacheable as reason:
             warn_once(f"a request is not cached: {reason}")
             self._uncached.add(request.request_id)
@@ -161,7 +164,8 @@ class SchedulerSide:
         if self._prefills is not None:
             self._prefills.admitted(tracked)
 
-    def plan_step(self, scheduled_tokens: Mapping[str, int]) -> StepJobs:
+    def plan_step(self, output: SchedulerOutput) -> StepJobs:
+        scheduled_tokens: Mapping[str, int] = output.num_scheduled_tokens
         self.tally.time_prefills()
         for request_id, tokens in scheduled_tokens.items():
             if (tracked := self._tracked.get(request_id)) is None:
@@ -170,7 +174,9 @@ class SchedulerSide:
             if self.events is not None:
                 self.events.note_hit(tracked)
             if self._may_store:
-                self._plan_stores(tracked, tokens, tracked.request.num_tokens - self._lookahead)
+                offers = vllm_versions.offered_states(output, request_id, self._pool)
+                known_tokens = tracked.request.num_tokens - self._lookahead
+                self._plan_stores(tracked, tokens, known_tokens, offers)
         jobs = StepJobs(loads=self._loads.take_planned(), stores=self.stores.take_planned())
         if jobs.loads or jobs.stores:
             jobs.parts = self._parts
@@ -209,7 +215,7 @@ class SchedulerSide:
         may_store = self._may_store and not self._in_callers_process
         if may_store and request.status in _COMPLETED and tracked.loading is None:
             self._lookups.conclude(tracked)
-            self._plan_stores(tracked, 0, request.num_tokens - 1)
+            self._plan_stores(tracked, 0, request.num_tokens - 1, {})
         if page_ids and not self._parts[0].kind.is_sparse:
             self.stores.free_together(tracked, page_ids[self._parts[0].groups[0]])
         return tracked.first_hits
@@ -227,15 +233,18 @@ class SchedulerSide:
         for tracked in self._tracked.values():
             tracked.retired = True
 
-    def _plan_stores(self, tracked: Tracked, scheduled_tokens: int, known_tokens: int) -> None:
+    def _plan_stores(
+        self, tracked: Tracked, scheduled_tokens: int, known_tokens: int, offers: Offers
+    ) -> None:
         """Tokens past `known_tokens` are drafts, or their KV depends on a token not yet sampled."""
         if not tracked.wishes.store:
             return
         start = tracked.request.num_computed_tokens
-        final = min(start + scheduled_tokens, known_tokens)
+        step = range(start, start + scheduled_tokens)
+        final = min(step.stop, known_tokens)
         for index, stored in enumerate(tracked.stored_blocks or ()):
             if final // self._block_sizes[index] > stored and self._still_valid(tracked):
-                self.stores.plan(tracked, index, range(start, start + scheduled_tokens), final)
+                self.stores.plan(tracked, index, step, offers, final)
 
     def _still_valid(self, tracked: Tracked) -> bool:
         try:

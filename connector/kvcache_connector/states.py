@@ -2,9 +2,11 @@
 
 A recurrent group has one page for the running state. When a request passes the end of a block,
 vLLM moves the state on to a new page, and the old one is not written again. But it holds the state
-at the block's end only if a step ended there, or if the model wrote a checkpoint into it.
+at the block's end only if a step ended there. A model can also write a checkpoint from within a
+step, into a page that need not be in the request's table. vLLM then offers that page to connectors.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from kvcache_connector.parts import Part
@@ -13,9 +15,12 @@ from kvcache_connector.tracked import Tracked
 # A state can be as large as the KV of thousands of tokens, and a block as short as 16.
 _INTERVAL_TOKENS = 256
 
+Offers = Mapping[int, Mapping[int, Any]]
+"""For each count of tokens, the page of each KV group that has the state after them."""
+
 
 def worth_storing(
-    tracked: Tracked, part: Part, step: range, after: int, until: int
+    tracked: Tracked, part: Part, step: range, offers: Offers, after: int, until: int
 ) -> list[tuple[int, list[int]]]:
     """Each state's block and pages. `after` and `until` bound the tokens that it has seen."""
     size, request = part.kind.block_tokens, tracked.request
@@ -24,10 +29,10 @@ def worth_storing(
         for tokens in (step.start, step.stop)
         if tokens % size == 0 and after < tokens <= until
     }
-    if len(step) > 1 and step.stop > size:
-        pages = _column(tracked, part, (step.stop - 1) // size - 1)
-        if (tokens := _cached_at(pages)) % size == 0 and after < tokens <= until:
-            settled[tokens] = pages
+    for tokens, offered in offers.items():
+        is_checkpoint = tokens % size == 0 and step.start < tokens < step.stop
+        if is_checkpoint and after < tokens <= until and offered.keys() >= set(part.groups):
+            settled[tokens] = [offered[group] for group in part.groups]
     prompt = request.num_prompt_tokens
     ends = (prompt - 1, prompt, prompt + request.max_tokens - 1)
     chosen = []

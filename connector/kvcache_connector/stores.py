@@ -40,7 +40,9 @@ class Stores:
     def will_free_pages(self) -> bool:
         return self._pins.is_last_holder()
 
-    def plan(self, tracked: Tracked, index: int, step: range, final_tokens: int) -> None:
+    def plan(
+        self, tracked: Tracked, index: int, step: range, offers: states.Offers, final_tokens: int
+    ) -> None:
         """Of one part. What does not fit under the limit on pins waits for a later step."""
         stored, part = tracked.stored_blocks, self._parts[index]
         if stored is None or tracked.store_attempts[index] >= _ATTEMPTS:
@@ -50,7 +52,8 @@ class Stores:
             if self._speculates:
                 # Past the prompt a step's bounds count drafts, which may be rejected.
                 final_tokens = min(final_tokens, tracked.request.num_prompt_tokens)
-            runs = states.worth_storing(tracked, part, step, stored[index] * size, final_tokens)
+            after = stored[index] * size
+            runs = states.worth_storing(tracked, part, step, offers, after, final_tokens)
         else:
             runs = [tracked.held_pages(part.groups, stored[index], final_tokens // size)]
         for start, pages in runs:

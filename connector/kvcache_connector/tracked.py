@@ -10,12 +10,14 @@ from typing import Any
 from vllm.v1.request import Request
 
 from kvcache_connector import _native
+from kvcache_connector.keys import Keys
 from kvcache_connector.wishes import Wishes
 
 
 @dataclass(eq=False)
 class Tracked:
     request: Request
+    keys: Keys
     chains: list[_native.KeyChain]
     """The keys of each part."""
     hashed_tokens: int
@@ -65,9 +67,7 @@ class Tracked:
 
     def hash_new_tokens(self) -> None:
         if self.hashed_tokens < self.request.num_tokens:
-            tokens = self.request.all_token_ids[self.hashed_tokens :]
-            for chain in self.chains:
-                chain.extend(tokens)
+            self.keys.extend(self.request, self.chains, self.hashed_tokens)
             self.hashed_tokens = self.request.num_tokens
 
     def store_again(self, *parts: int) -> None:

@@ -1,6 +1,7 @@
 """What the connector reads from vLLM's configuration, in the same way in each release."""
 
 import dataclasses
+import hashlib
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
-from kvcache_connector import vllm_versions
+from kvcache_connector import unknown_settings, vllm_versions
 from kvcache_connector.errors import NotCacheable
+from kvcache_connector.log import logger
 
 _SPECULATION_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
 _SPECULATION_WITH_KV = ("draft_model", "eagle", "eagle3", "mtp")
@@ -33,7 +35,7 @@ _MODEL_SETTINGS = (
 )
 _CACHE_SETTINGS = (
     *("cache_dtype", "kv_cache_dtype_skip_layers", "kv_cache_layout", "sliding_window"),
-    *("mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("mamba_cache_dtype", "mamba_ssm_cache_dtype", "sliding_window_cache_dtype"),
 )
 _LOAD_SETTINGS = ("load_format", "model_loader_extra_config", "ignore_patterns")
 _MEDIA_SETTINGS = (
@@ -46,7 +48,7 @@ _LORA_SETTINGS = (
     *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
     *("enable_embedding_modules", "max_expert_lora_rank"),
 )
-_UNSPLIT_BLOCK_TOKENS = (16, 32, 64)
+SEVERAL_HOSTS = "the engine's ranks are on several hosts, and a daemon serves one"
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
@@ -61,6 +63,8 @@ def check_supported(config: VllmConfig) -> None:
     parallel, scheduling = config.parallel_config, config.scheduler_config
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise NotCacheable("each rank has a scheduler of its own, and they could disagree on a hit")
+    if parallel.nnodes_within_dp > 1:
+        raise NotCacheable(SEVERAL_HOSTS)
     # vLLM can then take back a chunk that it has scheduled, and keep its pages as if computed.
     if scheduling.policy == "priority" and scheduling.long_prefill_token_threshold > 0:
         raise NotCacheable("priority scheduling with long_prefill_token_threshold is not supported")
@@ -73,19 +77,6 @@ def check_supported(config: VllmConfig) -> None:
     is_prefix_lm = any("PrefixLM" in type(layer).__name__ for layer in layers)
     if is_prefix_lm or getattr(config.attention_config, "use_non_causal", False):
         raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
-
-
-def preferred_layout(config: VllmConfig) -> str | None:
-    """With blocks outermost a page of all layers is one DMA. A backend may decline."""
-    model = config.model_config
-    # vLLM does not start in this layout if a backend has to split a page into smaller blocks.
-    suits = (
-        vllm_versions.NAMES_LAYOUTS_BY_AXES
-        and config.device_config.device_type == "cuda"
-        and config.cache_config.block_size in _UNSPLIT_BLOCK_TOKENS
-        and not (model.is_hybrid or model.use_mla or model.get_sliding_window())
-    )
-    return "BLNHC" if suits else None
 
 
 def rank() -> int:
@@ -157,10 +148,12 @@ def memo_folder() -> Path:
     return Path(envs.VLLM_CACHE_ROOT) / "kvcache" / "fingerprints"
 
 
-def weights_path(model: Any, load: Any) -> tuple[Path, bool]:
+def weights_path(config: VllmConfig, model: Any, load: Any) -> tuple[Path, bool]:
     """Where a model's files are, and whether the hub's cache keeps them from changing."""
     if load.load_format not in _LOADERS_OF_MODEL_FILES or model.model_weights:
         raise NotCacheable(f"the weights do not come from local files (loader {load.load_format})")
+    if getattr(config, "model_share_config", None) is not None:
+        raise NotCacheable("the weights may come from another engine instead of local files")
     if (local := Path(model.model)).exists():
         return local, False
     # The commit that vLLM loaded, since another process may have moved the branch since.
@@ -184,13 +177,26 @@ def hub_folder(repository: str, revision: str | None = None, cache: str | None =
 
 def engine_facts(config: VllmConfig) -> dict[str, Any]:
     """The settings that change KV bytes or their meaning. No path or pool size is among them."""
-    return {
-        "vllm": vllm.__version__,
+    facts = {
+        "vllm": _build(),
         "models": [_model_facts(*model) for model in models(config)],
         "lookahead": vllm_versions.lookahead_tokens(config),
         "cache": _pick(config.cache_config, _CACHE_SETTINGS),
         "conv_states": os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT"),
     }
+    if unknown := unknown_settings.find(config):
+        names = ", ".join(sorted(unknown))
+        logger.info("kvcache: engines share blocks only if these new settings agree: %s", names)
+        facts["unknown"] = unknown
+    return facts
+
+
+def _build() -> str:
+    """vLLM's version. A checkout that was never built has none, so its source stands for it."""
+    if vllm.__version__[:1].isdigit():
+        return str(vllm.__version__)
+    sources = sorted(Path(vllm.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def _model_facts(model: Any, load: Any) -> dict[str, Any]:
@@ -243,11 +249,8 @@ def _spec_facts(spec: Any) -> dict[str, Any]:
 
 
 def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    present = (name for name in names if name not in vllm_versions.ABSENT_SETTINGS)
-    try:
-        return {} if settings is None else {name: getattr(settings, name) for name in present}
-    except AttributeError as error:
-        raise NotCacheable(f"this vLLM lacks a setting that decides KV: {error}") from error
+    """One that this release has renamed is not lost: it is then an unknown setting."""
+    return {name: getattr(settings, name) for name in names if hasattr(settings, name)}
 
 
 def _without_provenance(value: Any) -> Any:

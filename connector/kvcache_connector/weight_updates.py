@@ -1,10 +1,13 @@
 """Notices when vLLM replaces a worker's weights or resets its own cache. It tells no connector."""
 
 import functools
-import sys
+import importlib
 from collections.abc import Callable
 from typing import Any
 
+from kvcache_connector.errors import NotCacheable
+
+# Only some releases have the last two.
 _METHODS = ("reload_weights", "update_weights", "finish_weight_update", "reset_weights")
 _count = 0
 
@@ -30,7 +33,10 @@ def count() -> int:
 
 def watch() -> None:
     """The workers of the CPU backend inherit these methods too."""
-    worker = getattr(sys.modules.get("vllm.v1.worker.gpu_worker"), "Worker", None)
+    worker = importlib.import_module("vllm.v1.worker.gpu_worker").Worker
+    for name in _METHODS[:2]:
+        if not hasattr(worker, name):
+            raise NotCacheable(f"this vLLM lacks Worker.{name}, so new weights would go unseen")
     for name in _METHODS:
         method = getattr(worker, name, None)
         if method is not None and not hasattr(method, "counts_weight_updates"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from kvcache_connector import vllm_facts, vllm_versions, weight_updates
+from kvcache_connector import vllm_facts, vllm_groups, vllm_versions, weight_updates
 from kvcache_connector.copies import Copies
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import KEY_BYTES, Load, Store
@@ -16,14 +16,15 @@ from kvcache_connector.log import warn_once
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
 from kvcache_connector.parts import Part, Share
 from kvcache_connector.settings import DEFAULT_TIMEOUT_MS, Settings
-from kvcache_connector.vllm_versions import Group
+from kvcache_connector.vllm_groups import Group
 
 
 class WorkerSide:
     def __init__(
         self, config: VllmConfig, settings: Settings, tensors: Mapping[str, Any], kv_cache: Any
     ) -> None:
-        groups = vllm_versions.groups(kv_cache)
+        groups = vllm_groups.groups(kv_cache)
+        weight_updates.watch()
         self._rank = vllm_facts.rank()
         layers = vllm_versions.paged_tensors(tensors)
         by_group = _tensors_by_group(groups, layers)
@@ -37,6 +38,15 @@ class WorkerSide:
         self.writes_drafts = vllm_facts.writes_draft_kv(config, self._rank)
         # Only then can vLLM keep the pages that came before a bad one.
         self._reports_pages = len(groups) == 1 and not groups[0].kind.is_sparse
+        # Windows free pages early, drafts are written late, and zeroing is queued with a step.
+        self._gets_idle_pages = (
+            self._reports_pages
+            and config.speculative_config is None
+            and not kv_cache.needs_kv_cache_zeroing
+            and vllm_versions.frees_pages_after_their_last_step()
+        )
+        if self._gets_idle_pages:
+            self._copies.let_loads_overtake()
 
         self._step = StepJobs()
         self._has_failed = False
@@ -45,7 +55,6 @@ class WorkerSide:
         self._failed_requests: set[str] = set()
         self._bad_pages: set[int] = set()
         self._report = StoreReport()
-        weight_updates.watch()
         self._weight_updates = weight_updates.count()
         self._resets_needed = self._own_resets_needed = 0
         self._has_own_cache = config.cache_config.enable_prefix_caching
@@ -55,11 +64,10 @@ class WorkerSide:
     ) -> RankInfo:
         leads_its_stage = self._rank % config.parallel_config.tensor_parallel_size == 0
         shares = []
-        for (kind, specs), layout in zip(groups, self._copies.layouts, strict=True):
+        for (kind, specs, is_equal), layout in zip(groups, self._copies.layouts, strict=True):
             page_bytes = layout.page_bytes if layout else 0
             if page_bytes > sum(spec.page_size_bytes for spec in specs.values()):
                 raise NotCacheable("the KV tensors are larger than their pages")
-            is_equal = all(map(vllm_versions.is_equal_on_all_ranks, specs.values()))
             shares.append(Share(kind, page_bytes, is_equal and not leads_its_stage))
         facts = vllm_facts.rank_facts(config, layers, [group.specs for group in groups])
         facts["runs"] = [layout and layout.run_bytes for layout in self._copies.layouts]
@@ -79,6 +87,8 @@ class WorkerSide:
             self._resets_needed = self._report.resets_needed = self._step.resets + 1
             if self._has_own_cache:
                 self._own_resets_needed = self._step.own_resets + 1
+            if self._gets_idle_pages:  # An update can give the pages new memory, and zero it.
+                self._copies.let_loads_overtake()
         self._step = jobs
         self._copies.begin_serving()
         if jobs.loads:
@@ -100,7 +110,8 @@ class WorkerSide:
 
     def take_loaded_requests(self) -> set[str]:
         """Those whose loads have ended. Also collects what the other `take_` methods return."""
-        deadline = time.monotonic() + self._step.patience_s
+        # Only once in a step, since vLLM may also poll between steps.
+        deadline, self._step.patience_s = time.monotonic() + self._step.patience_s, 0
         while self._copies.any_running():
             is_awaited = self._loaded_requests and not self._step.is_last
             patience = 0.0 if is_awaited else max(0.0, deadline - time.monotonic())

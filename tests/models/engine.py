@@ -51,15 +51,20 @@ def with_torch(function, *args):
         return process.submit(function, *args).result()
 
 
-def _run(*arguments):
+def _run(alter, *arguments):
     from tests.models import hosted
 
+    if alter is not None:
+        alter()
     hosted.serve(*arguments)
 
 
 class ForkedEngine:
-    def __init__(self, model, log, *, env=None, fork=True, **args):
-        """`args` are vLLM's. Without `fork` its scheduler and workers are new interpreters."""
+    def __init__(self, model, log, *, env=None, fork=True, alter=None, **args):
+        """`args` are vLLM's. Without `fork` its scheduler and workers are new interpreters.
+
+        `alter` may change vLLM's code before the engine starts.
+        """
         self.log = log
         context = _fork_server()
         self._scratch = tempfile.TemporaryDirectory()
@@ -70,7 +75,7 @@ class ForkedEngine:
         }
         self._connection, theirs = context.Pipe()
         args = {"model": str(model), "enforce_eager": True, **args}
-        self._front = context.Process(target=_run, args=(theirs, log, args, env, fork))
+        self._front = context.Process(target=_run, args=(alter, theirs, log, args, env, fork))
         self._front.start()
         theirs.close()
         try:

@@ -4,6 +4,7 @@ import contextlib
 
 import psutil
 import torch
+import vllm
 from vllm.distributed import get_pp_group
 
 from kvcache_connector.copies import Copies
@@ -21,6 +22,9 @@ class WorkerExtension:
             cpu_gaps.allocate_stage_inputs(self.model_runner)
         if any(group["kind"] == "MambaSpec" for group in self.describe_groups()):
             cpu_gaps.add_mamba_checkpoints()
+
+    def version(self):
+        return vllm.__version__
 
     def has_prefix_cache(self):
         return self.cache_config.enable_prefix_caching

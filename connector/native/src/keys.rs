@@ -32,6 +32,17 @@ impl Namespace {
     }
 }
 
+/// A block, the name of a tag, and a value.
+type NamedExtra = (usize, String, Vec<u8>);
+
+fn parse_extras(extras: Vec<NamedExtra>) -> PyResult<Vec<Extra>> {
+    let parse = |(block, name, value): NamedExtra| match ExtraTag::from_name(&name) {
+        Some(tag) => Ok(Extra { block, tag, value }),
+        None => Err(PyValueError::new_err(format!("unknown kind of extra: {name:?}"))),
+    };
+    extras.into_iter().map(parse).collect()
+}
+
 #[pyclass]
 pub struct KeyChain {
     namespace: Key,
@@ -43,21 +54,15 @@ pub struct KeyChain {
 impl KeyChain {
     #[new]
     #[pyo3(signature = (digest, block_tokens, extras = Vec::new()))]
-    fn new(
-        digest: Key,
-        block_tokens: NonZeroU32,
-        extras: Vec<(usize, String, Vec<u8>)>,
-    ) -> PyResult<Self> {
-        let parse = |(block, name, value): (_, String, _)| match ExtraTag::from_name(&name) {
-            Some(tag) => Ok(Extra { block, tag, value }),
-            None => Err(PyValueError::new_err(format!("unknown kind of extra: {name:?}"))),
-        };
-        let extras = extras.into_iter().map(parse).collect::<PyResult<_>>()?;
+    fn new(digest: Key, block_tokens: NonZeroU32, extras: Vec<NamedExtra>) -> PyResult<Self> {
+        let extras = parse_extras(extras)?;
         let chain = kvcache_core::KeyChain::new(digest, block_tokens.try_into()?, extras);
         Ok(Self { namespace: digest, block_tokens, chain })
     }
 
-    fn extend(&mut self, tokens: &Bound<'_, PyList>) -> PyResult<()> {
+    #[pyo3(signature = (tokens, extras = Vec::new()))]
+    fn extend(&mut self, tokens: &Bound<'_, PyList>, extras: Vec<NamedExtra>) -> PyResult<()> {
+        self.chain.add_extras(parse_extras(extras)?);
         let mut batch = Vec::with_capacity(BATCH_TOKENS.min(tokens.len()));
         for start in (0..tokens.len()).step_by(BATCH_TOKENS) {
             batch.clear();

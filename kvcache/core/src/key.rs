@@ -1,5 +1,6 @@
 //! Prefix keys. The format is public: docs/protocol.md defines it and has test vectors.
 
+use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 
 use sha2::{Digest, Sha256};
@@ -21,6 +22,8 @@ pub enum ExtraTag {
     Scope = 5,
     /// The start of a sequence whose keys each cover some tokens after their block.
     FirstTokens = 6,
+    /// The engine's own hash of the block, where that may cover inputs that no other tag does.
+    EngineHash = 7,
 }
 
 impl ExtraTag {
@@ -32,6 +35,7 @@ impl ExtraTag {
             "prompt_embeds" => Some(Self::PromptEmbeds),
             "scope" => Some(Self::Scope),
             "first_tokens" => Some(Self::FirstTokens),
+            "engine_hash" => Some(Self::EngineHash),
             _ => None,
         }
     }
@@ -68,6 +72,14 @@ impl KeyChain {
             extras,
             keys: Vec::new(),
             partial: Vec::new(),
+        }
+    }
+
+    /// They follow those that their blocks have already. None may be for a block that is hashed.
+    pub fn add_extras(&mut self, extras: Vec<Extra>) {
+        if !extras.is_empty() {
+            self.extras.splice(..0, extras.into_iter().rev());
+            self.extras.sort_by_key(|extra| Reverse(extra.block));
         }
     }
 
