@@ -274,12 +274,15 @@ class Simulation(SimulatedModel):
             plan = self.scheduler.schedule()
             self._in_flight.append((plan, self._execute(plan)))
         if self._in_flight and (not busy or len(self._in_flight) >= self._depth):
-            for batch in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
-                for output in batch.outputs:
-                    self.outputs[output.request_id].append(output)
+            self._complete(*self._in_flight.popleft())
             for request in self.scheduler.running if self.speculates else ():
                 if not request.is_prefill_chunk:
                     request.spec_token_ids = [UNKNOWN_DRAFT] * self._draft_tokens
+
+    def _complete(self, plan, output):
+        for batch in self.scheduler.update_from_output(plan, output).values():
+            for reply in batch.outputs:
+                self.outputs[reply.request_id].append(reply)
 
     def _execute(self, plan):
         if plan.new_block_ids_to_zero:

@@ -61,7 +61,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
-        """Every page is whole, and was written by vLLM in this layout. Some fast paths need that."""
+        """Each page is whole, and vLLM wrote it in this layout. Some fast paths need that."""
         return True
 
     @classmethod

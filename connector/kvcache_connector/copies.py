@@ -64,6 +64,10 @@ class Copies:
         """
         self._loads_overtake, self._load_fence = True, None
 
+    def pin_cost(self) -> tuple[int, int, float]:
+        """The pool's bytes that are pinned, and the GPU's bytes and the seconds that this took."""
+        return self._worker.pin_cost()
+
     def any_running(self) -> bool:
         return bool(self._running)
 

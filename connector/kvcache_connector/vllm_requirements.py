@@ -116,8 +116,9 @@ def mismatched_hooks(connector: type) -> Iterator[str]:
     for name in sorted(getattr(connector, "__abstractmethods__", ())):
         yield f"requires the hook {name}, which this connector does not have"
     for name in vars(connector):
-        theirs = (getattr(base, name, None) for base in connector.__bases__)
-        for hook in filter(lambda hook: inspect.isfunction(hook) or inspect.ismethod(hook), theirs):
+        for hook in (getattr(base, name, None) for base in connector.__bases__):
+            if not (inspect.isfunction(hook) or inspect.ismethod(hook)):
+                continue
             parameters = inspect.signature(hook).parameters.values()
             by_place = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
             by_name = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY}

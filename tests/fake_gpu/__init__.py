@@ -9,6 +9,8 @@ import torch
 
 from tests.simulation import Simulation
 
+CHUNK_BYTES = 2 << 20
+
 
 class FakeGpu:
     """`device.h` says how to steer it."""
@@ -18,7 +20,7 @@ class FakeGpu:
         script = Path(__file__).with_name("build.sh")
         subprocess.run(["sh", script, "HIP", self.library], check=True)
         self._runtime = ctypes.CDLL(str(self.library))
-        self._sources = []
+        self._sources, self._addresses = [], {}
         self._call("hipSetDevice", 0)
         self._call("hipStreamCreateWithFlags", ctypes.addressof(stream := ctypes.c_size_t()), 1)
         self.stream = SimpleNamespace(cuda_stream=stream.value)
@@ -26,14 +28,15 @@ class FakeGpu:
     def _call(self, name, *arguments):
         assert getattr(self._runtime, name)(*map(ctypes.c_size_t, arguments)) == 0
 
-    def _device_address(self, tensor):
-        storage, address = tensor.untyped_storage(), ctypes.c_size_t()
-        self._call("fake_adopt", ctypes.addressof(address), storage.data_ptr(), storage.nbytes())
-        return address.value
+    def adopt(self, tensor, aligned_chunks=False):
+        """The tensor, as the connector would see it on a GPU.
 
-    def adopt(self, tensor):
-        """The tensor, as the connector would see it on a GPU."""
-        address, size = self._device_address(tensor), tensor.untyped_storage().nbytes()
+        Its chunks count from its start, or else lie at multiples of their size.
+        """
+        start, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+        first, found = CHUNK_BYTES - aligned_chunks * start % CHUNK_BYTES, ctypes.c_size_t()
+        self._call("fake_adopt", ctypes.addressof(found), start, size, first)
+        address = self._addresses[start] = found.value
 
         class Storage(torch.UntypedStorage):
             device = torch.device("cuda", 0)
@@ -58,7 +61,8 @@ class FakeGpu:
 
     def queue_write(self, target, values):
         self._sources.append(values := values.clone(memory_format=torch.contiguous_format))
-        address = self._device_address(target) + target.storage_offset() * target.element_size()
+        address = self._addresses[target.untyped_storage().data_ptr()]
+        address += target.storage_offset() * target.element_size()
         stream = self.stream.cuda_stream
         self._call("hipMemcpyHtoDAsync", address, values.data_ptr(), values.nbytes, stream)
 
@@ -80,6 +84,10 @@ class GpuSimulation(Simulation):
     def _forward(self, *step):
         self._gpu.drain()
         return super()._forward(*step)
+
+    def _complete(self, plan, output):
+        self._gpu.drain()  # A real step's output waits for its GPU work.
+        super()._complete(plan, output)
 
     def _write(self, pages, slots, values):
         self._gpu.pause(0.01)

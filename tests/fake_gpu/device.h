@@ -5,12 +5,14 @@
 //   slow-CALL     CALL takes 30 ms longer     pin-limit     the bytes that may be pinned
 //   slow-pieces   a batch is slow by its length
 //   stall-CALL    CALL waits until the file is gone
+//   pin-cost      the GPU's bytes that each pinned page of 4 KiB takes: 8 unless it is set
 //   gpus, version, total-bytes                calls         is written: what was called
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -84,11 +86,30 @@ class AddressSpace {
         return range ? range.mapped() : 0;
     }
 
+    // Forgets the ranges that start within this one.
+    void clear(u64 address, u64 len) {
+        std::lock_guard guard(lock);
+        ranges.erase(ranges.lower_bound(address), ranges.lower_bound(address + len));
+    }
+
     // Within one range: a real driver refuses a copy that spans two.
     bool has(u64 address, u64 len) {
         std::lock_guard guard(lock);
         auto after = ranges.upper_bound(address);
         return after != ranges.begin() && (--after, address + len <= after->first + after->second);
+    }
+
+    // A kernel sees no boundary between ranges that touch.
+    bool covers(u64 address, u64 len) {
+        std::lock_guard guard(lock);
+        for (u64 end = address + len; address < end;) {
+            auto range = ranges.upper_bound(address);
+            if (range == ranges.begin()) return false;
+            --range;
+            if (range->first + range->second <= address) return false;
+            address = range->first + range->second;
+        }
+        return true;
     }
 }& space = *new AddressSpace;
 
@@ -96,7 +117,7 @@ struct Fault {};
 std::atomic<bool> faulted;
 
 char* reach(u64 address, u64 len) {
-    if (len > 0 && !space.has(address, len)) throw Fault();
+    if (!space.covers(address, len)) throw Fault();
     return backing(address);
 }
 

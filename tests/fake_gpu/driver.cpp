@@ -81,6 +81,8 @@ bool take_device_bytes(u64 len) {
     return device_bytes + len <= setting("total-bytes", 4ull << 30) && (device_bytes += len, true);
 }
 
+u64 page_table_bytes(u64 pinned_len) { return pinned_len / 4096 * setting("pin-cost", 8); }
+
 u64 map_anywhere(u64 len, int protection) {
     return (u64)mmap(nullptr, len, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
@@ -134,6 +136,7 @@ CALL(cuCtxSetCurrent, )(u64 context) { return has_context = context != 0, OK; }
 
 CALL(cuMemGetInfo_v2, hipMemGetInfo)(size_t* free, size_t* total) {
     ENTER("memory_info");
+    while (is_set("stall-memory_info")) usleep(1000);
     return *total = setting("total-bytes", 4ull << 30), *free = *total - device_bytes, OK;
 }
 CALL(cuMemAlloc_v2, hipMalloc)(u64* out, size_t len) {
@@ -150,6 +153,7 @@ CALL(cuMemHostRegister_v2, hipHostRegister)(u64 address, size_t len, unsigned) {
     ENTER("pin");
     if (pinned_bytes + len > setting("pin-limit", -1)) return fail(OUT_OF_MEMORY);
     if (space.has(address | PINNED, 1)) return fail(INVALID_VALUE);
+    if (!take_device_bytes(page_table_bytes(len))) return fail(OUT_OF_MEMORY);
     char thread[16];
     pthread_getname_np(pthread_self(), thread, sizeof thread);
     note("pin " + std::to_string(len) + " " + thread);
@@ -159,7 +163,7 @@ CALL(cuMemHostUnregister, hipHostUnregister)(u64 address) {
     ENTER("unpin");
     u64 len = space.remove(address | PINNED);
     note(msync((void*)address, len, MS_ASYNC) == 0 ? "unpin " + std::to_string(len) : "fault");
-    return pinned_bytes -= len, OK;
+    return pinned_bytes -= len, device_bytes -= page_table_bytes(len), OK;
 }
 CALL(cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer)(u64* out, u64 address, unsigned) {
     ENTER("pinned_address");
@@ -205,6 +209,10 @@ CALL(cuMemcpyBatchAsync, hipMemcpyBatchAsync)
     ENTER("batch");
     bool takes_attributes = !IS_HIP || version() >= 71300000;
     if (attributes != takes_attributes || (attributes && *order != 1)) return fail(INVALID_VALUE);
+    const int FLAGS = 5, PREFER_COPY_ENGINES = 0x100;
+    if (IS_HIP && attributes && order[FLAGS] != (version() >= 71600000 ? PREFER_COPY_ENGINES : 0)) {
+        note("fault");  // A real one would refuse the flag, or take the model's compute units.
+    }
     if (IS_HIP && count > 8192) return faulted = true, fail(ILLEGAL_ADDRESS);
     std::vector<Copy> pieces;
     for (size_t i = count; i-- > 0;) {  // A batch promises no order.
@@ -301,8 +309,14 @@ CALL(cuMemUnmap, hipMemUnmap)(u64 address, size_t len) {
 }
 
 // For tests in Python: lets a tensor's memory stand for a GPU's, and holds up a stream.
-CALL(fake_adopt, fake_adopt)(u64* out, u64 address, size_t len) {
-    return space.add(*out = address | OWN, len), OK;
+// The memory is chunks of 2 MiB, as vLLM maps them, and the first one ends `first_len` bytes in.
+CALL(fake_adopt, fake_adopt)(u64* out, u64 address, size_t len, size_t first_len) {
+    *out = address | OWN;
+    space.clear(*out, len);
+    for (u64 start = 0, end = first_len; start < len; start = end, end += 2 << 20) {
+        space.add(*out + start, std::min<u64>(end, len) - start);
+    }
+    return OK;
 }
 CALL(fake_pause, fake_pause)(Stream* stream, unsigned microseconds) {
     return stream->push([=] { usleep(microseconds); }), OK;

@@ -165,6 +165,12 @@ impl Worker {
         self.0.begin_serving();
     }
 
+    /// The pool's bytes that are pinned, and the GPU's bytes and the seconds that this took.
+    fn pin_cost(&self) -> (u64, u64, f64) {
+        let cost = self.0.pin_cost();
+        (cost.host_bytes, cost.gpu_bytes, cost.time.as_secs_f64())
+    }
+
     fn take_warnings(&self) -> Vec<String> {
         self.0.take_warnings()
     }

@@ -10,7 +10,7 @@ const FLAG: &str = "--kv-transfer-config";
 const CONNECTOR: &str = "KVCacheConnector";
 
 /// vLLM's arguments, with whatever settings they already give for this connector kept.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct EngineArgs {
     others: Vec<OsString>,
     config: Map<String, Value>,
@@ -46,18 +46,50 @@ impl EngineArgs {
             Some(_) => bail!("kv_connector_extra_config is not a JSON object"),
         };
         ensure!(extra.get("socket").is_none_or(Value::is_string), "the socket is not a string");
-        Ok(Self { others, config, extra })
+        let parsed = Self { others, config, extra };
+        ensure!(
+            !parsed.has("--kv-offloading-size"),
+            "--kv-offloading-size makes vLLM put its own connector in kvcache's place, and then \
+             fail to start: remove it, and size the pool with --dram"
+        );
+        Ok(parsed)
     }
 
     pub fn socket(&self) -> Option<PathBuf> {
         self.extra.get("socket")?.as_str().map(PathBuf::from)
     }
 
+    pub fn has(&self, flag: &str) -> bool {
+        self.flags().any(|(name, _)| name == flag)
+    }
+
+    /// In capitals. `None` if the choice is left to vLLM.
+    pub fn attention_backend(&self) -> Option<String> {
+        let named = self.flags().filter_map(|(name, value)| match name.as_str() {
+            "--attention-backend" | "--attention-config.backend" | "-ac.backend" => {
+                Some(value.into())
+            }
+            "--attention-config" | "-ac" => {
+                Some(serde_json::from_str::<Value>(value).ok()?["backend"].as_str()?.to_owned())
+            }
+            _ => None,
+        });
+        named.last().map(|name| name.to_uppercase()).filter(|name| name != "AUTO")
+    }
+
+    /// Each argument as a flag's name, with what would be its value.
+    fn flags(&self) -> impl Iterator<Item = (String, &str)> {
+        let text = |at: usize| self.others.get(at).and_then(|arg| arg.to_str()).unwrap_or_default();
+        (0..self.others.len()).map(move |at| {
+            let (name, value) = text(at).split_once('=').unwrap_or((text(at), text(at + 1)));
+            (name.replace('_', "-"), value)
+        })
+    }
+
     pub fn may_size_own_cache(&self) -> bool {
         // Prefixes, since vLLM takes abbreviations. A config file may hold either flag.
         let flags = ["--gpu-mem", "--kv-cache-mem", "--config"];
-        let mut names = self.others.iter().map(|arg| arg.to_string_lossy().replace('_', "-"));
-        names.any(|name| flags.iter().any(|flag| name.starts_with(flag)))
+        self.flags().any(|(name, _)| flags.iter().any(|flag| name.starts_with(flag)))
     }
 
     pub fn with_connector(mut self, socket: &Path) -> Vec<OsString> {
@@ -106,6 +138,7 @@ mod tests {
         for (args, cause) in [
             (&[FLAG, r#"{"kv_connector":"NixlConnector"}"#][..], "NixlConnector"),
             (&[FLAG, "{"], "not a JSON object"),
+            (&["--kv_offloading_size=4"], "its own connector"),
             (&[FLAG], "not a JSON object"),
             (&["--kv-transfer-config.kv_role", "kv_both"], "one JSON object"),
         ] {

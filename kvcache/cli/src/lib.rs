@@ -5,6 +5,7 @@ mod bench;
 mod child_daemon;
 mod completions;
 mod config;
+mod conflicts;
 mod doctor;
 mod engine_command;
 mod examples;

@@ -20,8 +20,8 @@ use signal_hook::low_level::siginfo::Cause;
 use crate::child_daemon::{ChildDaemon, Launcher};
 use crate::config::{Sources, variables};
 use crate::engine_command::EngineArgs;
-use crate::procfs;
 use crate::serve::DaemonFlags;
+use crate::{conflicts, procfs};
 
 /// The settings that mean the same to `run` whether or not it starts a daemon.
 const OWN_SETTINGS: [&str; 4] = ["config", "socket", "log-format", "takeover"];
@@ -42,6 +42,9 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     let (program, args) = options.command.split_first().context("no command was given")?;
     let args = EngineArgs::parse(args)?;
     let socket = choose_socket(socket_flag, options.daemon.socket.path(), &args)?;
+    for conflict in conflicts::find(&args, conflicts::from_environment, has_only_amd_gpus()) {
+        tracing::warn!("{}: {}", conflict.detail, conflict.remedy);
+    }
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
@@ -85,6 +88,11 @@ fn choose_socket(
         }
         _ => Ok(socket),
     }
+}
+
+/// By their device files, since starting a driver would delay the engine.
+fn has_only_amd_gpus() -> bool {
+    Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists()
 }
 
 /// By default vLLM's CPU backend wants 92% of the host's memory, and so refuses to start beside a

@@ -9,6 +9,7 @@ use kvcache_core::{Key, Match, Namespace, Wanted};
 use kvcache_proto::{KEYS_PER_CALL_MAX, socket_path, v1};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use crate::link::Link;
 use crate::pool::PoolUse;
@@ -171,6 +172,13 @@ impl Client {
 
     pub(crate) fn session(&self) -> Result<Arc<Session>, Error> {
         self.link.session(Duration::ZERO)
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
+        self.runtime.spawn(call)
     }
 
     pub(crate) fn block_on<T>(&self, call: impl Future<Output = T>) -> T {

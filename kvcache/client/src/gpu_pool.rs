@@ -1,19 +1,21 @@
 //! What a GPU needs of one session's pool: pinned DRAM, and its part of the HBM tier.
 //!
-//! Registering memory from a background thread can hang an engine's graph capture. So until the
-//! engine serves, memory is registered only when the worker's owner asks, and is never released.
+//! Mapping memory from a background thread can hang an engine's graph capture. So until the engine
+//! serves, memory is mapped only when the worker's owner asks, and is never released.
 
+use std::collections::HashSet;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use kvcache_core::ByteSize;
 use kvcache_proto::v1;
 use kvcache_transfer::Memory;
-use kvcache_transfer::gpu::{GpuError, HbmSegment, PIN_REMEDY, Paths};
+use kvcache_transfer::gpu::{GpuError, HbmSegment, Paths};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::SetOnce;
 
+use crate::pinner::Pinner;
 use crate::session::CALL_TIMEOUT;
 
 const WARNINGS_MAX: usize = 64;
@@ -24,31 +26,35 @@ pub(crate) struct Gpu {
     pub paths: Paths,
     pub serving: SetOnce<()>,
     shared_memory: OnceLock<Result<(), GpuError>>,
-    pub warnings: Mutex<Vec<String>>,
+    pub pinner: Pinner,
+    pub warnings: Arc<Mutex<Vec<String>>>,
 }
 
 impl Gpu {
-    pub fn new(paths: Paths) -> Self {
-        let warnings = Mutex::new(paths.faults().to_vec());
-        Self { paths, serving: SetOnce::new(), shared_memory: OnceLock::new(), warnings }
+    pub fn new(paths: Paths) -> io::Result<Self> {
+        let warnings = Arc::new(Mutex::new(paths.faults().to_vec()));
+        let shared = Arc::clone(&warnings);
+        let pinner = Pinner::start(paths.device().clone(), move |text| warn(&shared, text))?;
+        let (serving, shared_memory) = Default::default();
+        Ok(Self { paths, serving, shared_memory, pinner, warnings })
     }
 
     pub fn uuid(&self) -> &str {
         &self.paths.device().info().uuid
     }
+}
 
-    fn warn(&self, message: String) {
-        let mut warnings = self.warnings.lock();
-        if warnings.len() < WARNINGS_MAX {
-            warnings.push(message);
-        }
+fn warn(warnings: &Mutex<Vec<String>>, message: String) {
+    let mut warnings = warnings.lock();
+    if warnings.len() < WARNINGS_MAX {
+        warnings.push(message);
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct GpuPool {
     pub gpu: Arc<Gpu>,
-    refused: AtomicBool,
+    used: Mutex<HashSet<u32>>,
     hbm_failed: AtomicBool,
     offered: Vec<v1::HbmSegment>,
     files: Mutex<Vec<OwnedFd>>,
@@ -58,21 +64,14 @@ pub(crate) struct GpuPool {
 
 impl GpuPool {
     pub fn new(gpu: Arc<Gpu>, offered: Vec<v1::HbmSegment>) -> Self {
-        let (refused, hbm_failed, files, arrived, hbm) = Default::default();
-        Self { gpu, refused, hbm_failed, offered, files, arrived, hbm }
+        let (used, hbm_failed, files, arrived, hbm) = Default::default();
+        Self { gpu, used, hbm_failed, offered, files, arrived, hbm }
     }
 
-    /// Call before any copy touches `segment`. One that the driver refuses is used as it is.
-    pub fn pin(&self, segment: &Memory) {
-        if self.gpu.paths.may_pin()
-            && let Err(error) = segment.pin(self.gpu.paths.device())
-            && !self.refused.swap(true, Ordering::Relaxed)
-        {
-            self.gpu.warn(format!(
-                "{} of the pool could not be pinned ({error}). Such parts are still used, at a \
-                 fraction of the speed: lower --dram, or {PIN_REMEDY}",
-                ByteSize(segment.size() as u64),
-            ));
+    /// Says that a lease names this DRAM segment. Until it is pinned, its copies are staged.
+    pub fn note_use(&self, index: u32, segment: &Arc<Memory>) {
+        if self.gpu.paths.may_pin() && self.used.lock().insert(index) {
+            self.gpu.pinner.ask(segment);
         }
     }
 
@@ -100,7 +99,7 @@ impl GpuPool {
 
     pub fn stop_using_hbm(&self, cause: &dyn std::error::Error) {
         self.hbm_failed.store(true, Ordering::Relaxed);
-        self.gpu.warn(format!("the HBM tier is off for this worker: {cause}"));
+        warn(&self.gpu.warnings, format!("the HBM tier is off for this worker: {cause}"));
     }
 
     fn import(&self) -> Result<Vec<Arc<Memory>>, GpuError> {

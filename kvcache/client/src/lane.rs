@@ -89,9 +89,14 @@ impl Lane {
         let (gpu, patience) = (session.pool.hbm_gpu(), self.patience_with(&batch));
         let wait = batch.iter().all(|task| task.is_waiting);
         let begin = |task| begin(session, task, gpu, patience, (self.may_use_tiers(task), wait));
-        let grants = self.client.block_on(join_all(batch.iter().map(begin)));
+        // All are asked at once, and the first is copied while the daemon answers the rest.
+        let calls: Vec<_> = batch.iter().map(|task| self.client.spawn(begin(task))).collect();
         let (mut leases, mut stores, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
-        for (task, grant) in batch.into_iter().zip(grants) {
+        for (task, call) in batch.into_iter().zip(calls) {
+            let grant = self
+                .client
+                .block_on(call)
+                .unwrap_or_else(|error| Err(Error::Lost(error.to_string())));
             let lease = grant.as_ref().ok().and_then(|grant| grant.reply.lease);
             let mut copied = false;
             let step = grant.and_then(|grant| {
@@ -204,20 +209,16 @@ impl Lane {
     }
 }
 
-async fn begin(
+fn begin(
     session: &Arc<Session>,
     Task { job, part, done, .. }: &Task,
     gpu: &str,
     patience: Option<Duration>,
     (tiered, wait): (bool, bool),
-) -> Result<Grant, Error> {
-    if job.keys.len() * part.groups.len() != job.pages.len() || part.shard_bytes() == 0 {
-        let fault = format!("{} keys for {} pages", job.keys.len(), job.pages.len());
-        return Err(Error::InvalidJob(fault));
-    }
-    if session.is_overdue() {
-        return Err(Error::Overdue);
-    }
+) -> impl Future<Output = Result<Grant, Error>> + use<> {
+    let is_valid = job.keys.len() * part.groups.len() == job.pages.len() && part.shard_bytes() > 0;
+    let fault =
+        (!is_valid).then(|| format!("{} keys for {} pages", job.keys.len(), job.pages.len()));
     let (before, keys) = job.keys.split_at(*done);
     let parent = before.last().filter(|_| !part.is_sparse).unwrap_or(&job.parent);
     let request = v1::BeginRequest {
@@ -231,5 +232,14 @@ async fn begin(
         wait,
     };
     let call = Arc::clone(session).begin(job.direction, part.is_sparse, request);
-    session.within(patience, call, |grant| grant.reply.lease).await
+    let session = Arc::clone(session);
+    async move {
+        if let Some(fault) = fault {
+            return Err(Error::InvalidJob(fault));
+        }
+        if session.is_overdue() {
+            return Err(Error::Overdue);
+        }
+        session.within(patience, call, |grant| grant.reply.lease).await
+    }
 }

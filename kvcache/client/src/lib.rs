@@ -10,6 +10,7 @@ mod lane;
 mod link;
 mod lookup;
 mod part;
+mod pinner;
 mod pool;
 mod session;
 mod worker;

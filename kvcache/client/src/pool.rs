@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use kvcache_core::FIRST_HBM_SEGMENT;
 use kvcache_proto::pool_socket::Tier;
@@ -15,9 +14,6 @@ use tokio::task::spawn_blocking;
 use crate::Error;
 use crate::gpu_pool::{Gpu, GpuPool};
 use crate::session::CALL_TIMEOUT;
-
-/// Ample for a descriptor that is on its way, and too short to wait for a pool that is growing.
-const NEXT_SEGMENT_WAIT: Duration = Duration::from_millis(200);
 
 /// What a client does with the pool.
 #[derive(Clone, Debug)]
@@ -41,8 +37,7 @@ impl PoolUse {
 pub(crate) struct Pool {
     maps: bool,
     epoch: u64,
-    capacity_bytes: u64,
-    /// From an earlier session with the same pool. Pinning it all again would stall the engine.
+    /// From an earlier session with the same pool. They stay pinned.
     inherited: Mutex<VecDeque<Arc<Memory>>>,
     segments: Mutex<Vec<Arc<Memory>>>,
     grown: Condvar,
@@ -58,11 +53,9 @@ impl Pool {
             PoolUse::Gpu(gpu) => Some(GpuPool::new(Arc::clone(gpu), attached.hbm_segments).into()),
             _ => None,
         };
-        let (maps, capacity_bytes) = (!matches!(usage, PoolUse::Lookups), attached.capacity_bytes);
         Self {
-            maps,
+            maps: !matches!(usage, PoolUse::Lookups),
             epoch,
-            capacity_bytes,
             inherited: Mutex::new(inherited.into()),
             segments: Mutex::default(),
             grown: Condvar::new(),
@@ -79,22 +72,13 @@ impl Pool {
         Ok(())
     }
 
-    /// Maps the next DRAM segment. It is faulted in and pinned in the background.
+    /// Maps the next DRAM segment. Its page tables are filled in the background.
     fn map(&self, file: &OwnedFd) -> Result<(), Error> {
         let mapped = map_segment(file)?;
         // One of another size has been retired since.
         let inherited = self.inherited.lock().pop_front().filter(|own| own.size() == mapped.size());
         let segment = inherited.unwrap_or(mapped);
         let wanted = Arc::downgrade(&segment);
-        if let Some(pool) = &self.gpu {
-            let (gpu, pool, wanted) = (Arc::clone(&pool.gpu), Arc::downgrade(pool), wanted.clone());
-            tokio::spawn(async move {
-                gpu.serving.wait().await;
-                spawn_blocking(move || {
-                    pool.upgrade().zip(wanted.upgrade()).map(|(p, s)| p.pin(&s))
-                });
-            });
-        }
         spawn_blocking(move || wanted.upgrade().map(|segment| segment.prefault()));
         self.segments.lock().push(segment);
         self.grown.notify_all();
@@ -125,17 +109,9 @@ impl Pool {
         });
     }
 
-    /// Pins and imports on this thread all that the daemon has so far.
+    /// Maps this GPU's part of the HBM tier on this thread.
     pub fn prepare_for_gpu(&self) {
-        let Some(gpu) = &self.gpu else { return };
-        gpu.hbm();
-        let (mut index, mut bytes) = (0, 0);
-        while bytes < self.capacity_bytes
-            && let Some(segment) = self.dram_segment(index, NEXT_SEGMENT_WAIT)
-        {
-            gpu.pin(&segment);
-            (index, bytes) = (index + 1, bytes + segment.size() as u64);
-        }
+        self.gpu.iter().for_each(|gpu| _ = gpu.hbm());
     }
 
     /// The GPU whose part of the HBM tier is mapped here, or else nothing.
@@ -155,9 +131,9 @@ impl Pool {
                     .clone(),
                 None => {
                     // A lease can overtake the descriptor of a segment that was only just added.
-                    let segment = self.dram_segment(extent.segment as usize, CALL_TIMEOUT);
-                    let segment = segment.ok_or(Error::Timeout)?;
-                    self.gpu.iter().for_each(|gpu| gpu.pin(&segment));
+                    let segment =
+                        self.dram_segment(extent.segment as usize).ok_or(Error::Timeout)?;
+                    self.gpu.iter().for_each(|gpu| gpu.note_use(extent.segment, &segment));
                     segment
                 }
             };
@@ -166,10 +142,14 @@ impl Pool {
         extents.iter().map(span).collect()
     }
 
-    fn dram_segment(&self, index: usize, patience: Duration) -> Option<Arc<Memory>> {
+    fn dram_segment(&self, index: usize) -> Option<Arc<Memory>> {
         let mut segments = self.segments.lock();
         if segments.len() <= index {
-            self.grown.wait_while_for(&mut segments, |segments| segments.len() <= index, patience);
+            self.grown.wait_while_for(
+                &mut segments,
+                |segments| segments.len() <= index,
+                CALL_TIMEOUT,
+            );
         }
         segments.get(index).cloned()
     }

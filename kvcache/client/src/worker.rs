@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
-use kvcache_transfer::gpu::{GpuEngine, Paths};
-use kvcache_transfer::{CopyEngine, Direction, HostEngine, Kernel, Layout};
+use kvcache_transfer::gpu::{GpuEngine, Paths, PinCost};
+use kvcache_transfer::{CopyEngine, Direction, HostEngine, Layout};
 
 use crate::gpu_pool::Gpu;
 use crate::lane::{Lane, Task};
@@ -42,7 +42,7 @@ impl Worker {
         shard: u32,
         threads: NonZeroUsize,
     ) -> io::Result<Self> {
-        let engine = || HostEngine::new(Kernel::best(), threads);
+        let engine = || HostEngine::new(threads);
         Self::start(socket, name, (layout, shard), [engine()?, engine()?], None)
     }
 
@@ -56,7 +56,7 @@ impl Worker {
     ) -> io::Result<Self> {
         let engine = || GpuEngine::new(&paths).map_err(io::Error::other);
         let engines = [engine()?, engine()?];
-        Self::start(socket, name, (layout, shard), engines, Some(Gpu::new(paths).into()))
+        Self::start(socket, name, (layout, shard), engines, Some(Gpu::new(paths)?.into()))
     }
 
     fn start(
@@ -91,8 +91,8 @@ impl Worker {
         let _ = self.patience.set(patience);
     }
 
-    /// Pins the pool and maps the HBM tier on this thread, if a daemon answers within `patience`.
-    /// Whatever is left is done when a job first needs it.
+    /// Maps the HBM tier on this thread, if a daemon answers within `patience`. Otherwise that is
+    /// done when a job first needs it.
     pub fn prepare_gpu(&self, patience: Duration) {
         if let Ok(session) = self.client.attached(patience).and_then(|()| self.client.session()) {
             session.pool.prepare_for_gpu();
@@ -109,6 +109,11 @@ impl Worker {
     /// What has become slower than it should be, and how to mend it.
     pub fn take_warnings(&self) -> Vec<String> {
         self.gpu.as_ref().map(|gpu| std::mem::take(&mut *gpu.warnings.lock())).unwrap_or_default()
+    }
+
+    /// What this rank has pinned of the pool.
+    pub fn pin_cost(&self) -> PinCost {
+        self.gpu.as_ref().map(|gpu| gpu.pinner.cost()).unwrap_or_default()
     }
 
     pub fn client(&self) -> &Client {

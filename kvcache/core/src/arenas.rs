@@ -1,60 +1,116 @@
-//! The DRAM pool's space, kept apart by NUMA node so that a shard can be placed near its GPU.
+//! The DRAM pool's space, kept apart so that each rank's shards lie together, and near its GPU.
+//!
+//! A rank pins the segments that it uses, at a cost in its GPU's memory. So each NUMA node's space
+//! is dealt into stripes, and the ranks of an engine prefer different ones.
 
-use crate::Extent;
 use crate::allocator::{Allocator, Slot};
+use crate::{Extent, Namespace};
+
+/// One for each GPU of a large host.
+const STRIPES: usize = 8;
+/// What a stripe gets in its turn. A slot cannot span stripes, and is never larger than this.
+const TURN_BYTES: u64 = 4 << 30;
+
+#[derive(Debug)]
+struct Arena {
+    node: Option<u32>,
+    stripe: usize,
+    /// With those of closed segments, so that a smaller pool does not shift the turns.
+    added_bytes: u64,
+    allocator: Allocator,
+}
+
+/// Where a shard would best go.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Preference {
+    node: Option<u32>,
+    /// Its place among the block's shards on that node, and their number.
+    place: usize,
+    shards: usize,
+}
+
+impl Preference {
+    pub fn of(namespace: &Namespace, shard: usize) -> Self {
+        let node_of = |shard| namespace.shard_nodes.get(shard).copied().flatten();
+        let node = node_of(shard);
+        let on_node = |end| (0..end).filter(|&other| node_of(other) == node).count();
+        Self { node, place: on_node(shard), shards: on_node(namespace.shard_bytes.len()) }
+    }
+
+    /// Lower is better.
+    fn distance(self, arena: &Arena) -> usize {
+        let ways = self.shards.clamp(1, STRIPES);
+        2 * usize::from(arena.node != self.node)
+            + usize::from(arena.stripe % ways != self.place % ways)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Arenas {
-    by_node: Vec<(Option<u32>, Allocator)>,
+    arenas: Vec<Arena>,
     arena_of_segment: Vec<usize>,
 }
 
 impl Arenas {
     pub fn add_segment(&mut self, bytes: u32, node: Option<u32>) {
-        let arena = self.by_node.iter().position(|(own, _)| *own == node).unwrap_or_else(|| {
-            self.by_node.push((node, Allocator::default()));
-            self.by_node.len() - 1
+        let on_node = self.arenas.iter().filter(|arena| arena.node == node);
+        let stripe =
+            (on_node.map(|own| own.added_bytes).sum::<u64>() / TURN_BYTES) as usize % STRIPES;
+        let known = self.arenas.iter().position(|own| (own.node, own.stripe) == (node, stripe));
+        let index = known.unwrap_or_else(|| {
+            self.arenas.push(Arena {
+                node,
+                stripe,
+                added_bytes: 0,
+                allocator: Allocator::default(),
+            });
+            self.arenas.len() - 1
         });
-        self.by_node[arena].1.add_segment(self.arena_of_segment.len() as u32, bytes);
-        self.arena_of_segment.push(arena);
+        self.arenas[index].added_bytes += u64::from(bytes);
+        self.arenas[index].allocator.add_segment(self.arena_of_segment.len() as u32, bytes);
+        self.arena_of_segment.push(index);
     }
 
     pub fn close_segment(&mut self, segment: u32, bytes: u32) {
-        self.by_node[self.arena_of_segment[segment as usize]].1.close_segment(segment, bytes);
+        self.arenas[self.arena_of_segment[segment as usize]]
+            .allocator
+            .close_segment(segment, bytes);
     }
 
     pub fn is_in_closed_segment(&self, slot: &[Extent]) -> bool {
-        let arena = |segment: u32| &self.by_node[self.arena_of_segment[segment as usize]].1;
+        let arena = |segment: u32| &self.arenas[self.arena_of_segment[segment as usize]].allocator;
         slot.iter().any(|extent| arena(extent.segment).is_closed(extent.segment))
     }
 
     /// As [`Allocator::occupy`].
     pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
-        self.by_node.iter_mut().try_for_each(|(_, arena)| arena.occupy(used))?;
+        self.arenas.iter_mut().try_for_each(|arena| arena.allocator.occupy(used))?;
         let bytes: u64 = used.iter().map(|extent| u64::from(extent.len)).sum();
         (bytes == self.total_bytes() - self.free_bytes()).then_some(())
     }
 
-    /// On `node` if it has room. Far memory is still much faster than computing again.
-    pub fn allocate(&mut self, bytes: u32, node: Option<u32>) -> Option<Slot> {
-        let near = self.by_node.iter_mut().find(|(own, _)| *own == node);
-        near.and_then(|(_, arena)| arena.allocate(bytes)).or_else(|| {
-            let mut far = self.by_node.iter_mut().filter(|(own, _)| *own != node);
-            far.find_map(|(_, arena)| arena.allocate(bytes))
+    /// In the best place that has room. Even far memory is much faster than computing again.
+    pub fn allocate(&mut self, bytes: u32, preference: Preference) -> Option<Slot> {
+        (0..4).find_map(|distance| {
+            let may_fit = |arena: &&mut Arena| arena.allocator.free_bytes() >= u64::from(bytes);
+            (self.arenas.iter_mut().filter(may_fit))
+                .filter(|arena| preference.distance(arena) == distance)
+                .find_map(|arena| arena.allocator.allocate(bytes))
         })
     }
 
+    /// A slot that another daemon handed over may lie in several stripes.
     pub fn free(&mut self, slot: &[Extent]) {
-        if let Some(first) = slot.first() {
-            self.by_node[self.arena_of_segment[first.segment as usize]].1.free(slot);
+        for &extent in slot {
+            self.arenas[self.arena_of_segment[extent.segment as usize]].allocator.free(&[extent]);
         }
     }
 
     pub fn total_bytes(&self) -> u64 {
-        self.by_node.iter().map(|(_, arena)| arena.total_bytes()).sum()
+        self.arenas.iter().map(|arena| arena.allocator.total_bytes()).sum()
     }
 
     pub fn free_bytes(&self) -> u64 {
-        self.by_node.iter().map(|(_, arena)| arena.free_bytes()).sum()
+        self.arenas.iter().map(|arena| arena.allocator.free_bytes()).sum()
     }
 }

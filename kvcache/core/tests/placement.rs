@@ -3,7 +3,7 @@
 
 mod common;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use common::{keys, namespace};
@@ -13,6 +13,7 @@ use proptest::test_runner::RngSeed;
 
 const CLIENT: u64 = 1;
 const LINE: u32 = 64;
+const SECOND: Duration = Duration::from_secs(1);
 
 #[test]
 fn each_shard_goes_to_its_gpus_node_while_that_has_room() {
@@ -27,6 +28,33 @@ fn each_shard_goes_to_its_gpus_node_while_that_has_room() {
         lines(None, &grant.unwrap().extents).iter().map(|line| line.1).collect::<Vec<_>>()
     };
     assert_eq!([segments(0), segments(1)], [[1, 1, 0], [0, 0, 0]]);
+}
+
+#[test]
+fn the_ranks_of_an_engine_keep_to_segments_of_their_own_in_a_large_pool() {
+    const GIB: u32 = 1 << 30;
+    for (ranks, nodes) in [(2, 1), (8, 1), (8, 2)] {
+        let mut cache = Cache::default();
+        cache.add_client(CLIENT);
+        (0..64).for_each(|segment| cache.add_segment_on(GIB, Some(segment % nodes)));
+        let shard_nodes = (0..ranks).map(|rank| Some(rank * nodes / ranks)).collect();
+        let model = Namespace { shard_nodes, ..namespace(1, &vec![GIB / 8; ranks as usize]) };
+        let mut users = HashMap::<u32, HashSet<usize>>::new();
+        // Three times the pool, so that most of it is space that eviction has freed.
+        for prompt in 0..3 * 64 / ranks {
+            let (chain, now) = (keys(&model, 8 * prompt..8 * prompt + 8), prompt * 10 * SECOND);
+            for shard in 0..ranks as usize {
+                let grant = cache.begin_store(CLIENT, &model, shard, &model.digest, &chain, now);
+                let Grant { lease, extents, .. } = grant.unwrap();
+                lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+                extents
+                    .iter()
+                    .for_each(|own| _ = users.entry(own.segment).or_default().insert(shard));
+            }
+        }
+        assert_eq!(users.len(), 64);
+        assert!(users.values().all(|ranks| ranks.len() == 1), "{users:?}");
+    }
 }
 
 /// The GPU if it is in HBM, the segment and the offset.

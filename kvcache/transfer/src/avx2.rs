@@ -12,12 +12,10 @@ use crate::plan::Piece;
 
 const LINE: usize = 64;
 const TILE_BYTES: usize = 4096;
-/// Scattered pages stall one stream of reads at each jump. Several streams hide those stalls.
-const STREAMS: usize = 4;
-/// The streams lie this many tiles apart. Further apart, they were slower on scattered pages.
-const STREAM_TILES: usize = 16;
-/// What a stream copies in its turn. Shorter turns break up the CPU's write combining.
-const TURN_BYTES: usize = 256;
+
+pub const INTO_L1: i32 = _MM_HINT_T0;
+/// L2 can have far more reads outstanding than L1.
+pub const INTO_L2: i32 = _MM_HINT_T1;
 
 /// Front to back.
 ///
@@ -31,7 +29,7 @@ pub unsafe fn copy_in_order(pieces: impl Iterator<Item = Piece>) {
         let lines = unsafe { copy_ragged_ends(piece) };
         for line in 0..lines.len / LINE {
             let at = line * LINE;
-            _mm_prefetch::<_MM_HINT_T0>((lines.source + at + PREFETCH_AHEAD) as *const i8);
+            _mm_prefetch::<INTO_L1>((lines.source + at + PREFETCH_AHEAD) as *const i8);
             // SAFETY: `lines` is whole aligned lines of the piece.
             unsafe { copy_line(lines, at) };
         }
@@ -40,69 +38,84 @@ pub unsafe fn copy_in_order(pieces: impl Iterator<Item = Piece>) {
     _mm_sfence();
 }
 
-/// As several streams that take turns, each prefetching across its jumps.
-///
-/// # Safety
-/// The CPU must have AVX2, each piece's source must be readable and its target writable.
-pub unsafe fn copy_interleaved(pieces: impl Iterator<Item = Piece>) {
-    let mut tiles = Vec::with_capacity(1024);
-    for piece in pieces {
-        // SAFETY: the caller vouches for the piece.
-        let lines = unsafe { copy_ragged_ends(piece) };
-        tiles.extend((0..lines.len).step_by(TILE_BYTES).map(|at| lines.part(at, TILE_BYTES)));
-    }
-    if let Some(&last) = tiles.last() {
-        tiles.resize(tiles.len().next_multiple_of(STREAMS * STREAM_TILES), last.part(0, 0));
-        // SAFETY: each tile is whole aligned lines of a piece.
-        unsafe { copy_tiles(&tiles) };
-    }
-}
+/// Scattered pages stall one stream of reads at each jump, and several streams hide those stalls.
+/// Each copies `TURN` bytes in its turn, and prefetches `AHEAD` bytes on, across its jumps too.
+pub struct Streams<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i32>;
 
-/// Plain loops only: iterator adapters are not inlined into a function with a target feature.
-///
-/// # Safety
-/// Each tile must be whole lines that are readable, and writable at an aligned target.
-#[target_feature(enable = "avx2")]
-unsafe fn copy_tiles(tiles: &[Piece]) {
-    for row in 0..tiles.len() / STREAMS {
-        let (now, next) = (row_of(tiles, row), row_of(tiles, row + 1));
-        let (later, mut longest) = (row_of(tiles, row + 2), 0);
-        for stream in 0..STREAMS {
-            longest = longest.max(now[stream].len);
-            // Early, since a page's first read also pays for translating its address.
-            _mm_prefetch::<_MM_HINT_T1>(later[stream].source as *const i8);
+impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i32>
+    Streams<STREAMS, TURN, AHEAD, INTO>
+{
+    /// The streams lie `1 << apart_bits` tiles apart, or less in a short copy.
+    ///
+    /// # Safety
+    /// The CPU must have AVX2, each piece's source must be readable and its target writable.
+    pub unsafe fn copy(pieces: impl Iterator<Item = Piece>, apart_bits: u32) {
+        let mut tiles = Vec::with_capacity(1024);
+        for piece in pieces {
+            // SAFETY: the caller vouches for the piece.
+            let lines = unsafe { copy_ragged_ends(piece) };
+            tiles.extend((0..lines.len).step_by(TILE_BYTES).map(|at| lines.part(at, TILE_BYTES)));
         }
-        for turn in 0..longest.div_ceil(TURN_BYTES) {
+        if let Some(&last) = tiles.last() {
+            // A stream that is left without tiles would hide no stall.
+            let apart_bits = apart_bits.min(tiles.len().div_ceil(STREAMS).ilog2());
+            tiles.resize(tiles.len().next_multiple_of(STREAMS << apart_bits), last.part(0, 0));
+            // SAFETY: each tile is whole aligned lines of a piece.
+            unsafe { Self::copy_tiles(&tiles, apart_bits) };
+        }
+    }
+
+    /// Plain loops only: iterator adapters are not inlined into a function with a target feature.
+    ///
+    /// # Safety
+    /// Each tile must be whole lines that are readable, and writable at an aligned target.
+    #[target_feature(enable = "avx2")]
+    unsafe fn copy_tiles(tiles: &[Piece], apart_bits: u32) {
+        for row in 0..tiles.len() / STREAMS {
+            let now = Self::row(tiles, row, apart_bits);
+            let next = Self::row(tiles, row + 1, apart_bits);
+            let (later, mut longest) = (Self::row(tiles, row + 2, apart_bits), 0);
             for stream in 0..STREAMS {
-                // SAFETY: the caller vouches for the tile.
-                unsafe { copy_turn(now[stream], turn * TURN_BYTES, next[stream]) };
+                longest = longest.max(now[stream].len);
+                // Early, since a page's first read also pays for translating its address.
+                _mm_prefetch::<INTO_L2>(later[stream].source as *const i8);
+            }
+            for turn in 0..longest.div_ceil(TURN) {
+                for stream in 0..STREAMS {
+                    // SAFETY: the caller vouches for the tile.
+                    unsafe { Self::copy_turn(now[stream], turn * TURN, next[stream]) };
+                }
             }
         }
+        _mm_sfence();
     }
-    _mm_sfence();
-}
 
-/// Each stream's tile in that row. Rows past the end, which are only prefetched, repeat the last.
-#[inline]
-fn row_of(tiles: &[Piece], row: usize) -> [Piece; STREAMS] {
-    let first = row / STREAM_TILES * STREAM_TILES * STREAMS + row % STREAM_TILES;
-    std::array::from_fn(|stream| tiles[(first + stream * STREAM_TILES).min(tiles.len() - 1)])
-}
+    /// Each stream's tile in that row. Rows past the end, which are only prefetched, repeat the last.
+    #[inline]
+    fn row(tiles: &[Piece], row: usize, apart_bits: u32) -> [Piece; STREAMS] {
+        let first = ((row >> apart_bits) << apart_bits) * STREAMS + (row & ((1 << apart_bits) - 1));
+        std::array::from_fn(|stream| tiles[(first + (stream << apart_bits)).min(tiles.len() - 1)])
+    }
 
-/// # Safety
-/// The tile must be whole lines that are readable, and writable at an aligned target.
-#[inline]
-#[target_feature(enable = "avx2")]
-unsafe fn copy_turn(tile: Piece, start: usize, next: Piece) {
-    let ahead = start + tile.len.min(TILE_BYTES / 2);
-    let wanted =
-        if ahead < tile.len { tile.source + ahead } else { next.source + ahead - tile.len };
-    for line in 0..TURN_BYTES / LINE {
-        if start + line * LINE < tile.len {
-            // Into L2, which can have far more reads outstanding than L1.
-            _mm_prefetch::<_MM_HINT_T1>((wanted + line * LINE) as *const i8);
-            // SAFETY: the line is inside the tile.
-            unsafe { copy_line(tile, start + line * LINE) };
+    /// # Safety
+    /// The tile must be whole lines that are readable, and writable at an aligned target.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn copy_turn(tile: Piece, start: usize, next: Piece) {
+        let ahead = start + tile.len.min(AHEAD);
+        let wanted =
+            if ahead < tile.len { tile.source + ahead } else { next.source + ahead - tile.len };
+        let copy_lines = |lines: usize| {
+            for line in 0..lines {
+                _mm_prefetch::<INTO>((wanted + line * LINE) as *const i8);
+                // SAFETY: the line is inside the tile.
+                unsafe { copy_line(tile, start + line * LINE) };
+            }
+        };
+        // A whole turn has a constant length, so it unrolls without a branch for each line.
+        match tile.len.saturating_sub(start) {
+            left if left >= TURN => copy_lines(TURN / LINE),
+            left => copy_lines(left / LINE),
         }
     }
 }

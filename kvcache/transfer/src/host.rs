@@ -10,7 +10,7 @@ use std::thread::{self, Thread};
 use crossbeam_channel::Sender;
 
 use crate::gpu::{Fence, GpuError};
-use crate::{CopyEngine, Kernel, Plan};
+use crate::{CopyEngine, Kernel, Plan, Tuner};
 
 /// Threads take large chunks, since each starts with cold prefetchers, and smaller ones towards
 /// the end, so that they finish together.
@@ -21,7 +21,8 @@ const DEFAULT_THREADS_MAX: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 #[derive(Debug)]
 pub struct HostEngine {
-    kernel: Kernel,
+    /// Without one, each copy takes the kernel that was measured to be fastest for it.
+    kernel: Option<Kernel>,
     chunk_bytes: Range<usize>,
     threads: usize,
     queue: Sender<Arc<Work>>,
@@ -30,7 +31,7 @@ pub struct HostEngine {
 #[derive(Debug)]
 struct Work {
     plan: Plan,
-    kernel: Kernel,
+    kernel: Option<Kernel>,
     chunk_bytes: Range<usize>,
     threads: usize,
     claimed_bytes: AtomicUsize,
@@ -53,10 +54,15 @@ impl Work {
     }
 
     fn copy_chunks(&self) {
+        let tuner = Tuner::of(self.plan.direction(), self.plan.layout());
         while let Some(chunk) = self.claim_chunk() {
             let bytes = chunk.len();
             // SAFETY: the plan checked its pieces' bounds, and keeps their memory alive.
-            unsafe { self.kernel.copy(self.plan.pieces(chunk)) };
+            let copy = |kernel: Kernel| unsafe { kernel.copy(self.plan.pieces(chunk)) };
+            match self.kernel {
+                Some(kernel) => copy(kernel),
+                None => tuner.run(bytes, copy),
+            }
             if self.bytes_left.fetch_sub(bytes, Ordering::Release) == bytes {
                 self.caller.unpark();
             }
@@ -80,7 +86,7 @@ impl HostEngine {
     }
 
     /// `threads` includes the one that calls [`Self::copy`].
-    pub fn new(kernel: Kernel, threads: NonZeroUsize) -> io::Result<Self> {
+    pub fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let helpers = threads.get() - 1;
         let (queue, inbox) = crossbeam_channel::bounded::<Arc<Work>>(2 * helpers);
         for _ in 0..helpers {
@@ -88,7 +94,11 @@ impl HostEngine {
             (thread::Builder::new().name("kvcache-copy".into()))
                 .spawn(move || inbox.iter().for_each(|work| work.copy_chunks()))?;
         }
-        Ok(Self { kernel, chunk_bytes: CHUNK_BYTES, threads: threads.get(), queue })
+        Ok(Self { kernel: None, chunk_bytes: CHUNK_BYTES, threads: threads.get(), queue })
+    }
+
+    pub fn with_kernel(self, kernel: Kernel) -> Self {
+        Self { kernel: Some(kernel), ..self }
     }
 
     /// Fixes how much a thread takes at a time.

@@ -1,9 +1,9 @@
-//! Chooses the inner loop of a host copy at run time.
+//! The inner loops of a host copy. Which is fastest differs from one CPU to the next.
 
 use std::fmt;
 
 #[cfg(target_arch = "x86_64")]
-use crate::avx2;
+use crate::avx2::{self, INTO_L1, INTO_L2, Streams};
 use crate::plan::Piece;
 
 /// A way to copy that this CPU supports. Only [`Kernel::available`] makes one.
@@ -13,27 +13,38 @@ pub struct Kernel(Kind);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Memcpy,
-    /// The usual fastest way for one large copy, and so a yardstick for the next.
     #[cfg(target_arch = "x86_64")]
-    Avx2InOrder,
-    #[cfg(target_arch = "x86_64")]
-    Avx2Interleaved,
+    Avx2(Shape),
+}
+
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Shape {
+    InOrder,
+    TwoStreams,
+    FourStreams,
+    /// The fastest on AMD's Zen 3 for stores of short runs.
+    WideStreams,
+    /// The fastest on Intel's Ice Lake, and among the slowest on Zen 3.
+    ShortTurns,
 }
 
 impl Kernel {
     pub const PORTABLE: Self = Self(Kind::Memcpy);
 
-    /// Every kernel that this CPU can run, the preferred one last.
+    /// Every kernel that this CPU can run.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            return vec![Self::PORTABLE, Self(Kind::Avx2InOrder), Self(Kind::Avx2Interleaved)];
+            use Shape::*;
+            let shapes = [InOrder, TwoStreams, FourStreams, WideStreams, ShortTurns];
+            return shapes
+                .map(|own| Self(Kind::Avx2(own)))
+                .into_iter()
+                .chain([Self::PORTABLE])
+                .collect();
         }
         vec![Self::PORTABLE]
-    }
-
-    pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self::PORTABLE)
     }
 
     /// Copies the pieces. On return their bytes are ordered before any later store of this thread.
@@ -46,9 +57,13 @@ impl Kernel {
             match self.0 {
                 Kind::Memcpy => pieces.for_each(|piece| piece.copy()),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx2InOrder => avx2::copy_in_order(pieces),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2Interleaved => avx2::copy_interleaved(pieces),
+                Kind::Avx2(shape) => match shape {
+                    Shape::InOrder => avx2::copy_in_order(pieces),
+                    Shape::TwoStreams => Streams::<2, 512, 512, INTO_L1>::copy(pieces, 4),
+                    Shape::FourStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 4),
+                    Shape::WideStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 7),
+                    Shape::ShortTurns => Streams::<4, 256, 2048, INTO_L2>::copy(pieces, 4),
+                },
             }
         }
     }
@@ -59,9 +74,13 @@ impl fmt::Display for Kernel {
         f.write_str(match self.0 {
             Kind::Memcpy => "memcpy",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2InOrder => "avx2-in-order",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Avx2Interleaved => "avx2-interleaved",
+            Kind::Avx2(shape) => match shape {
+                Shape::InOrder => "avx2-in-order",
+                Shape::TwoStreams => "avx2-2-streams",
+                Shape::FourStreams => "avx2-4-streams",
+                Shape::WideStreams => "avx2-wide-streams",
+                Shape::ShortTurns => "avx2-short-turns",
+            },
         })
     }
 }

@@ -120,6 +120,12 @@ impl Layout {
         self.runs.iter().map(|run| run.len)
     }
 
+    /// Where the pages' memory starts, if it may be several allocations.
+    pub(crate) fn chunked_from(&self) -> Option<usize> {
+        let memory = &self.views.first()?.memory;
+        memory.is_chunked.then(|| memory.address())
+    }
+
     pub(crate) fn runs(&self) -> &[Run] {
         &self.runs
     }

@@ -19,6 +19,7 @@ mod plan;
 mod python;
 mod segment;
 pub mod spans;
+mod tuner;
 
 pub use host::HostEngine;
 pub use kernel::Kernel;
@@ -28,6 +29,7 @@ pub use plan::{Direction, Plan, PlanError};
 #[cfg(feature = "python")]
 pub use python::read_tokens;
 pub use segment::{PageKind, Segment};
+pub use tuner::Tuner;
 
 /// Moves a plan's bytes: [`HostEngine`] for pages in host memory, [`gpu::GpuEngine`] for a GPU's.
 pub trait CopyEngine: Send {

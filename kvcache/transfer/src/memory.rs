@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::gpu::{Device, GpuError, Pin};
+use crate::gpu::{Device, Pin};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -24,8 +24,10 @@ pub struct Memory {
     address: usize,
     len: usize,
     device: Option<Device>,
+    /// Whether it may be several allocations that are mapped side by side, as vLLM's KV cache is.
+    pub(crate) is_chunked: bool,
     /// Before the owner, so that the driver lets go before the mapping does.
-    pub(crate) pin: OnceLock<Result<Pin, GpuError>>,
+    pub(crate) pin: OnceLock<Pin>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -67,7 +69,8 @@ impl Memory {
         len: usize,
         device: Option<Device>,
     ) -> Self {
-        Self { address, len, device, pin: OnceLock::new(), _owner: Box::new(owner) }
+        let (pin, _owner) = (OnceLock::new(), Box::new(owner));
+        Self { address, len, device, is_chunked: false, pin, _owner }
     }
 
     /// Zeroed private memory, on huge pages where the host allows.

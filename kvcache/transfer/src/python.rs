@@ -47,7 +47,9 @@ impl Memory {
         let len = storage.call_method0("nbytes")?.extract()?;
         // SAFETY: a storage owns this range until it is freed, which our reference prevents,
         // or resized, which vLLM never does to its KV cache.
-        Ok(unsafe { Self::owned_by(storage.clone().unbind(), address, len, device) })
+        let mut memory = unsafe { Self::owned_by(storage.clone().unbind(), address, len, device) };
+        memory.is_chunked = true;
+        Ok(memory)
     }
 }
 

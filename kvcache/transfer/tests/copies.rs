@@ -96,7 +96,7 @@ proptest! {
             .collect();
 
         for kernel in Kernel::available() {
-            let engine = HostEngine::new(kernel, NonZeroUsize::MIN).unwrap();
+            let engine = HostEngine::new(NonZeroUsize::MIN).unwrap().with_kernel(kernel);
             let bytes = tensor.bytes() / 5 * count;
             let (pool, cut) = (memory(&vec![0; bytes + gap]), cut.index(bytes));
             let span = |offset, len| Span { memory: Arc::clone(&pool), offset, len };
@@ -129,7 +129,7 @@ fn threads_share_a_copy_whose_chunks_end_inside_runs() {
         let spans = vec![Span { memory: Arc::clone(&pool), offset: 0, len: original.len() }];
         let pages = order.iter().map(|&page| page as u32).collect();
         let plan = Plan::new(Direction::Store, Arc::clone(&layout), pages, spans).unwrap();
-        HostEngine::new(kernel, NonZeroUsize::new(4).unwrap()).unwrap().copy(plan);
+        HostEngine::new(NonZeroUsize::new(4).unwrap()).unwrap().with_kernel(kernel).copy(plan);
         assert!(contents(&pool) == expected.concat(), "{kernel}");
     }
 }

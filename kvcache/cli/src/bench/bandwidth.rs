@@ -4,6 +4,7 @@ mod arms;
 mod gpu;
 mod gpu_arms;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -11,7 +12,7 @@ use anyhow::ensure;
 use clap::{Args, value_parser};
 use kvcache_client::Direction;
 use kvcache_core::ByteSize;
-use kvcache_transfer::{HostEngine, Kernel};
+use kvcache_transfer::HostEngine;
 use serde::Serialize;
 
 use self::arms::{Contiguous, Pace, Scattered};
@@ -72,6 +73,7 @@ impl Options {
 struct Report {
     basis: &'static str,
     host: Host,
+    /// Those of the rows, joined by commas.
     kernel: String,
     threads: NonZeroUsize,
     layers: u32,
@@ -86,6 +88,8 @@ struct Report {
 struct Row {
     direction: &'static str,
     page_bytes: u64,
+    /// The one that was measured to be fastest, unless too little was copied to choose.
+    kernel: Option<String>,
     /// 10^9 bytes a second.
     gbps: f64,
     ceiling_gbps: f64,
@@ -132,10 +136,11 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
         scattered.verify()?;
         rows.extend(compare(&mut scattered, &contiguous, page, options)?);
     }
+    let kernels: BTreeSet<_> = rows.iter().filter_map(|row| row.kernel.as_deref()).collect();
     let report = Report {
         basis: "measured",
         host: Host::describe(),
-        kernel: Kernel::best().to_string(),
+        kernel: Vec::from_iter(kernels).join(", "),
         threads,
         layers,
         working_set_bytes: working_set.0,
@@ -183,16 +188,17 @@ fn compare(
     let target = match page.0 {
         _ if options.working_set < TARGET_WORKING_SET => None,
         32_768.. => Some(0.9),
-        4096.. => Some(0.7),
+        4096.. => Some(0.75),
         _ => None,
     };
-    let row = |((_, direction), rates): ((_, _), Vec<Vec<f64>>)| {
+    let row = |((way, direction), rates): ((_, _), Vec<Vec<f64>>)| {
         let median = |arm: usize| Estimate::of(&rates[arm]).median;
         let best = (0..methods.len()).max_by(|&a, &b| median(a).total_cmp(&median(b))).unwrap_or(0);
         let ratio = Estimate::paired_ratio(&rates[queued], &rates[best]);
-        Row {
+        Ok(Row {
             direction,
             page_bytes: page.0,
+            kernel: scattered.kernel(way)?.map(|kernel| kernel.to_string()),
             gbps: median(queued),
             ceiling_gbps: median(best),
             ceiling_method: methods[best].name.clone(),
@@ -200,9 +206,9 @@ fn compare(
             target,
             verdict: target.map(|target| ratio.at_least(target)),
             one_at_a_time: Estimate::paired_ratio(&rates[alone], &rates[best]),
-        }
+        })
     };
-    Ok(directions.into_iter().zip(rates).map(row).collect())
+    directions.into_iter().zip(rates).map(row).collect()
 }
 
 fn describe(report: &Report) -> String {
@@ -216,6 +222,7 @@ fn describe(report: &Report) -> String {
             row.ratio.to_string(),
             target.map(|(target, verdict)| format!(">= {target}: {verdict}")).unwrap_or_default(),
             row.one_at_a_time.to_string(),
+            row.kernel.clone().unwrap_or_default(),
             row.ceiling_method.clone(),
         ]
     });
@@ -227,11 +234,12 @@ fn describe(report: &Report) -> String {
         "RATIO (95%)",
         "TARGET",
         "ONE JOB AT A TIME",
+        "KERNEL",
         "CEILING'S METHOD",
     ];
-    let Report { host, kernel, threads, layers, samples, daemon_memory, .. } = report;
+    let Report { host, threads, layers, samples, daemon_memory, .. } = report;
     format!(
-        "Measured on {host}.\n{threads} thread(s) of {kernel}, {layers} page(s) a block, {} in jobs \
+        "Measured on {host}.\n{threads} thread(s), {layers} page(s) a block, {} in jobs \
          of {}: medians of {samples} pairs.\n\n{}\n\n{daemon_memory}",
         ByteSize(report.working_set_bytes),
         ByteSize(report.job_bytes),

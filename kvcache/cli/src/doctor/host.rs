@@ -24,7 +24,7 @@ pub fn memlock(dram: ByteSize, driver: Option<&Driver>) -> Finding {
         _ if limit >= dram => Finding::ok(CHECK, format!("{limit}, enough for a pool of {dram}")),
         Some(Vendor::Hip) => Finding::warning(
             CHECK,
-            format!("{limit}, less than the pool of {dram} that each worker pins"),
+            format!("{limit}, less than the pool of {dram} that a worker may pin"),
             "start vLLM under `ulimit -l unlimited`, or Docker's `--ulimit memlock=-1`",
         ),
         Some(Vendor::Cuda) => Finding::ok(CHECK, format!("{limit}, which CUDA does not apply")),

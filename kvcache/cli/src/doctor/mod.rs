@@ -9,7 +9,7 @@ use std::fmt::Display;
 
 use clap::Args;
 use kvcache_core::ByteSize;
-use kvcache_transfer::gpu::Driver;
+use kvcache_transfer::gpu::{Driver, Vendor};
 use serde::Serialize;
 
 use crate::{Launcher, Socket, output};
@@ -75,8 +75,9 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         host::numa(),
         host::socket(&options.socket.path()),
         host::drivers(&driver, options.gpu.is_some()),
-        vllm::version(launcher),
     ];
+    let on_amd = driver.as_ref().is_ok_and(|driver| driver.vendor() == Vendor::Hip);
+    findings.extend(vllm::findings(launcher, on_amd));
     if let (Some(wanted), Ok(driver)) = (&options.gpu, &driver) {
         let gpus = match wanted {
             Some(uuid) => vec![driver.gpu_named(uuid)?],

@@ -1,46 +1,93 @@
-//! Finds vLLM's version from its installed files, without starting Python.
+//! Will the installed vLLM be cached, and does anything stop it from starting beside kvcache?
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use super::Finding;
-use crate::Launcher;
+use crate::engine_command::EngineArgs;
+use crate::{Launcher, conflicts};
 
 const CHECK: &str = "vLLM";
-/// As in the connector's `vllm_versions.py`.
-const SUPPORTED: [&str; 3] = ["0.19", "0.32", "0.35"];
+const OLDEST: (u32, u32) = (0, 19);
+/// `make compat` has passed on these, so the slow check in Python can be left out for them.
+const CHECKED: [(u32, u32); 2] = [(0, 30), (0, 36)];
+/// As in the connector's `admission.py`.
+const REFUSED_STATUS: i32 = 3;
+const USE_ANOTHER: &str = "install vLLM 0.19 or one from 0.30 on, and the newest kvcache";
 
-pub fn version(launcher: &Launcher) -> Finding {
-    let path = env::var_os("PATH").unwrap_or_default();
-    // In the order in which `kvcache run` looks for the program.
-    let folders = env::split_paths(&path).chain(launcher.program.parent().map(Path::to_owned));
-    let mut programs = folders.map(|folder| folder.join("vllm")).filter(|file| file.is_file());
-    let Some(program) = programs.next() else {
-        let remedy = "none is needed beside the daemon; otherwise activate vLLM's environment";
-        return Finding::warning(CHECK, "there is no vllm on PATH", remedy);
-    };
-    let supported = SUPPORTED.join(", ");
-    match installed_version(&program) {
-        Some(version) if is_supported(&version) => {
-            Finding::ok(CHECK, format!("{version}, at {program:?}"))
+pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
+    let program = find_program(launcher);
+    let version = program.as_deref().and_then(installed_version);
+    let mut findings = vec![match &program {
+        Some(program) => support(program, version.as_deref()),
+        None => {
+            let remedy = "none is needed beside the daemon; otherwise activate vLLM's environment";
+            Finding::warning(CHECK, "there is no vllm on PATH", remedy)
         }
-        Some(version) => Finding::failure(
+    }];
+    if version.as_deref().and_then(release) != Some(OLDEST) {
+        let found = conflicts::find(&EngineArgs::default(), conflicts::from_environment, on_amd);
+        findings.extend(found.into_iter().map(|conflict| {
+            let fails = conflict.stops_vllm && program.is_some();
+            let level = if fails { Finding::failure } else { Finding::warning };
+            level("vLLM's settings", conflict.detail, conflict.remedy)
+        }));
+    }
+    findings
+}
+
+/// In the order in which `kvcache run` looks for it.
+fn find_program(launcher: &Launcher) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(launcher.program.parent().map(Path::to_owned));
+    folders.map(|folder| folder.join("vllm")).find(|file| file.is_file())
+}
+
+fn support(program: &Path, version: Option<&str>) -> Finding {
+    let name = format!("{}, at {program:?}", version.unwrap_or("an unknown version"));
+    let is_checked = |own| own == OLDEST || (CHECKED[0]..=CHECKED[1]).contains(&own);
+    if version.filter(|text| !text.contains("dev")).and_then(release).is_some_and(is_checked) {
+        return Finding::ok(CHECK, name);
+    }
+    let python =
+        program.canonicalize().unwrap_or_else(|_| program.into()).with_file_name("python3");
+    let mut check = Command::new(&python);
+    match check.args(["-m", "kvcache_connector.admission"]).stdin(Stdio::null()).output() {
+        Ok(output) if output.status.success() => {
+            Finding::ok(CHECK, format!("{name}, which has all that the connector needs"))
+        }
+        Ok(output) if output.status.code() == Some(REFUSED_STATUS) => {
+            let reason = last_line(&output.stdout);
+            Finding::failure(CHECK, format!("{name}, would serve uncached: {reason}"), USE_ANOTHER)
+        }
+        Ok(output) => Finding::failure(
             CHECK,
-            format!("{version}, at {program:?}, for which nothing would be cached"),
-            format!("install one of vLLM {supported}"),
+            format!("{name}, cannot load the connector: {}", last_line(&output.stderr)),
+            format!("install kvcache in vLLM's environment; if it is there, {USE_ANOTHER}"),
         ),
-        None => Finding::warning(
+        Err(error) => Finding::warning(
             CHECK,
-            format!("the version of {program:?} is unknown"),
-            format!("check that `vllm --version` says one of {supported}"),
+            format!("{name}, could not be checked with {python:?}: {error}"),
+            "run `python -m kvcache_connector.admission` in vLLM's environment",
         ),
     }
 }
 
-fn is_supported(version: &str) -> bool {
-    SUPPORTED.iter().any(|release| version.split('.').take(2).eq(release.split('.')))
+fn last_line(output: &[u8]) -> String {
+    String::from_utf8_lossy(output)
+        .lines()
+        .last()
+        .unwrap_or_default()
+        .replace(char::is_control, " ")
 }
 
+fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
+/// From the installed files, since importing vLLM takes many seconds.
 fn installed_version(program: &Path) -> Option<String> {
     let libraries = program.canonicalize().ok()?.parent()?.parent()?.join("lib");
     let sites = children(libraries)

@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use kvcache_transfer::gpu::{DRIVER_VARIABLE, Vendor};
@@ -37,15 +38,55 @@ fn a_host_with_no_gpu_passes_until_something_is_wrong() {
     assert_found(&findings, "GPU driver: warning: no GPU driver");
 
     let _daemon = place.serve("1MiB");
-    fs::create_dir_all(place.file("lib/python3.12/site-packages/vllm-0.3.2.dist-info")).unwrap();
-    fs::create_dir(place.file("bin")).unwrap();
-    fs::write(place.file("bin/vllm"), "").unwrap();
     let findings = run(&["--gpu", "--dram=100TiB"]);
     assert_found(&findings, "socket: ok: a daemon answers");
     assert_found(&findings, "GPU driver: failure");
     assert_found(&findings, "memory limit: failure: a DRAM pool of 100 TiB");
-    assert_found(&findings, "vLLM: failure: 0.3.2");
     assert_found(&run(&["--socket", place.file("log").to_str().unwrap()]), "socket: failure");
+}
+
+/// An environment with this vLLM, whose Python runs `script`.
+fn with_vllm(version: &str, script: &str) -> Place {
+    let place = Place::new();
+    let package = format!("lib/python3.12/site-packages/vllm-{version}.dist-info");
+    [&package, "bin"].iter().for_each(|folder| fs::create_dir_all(place.file(folder)).unwrap());
+    fs::write(place.file("bin/vllm"), "").unwrap();
+    fs::write(place.file("bin/python3"), format!("#!/bin/sh\n{script}")).unwrap();
+    fs::set_permissions(place.file("bin/python3"), fs::Permissions::from_mode(0o755)).unwrap();
+    place
+}
+
+#[test]
+fn a_vllm_that_is_not_known_is_asked_what_it_has() {
+    for (version, script, start, end) in [
+        ("0.19.1", "exit 1", "vLLM: ok: 0.19.1", "vllm\""),
+        ("0.36.0", "exit 1", "vLLM: ok: 0.36.0", "vllm\""),
+        ("0.99.0", "exit 0", "vLLM: ok: 0.99.0", "all that the connector needs"),
+        ("0.33.1.dev4", "echo lacks a hook; exit 3", "vLLM: failure", "uncached: lacks a hook"),
+        ("0.3.2", "echo No module >&2; exit 1", "vLLM: failure", "the connector: No module"),
+    ] {
+        let place = with_vllm(version, script);
+        let findings = doctor(&mut place.command(&["doctor"]), &place);
+        let found = findings.iter().any(|line| line.starts_with(start) && line.ends_with(end));
+        assert!(found, "{findings:#?}");
+    }
+}
+
+#[test]
+fn what_would_stop_vllm_or_change_its_backend_is_named() {
+    let fake = FakeGpu::new(Vendor::Hip);
+    let findings = |version| {
+        let place = with_vllm(version, "exit 1");
+        let mut command = fake.command(&place, &["doctor"]);
+        doctor(command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"), &place)
+    };
+    let newest = findings("0.36.0");
+    assert_found(
+        &newest,
+        "vLLM's settings: failure: vLLM 0.30 and later do not start with PYTORCH",
+    );
+    assert_found(&newest, "vLLM's settings: warning: beside a KV connector");
+    assert!(findings("0.19.0").iter().all(|line| !line.starts_with("vLLM's settings")));
 }
 
 #[test]

@@ -32,60 +32,96 @@ fn hbm(place: &Place) -> [u64; 4] {
     [field("blocks"), pages("loaded_bytes"), pages("stored_bytes"), field("evicted_blocks")]
 }
 
-#[test]
-fn a_registration_that_fails_part_way_leaves_a_pool_that_works() {
-    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-    let _daemon = place.serve("132MiB");
-    eventually(|| place.log().contains("DRAM pool ready"));
-    let engine = engine(&place, &fake.set("pin-limit", 100 * MIB).paths(Method::Kernel), 32);
-    let warnings = engine.worker.take_warnings();
-    assert!(matches!(&warnings[..], [only] if only.contains("128 MiB") && only.contains("ulimit")));
-    // More than the pinned segment holds.
-    let keys = engine.keys(1, 32);
-    fake.forget_calls();
-    assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(32), Ok(32)));
-    assert_eq!(fake.calls("launch"), ["64", "64"]);
+/// The MiB of each pool segment that has been pinned.
+fn pinned_segments(fake: &FakeGpu) -> Vec<usize> {
+    let size = |call: &String| call.strip_suffix(" kvcache-pin")?.parse::<usize>().ok();
+    fake.calls("pin").iter().filter_map(size).map(|bytes| bytes / MIB).collect()
+}
+
+/// An engine that has used and pinned the whole of a pool of 4 MiB.
+fn pinned_engine(place: &Place, fake: &FakeGpu) -> Engine {
+    let engine = engine(place, &fake.paths(Method::Dma), 4);
+    assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
+    eventually(|| engine.worker.pin_cost().host_bytes == 4 * MIB as u64);
+    engine
 }
 
 #[test]
-fn nothing_is_pinned_in_the_background_before_the_first_job() {
+fn a_pool_that_cannot_be_pinned_still_works_and_the_cause_is_named() {
+    let refusals = [("pin-limit", 100 * MIB, "ulimit"), ("total-bytes", 300 * MIB, "gpu-memory")];
+    for (limit, bytes, remedy) in refusals {
+        let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+        let _daemon = place.serve("128MiB");
+        let engine = engine(&place, &fake.set(limit, bytes).paths(Method::Kernel), 32);
+        let keys = engine.keys(1, 32);
+        fake.forget_calls();
+        assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(32), Ok(32)));
+        assert_eq!(fake.calls("launch"), ["128", "128"]);
+        eventually(|| engine.worker.take_warnings().iter().any(|text| text.contains(remedy)));
+        assert_eq!(pinned_segments(&fake), [0; 0]);
+    }
+}
+
+#[test]
+fn a_rank_pins_only_the_segments_that_its_jobs_use_and_the_daemon_touches_no_gpu() {
     let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let daemon = place.serve("4MiB");
+    let daemon = fake.serve(&place, &["--dram=132MiB"]);
+    eventually(|| place.log().contains("DRAM pool ready"));
     let paths = fake.paths(Method::Dma);
     fake.forget_calls();
-    let engine = Engine::on_gpu(&place.socket(), &paths, 4, PAGE_BYTES);
+    let engine = engine(&place, &paths, 16);
+    engine.worker.begin_serving();
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(fake.calls("pin"), [""; 0]);
-    assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
-    assert_eq!(fake.calls("pin").len(), 1);
+    // The first store fills the smaller segment, which fits best.
+    for (prompt, pinned) in [(1, &[4][..]), (2, &[4, 128])] {
+        assert_eq!(engine.store(&engine.keys(prompt, 16)), Ok(16));
+        eventually(|| pinned_segments(&fake) == pinned);
+    }
+    eventually(|| engine.worker.pin_cost().host_bytes == 132 * MIB as u64);
+    assert!(!daemon.file("maps").contains("libcuda"));
 
     drop(daemon);
-    eventually(|| fake.calls("unpin") == [(4 * MIB).to_string()]);
-    let _daemon = place.serve("2MiB");
-    eventually(|| fake.calls("pin").contains(&format!("{} kvcache-map", 2 * MIB)));
+    eventually(|| fake.calls("unpin").len() == 2);
+    let _daemon = place.serve("6MiB");
+    eventually(|| engine.store(&engine.keys(1, 16)) == Ok(16));
+    eventually(|| engine.worker.pin_cost().host_bytes == 6 * MIB as u64);
+}
+
+#[test]
+fn no_job_waits_for_pinning() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let _daemon = place.serve("4MiB");
+    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let keys = engine.keys(1, 4);
+    fake.set("stall-memory_info", 1);
+    assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(4), Ok(4)));
+    assert_eq!(pinned_segments(&fake), [0; 0]);
+    fake.unset("stall-memory_info");
+    eventually(|| pinned_segments(&fake) == [4]);
+    assert_eq!(engine.load(&keys), Ok(4));
 }
 
 #[test]
 fn nothing_is_released_before_the_engine_serves() {
     let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-    let daemon = place.serve("4MiB");
+    let daemon = fake.serve(&place, &["--dram=4MiB", "--hbm=2MiB"]);
     let engine = engine(&place, &fake.paths(Method::Dma), 4);
     fake.forget_calls();
     drop(daemon);
     eventually(|| engine.worker.client().attached(PATIENCE).is_err());
     std::thread::sleep(Duration::from_millis(300));
-    assert_eq!(fake.calls("unpin"), [""; 0]);
+    assert_eq!(fake.calls("release"), [""; 0]);
     engine.worker.begin_serving();
-    eventually(|| fake.calls("unpin").len() == 1);
+    eventually(|| fake.calls("release").len() == 1);
 }
 
 #[test]
 fn a_frozen_daemons_pool_stays_pinned() {
     let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
     let daemon = place.serve("4MiB");
-    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let engine = pinned_engine(&place, &fake);
     let keys = engine.keys(1, 4);
-    assert_eq!(engine.store(&keys), Ok(4));
     fake.forget_calls();
     daemon.signal(Signal::STOP);
     assert_eq!(engine.load(&keys), Err(Error::Timeout));
@@ -123,19 +159,6 @@ fn a_load_that_outlasts_its_session_still_gets_its_own_bytes() {
     assert_eq!(slow.worker.take_outcomes(PATIENCE).pop().unwrap().blocks, Ok(4));
     slow.assert_holds(&keys);
     eventually(|| place.status().unwrap()["leases"] == 0);
-}
-
-#[test]
-fn a_pool_is_pinned_in_pieces_by_a_daemon_that_touches_no_gpu() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let daemon = fake.serve(&place, &["--dram=132MiB"]);
-    eventually(|| place.log().contains("DRAM pool ready"));
-    let paths = fake.paths(Method::Dma);
-    fake.forget_calls();
-    let _engine = engine(&place, &paths, 4);
-    let size = |call: &String| call.split(' ').next().unwrap().parse::<usize>().unwrap() / MIB;
-    assert_eq!(fake.calls("pin").iter().map(size).collect::<Vec<_>>(), [128, 4]);
-    assert!(!daemon.file("maps").contains("libcuda"));
 }
 
 #[test]

@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_transfer::gpu::{Device, GpuEngine, GpuError, Method, Paths, Vendor, Workload};
-use kvcache_transfer::{
-    CopyEngine, Direction, HostEngine, Kernel, Layout, Memory, Plan, Segment, Span,
+use kvcache_transfer::gpu::{
+    Device, GpuEngine, GpuError, Method, Paths, PinBudget, PinError, Vendor, Workload,
 };
+use kvcache_transfer::{CopyEngine, Direction, HostEngine, Layout, Memory, Plan, Segment, Span};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, RngExt, SeedableRng};
@@ -41,7 +41,7 @@ fn plan(way: Direction, pages: &Arc<Memory>, run: usize, ids: &[u32], pool: &Arc
 #[test]
 fn every_path_gives_the_host_engines_bytes() {
     const BYTES: usize = 1 << 20;
-    let mut reference = HostEngine::new(Kernel::best(), 1.try_into().unwrap()).unwrap();
+    let mut reference = HostEngine::new(1.try_into().unwrap()).unwrap();
     for fake in VENDORS.map(FakeGpu::new) {
         let all = fake.paths(Method::Kernel);
         // The pages, and then three kinds of pool.
@@ -104,6 +104,56 @@ fn neighbours_merge_and_long_copies_are_cut_to_the_drivers_limits() {
     assert_eq!(fake.calls("batch"), ["8192", "808"]);
     load(Method::Kernel, &backwards);
     assert_eq!(fake.calls("launch").len(), 70_000usize.div_ceil(2048));
+}
+
+#[test]
+fn memory_that_is_not_pinned_passes_through_the_staging_buffers_in_order() {
+    const RUN: usize = (1 << 20) + 4112;
+    const PAGES: usize = 36;
+    for (fake, method) in VENDORS.map(FakeGpu::new).iter().zip([Method::Dma, Method::Kernel]) {
+        let paths = fake.paths(method);
+        let (pages, pool) = (on_gpu(&paths, PAGES * RUN), host(PAGES * RUN));
+        let mut original = vec![0; PAGES * RUN];
+        StdRng::seed_from_u64(2).fill_bytes(&mut original);
+        pool.upload(0, &original).unwrap();
+        let backwards: Vec<u32> = (0..PAGES as u32).rev().collect();
+        let mut engine = GpuEngine::new(&paths).unwrap();
+        // A buffer that is reused too soon would show behind these delays.
+        fake.set("slow-batch", 1).set("slow-launch", 1).forget_calls();
+        engine.run(plan(Direction::Load, &pages, RUN, &backwards, &pool), None).unwrap();
+        assert_eq!(fake.calls("batch").len() + fake.calls("launch").len(), 5);
+        assert!(content(&pages).chunks(RUN).rev().eq(original.chunks(RUN)));
+        pool.upload(0, &vec![0; PAGES * RUN]).unwrap();
+        engine.run(plan(Direction::Store, &pages, RUN, &backwards, &pool), None).unwrap();
+        assert!(content(&pool) == original);
+    }
+}
+
+/// How many of a pool's 500 segments of 1 GiB get pinned, and the MiB that are then free.
+fn pinned_of_a_large_pool(free_mib: u64, bytes_per_page: u64) -> (usize, u64) {
+    let fake = FakeGpu::new(Vendor::Cuda);
+    fake.set("total-bytes", free_mib << 20).set("pin-cost", bytes_per_page);
+    let device = Device::open(&fake.driver(), 0).unwrap();
+    let mut budget = PinBudget::new(device.clone());
+    // Never touched, so they take no memory.
+    let pool: Vec<_> = (0..500).map(|_| Arc::new(Memory::anonymous(1 << 30).unwrap())).collect();
+    let refusals = pool.iter().filter_map(|segment| budget.pin(segment).err());
+    let refused = refusals.inspect(|error| assert_eq!(*error, PinError::OverBudget)).count();
+    let found = (pool.len() - refused, device.memory().unwrap().0 >> 20);
+    assert_eq!(budget.cost().host_bytes, (found.0 as u64) << 30);
+    drop(pool);
+    assert_eq!((budget.cost().host_bytes, device.memory().unwrap().0 >> 20), (0, free_mib));
+    found
+}
+
+#[test]
+fn pinning_stops_where_its_measured_cost_would_crowd_the_engine() {
+    assert_eq!(pinned_of_a_large_pool(512, 8), (64, 384), "a full GPU");
+    assert_eq!(pinned_of_a_large_pool(1536, 8), (64, 1408), "the rest is for torch's peaks");
+    assert_eq!(pinned_of_a_large_pool(8192, 8), (256, 7680), "a GPU with room");
+    assert_eq!(pinned_of_a_large_pool(512, 0), (500, 512), "huge pages");
+    assert_eq!(pinned_of_a_large_pool(512, 200), (2, 412), "a driver with costly tables");
+    assert_eq!(pinned_of_a_large_pool(300, 8), (0, 300), "no room at all");
 }
 
 #[test]
@@ -177,7 +227,9 @@ fn the_crossover_follows_the_device() {
 
 #[test]
 fn batches_are_made_as_each_release_of_hip_takes_them() {
-    for (version, batches) in [(60_400_000, false), (70_200_000, true), (71_300_000, true)] {
+    for (version, batches) in
+        [(60_400_000, false), (70_200_000, true), (71_300_000, true), (71_600_000, true)]
+    {
         let fake = FakeGpu::new(Vendor::Hip);
         assert_eq!(fake.set("version", version).paths(Method::Dma).faults(), [""; 0]);
         assert_eq!(!fake.calls("batch").is_empty(), batches);

@@ -44,6 +44,15 @@ fn the_engine_gets_a_daemon_and_the_settings_and_its_status_is_returned() {
 }
 
 #[test]
+fn a_setting_that_would_stop_vllm_is_named_before_it_starts() {
+    let place = Place::new();
+    let mut command = run_script(&place, "echo started >&2");
+    command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True").stderr(Stdio::piped());
+    let log = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    assert!(log.split_once("started\n").unwrap().0.contains("--enable-cumem-allocator"), "{log}");
+}
+
+#[test]
 fn a_daemon_that_was_there_before_is_used_and_left_running() {
     let place = Place::new();
     let _daemon = place.serve("2MiB");

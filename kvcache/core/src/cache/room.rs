@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::Cache;
 use crate::allocator::Slot;
+use crate::arenas::Preference;
 use crate::eviction::{Place, Worth};
 use crate::index::{Block, BlockId};
 use crate::{Key, Namespace};
@@ -193,8 +194,9 @@ impl Cache {
     ) -> Option<SmallVec<[Slot; 1]>> {
         let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
         while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
-            let node = namespace.shard_nodes.get(slots.len()).copied().flatten();
-            if let Some(slot) = self.allocator.allocate(bytes, node) {
+            if let Some(slot) =
+                self.allocator.allocate(bytes, Preference::of(namespace, slots.len()))
+            {
                 slots.push(slot);
             } else if !self.evict(0, worth) {
                 slots.iter().for_each(|slot| self.allocator.free(slot));

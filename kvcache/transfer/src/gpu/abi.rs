@@ -21,6 +21,8 @@ pub const EVENT_BLOCKING_UNTIMED: c_uint = 3;
 pub const CAPTURE_RELAXED: c_int = 2;
 pub const SOURCE_IN_STREAM_ORDER: c_int = 1;
 pub const CUDA_OVERLAP_WITH_COMPUTE: c_uint = 1;
+/// `hipMemcpyFlagExtPreferCE`, from HIP 7.16.
+pub const HIP_PREFER_COPY_ENGINES: c_uint = 0x100;
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const HANDLE_FILE: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;

@@ -16,7 +16,9 @@ mod kernels;
 mod library;
 mod paths;
 mod pin;
+mod pin_budget;
 mod self_check;
+mod staging;
 mod stream;
 #[cfg(test)]
 mod vendor_tests;
@@ -28,6 +30,7 @@ pub use engine::GpuEngine;
 pub use hbm::HbmSegment;
 pub use paths::{Method, Paths};
 pub(crate) use pin::Pin;
+pub use pin_budget::{PinBudget, PinCost, PinError};
 pub use stream::Fence;
 pub use workload::Workload;
 

@@ -23,6 +23,8 @@ pub struct Paths {
     pub(super) device: Device,
     pub(super) pin: bool,
     pub(super) batch: bool,
+    /// Whether memory that is not pinned goes through buffers that are.
+    pub(super) staging: bool,
     /// By route. Shorter runs go to the kernel.
     pub(super) kernel_below: [usize; 3],
     kernel_works: bool,
@@ -39,6 +41,7 @@ impl Paths {
             device: device.clone(),
             pin: false,
             batch: false,
+            staging: false,
             kernel_below: [0; 3],
             kernel_works: false,
             hbm: false,
@@ -78,6 +81,10 @@ impl Paths {
                 _ => kernel.kernel_below,
             };
         }
+        let staged = Self { staging: true, ..paths.clone() };
+        paths.staging = method != Method::Plain
+            && paths.pin
+            && passes("staging", scratch.round_trip(&staged, &scratch.unpinned));
         Ok(Self { faults, ..paths })
     }
 

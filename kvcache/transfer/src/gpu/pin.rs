@@ -13,25 +13,34 @@ pub(crate) struct Pin {
 }
 
 impl Memory {
-    /// Tries once, and later calls wait for that attempt and repeat its result.
+    /// For a little memory. A [`PinBudget`](super::PinBudget) pins a pool.
     pub fn pin(&self, device: &Device) -> Result<(), GpuError> {
-        let pin = self.pin.get_or_init(|| {
-            let (bound, host_address) = (device.bind()?, self.address());
-            // SAFETY: the range is mapped, and a `Memory` drops its pin before its mapping.
-            unsafe { call!(&bound, pin(host_address, self.size(), REGISTER_PORTABLE_MAPPED)) }?;
-            let mut pin = Pin { device: device.clone(), host_address, device_address: 0 };
-            // SAFETY: the pointer is to a live integer, and the range is registered.
-            unsafe { call!(&bound, pinned_address(&mut pin.device_address, host_address, 0)) }?;
-            Ok(pin)
-        });
-        pin.as_ref().map(drop).map_err(Clone::clone)
+        if !self.is_pinned() {
+            let _ = self.pin.set(self.register(device)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_pinned(&self) -> bool {
+        self.pin.get().is_some()
+    }
+
+    /// The caller puts the pin into this memory, or drops it first.
+    pub(super) fn register(&self, device: &Device) -> Result<Pin, GpuError> {
+        let (bound, host_address) = (device.bind()?, self.address());
+        // SAFETY: the range is mapped, and a `Memory` drops its pin before its mapping.
+        unsafe { call!(&bound, pin(host_address, self.size(), REGISTER_PORTABLE_MAPPED)) }?;
+        let mut pin = Pin { device: device.clone(), host_address, device_address: 0 };
+        // SAFETY: the pointer is to a live integer, and the range is registered.
+        unsafe { call!(&bound, pinned_address(&mut pin.device_address, host_address, 0)) }?;
+        Ok(pin)
     }
 
     /// Where `device` finds this memory, if it is that GPU's own or pinned for it.
     pub(super) fn address_on(&self, device: &Device) -> Option<Address> {
         match (self.device(), self.pin.get()) {
             (Some(own), _) => (own == device).then_some(self.address()),
-            (None, Some(Ok(pin))) if pin.device == *device => Some(pin.device_address),
+            (None, Some(pin)) if pin.device == *device => Some(pin.device_address),
             _ => None,
         }
     }

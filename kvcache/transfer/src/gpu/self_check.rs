@@ -16,6 +16,7 @@ pub struct Scratch {
     pub pages: Arc<Memory>,
     /// Memory of the pool's own kind, which is what a driver may refuse to pin.
     pub host: Arc<Memory>,
+    pub unpinned: Arc<Memory>,
     pub hbm: Arc<Memory>,
 }
 
@@ -23,7 +24,8 @@ impl Scratch {
     pub fn new(device: &Device) -> Result<Self, GpuError> {
         let on_gpu = || Memory::on_gpu(device, SCRATCH_BYTES).map(Arc::new);
         let host = Memory::map_segment(Segment::create(SCRATCH_BYTES)?.as_fd())?.into();
-        Ok(Self { pages: on_gpu()?, host, hbm: on_gpu()? })
+        let unpinned = Memory::anonymous(SCRATCH_BYTES)?.into();
+        Ok(Self { pages: on_gpu()?, host, unpinned, hbm: on_gpu()? })
     }
 
     /// Loads a pattern from `pool`, and stores it back. Each way is checked alone.

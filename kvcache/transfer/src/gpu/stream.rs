@@ -24,7 +24,7 @@ impl Fence {
     }
 
     /// Sleeps, where waiting for a stream would spin on one of the engine's cores.
-    fn wait(&self) -> Result<(), GpuError> {
+    pub(super) fn wait(&self) -> Result<(), GpuError> {
         let bound = self.device.bind()?;
         // SAFETY: the event lives until this is dropped.
         unsafe { call!(&bound, event_wait(self.event)) }

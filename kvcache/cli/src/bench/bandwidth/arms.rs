@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use kvcache_client::{Direction, Job};
 use kvcache_core::{ByteSize, Key};
-use kvcache_transfer::{HostEngine, Kernel, Layout, Memory, Plan, Segment, Span};
+use kvcache_transfer::{HostEngine, Kernel, Layout, Memory, Plan, Segment, Span, Tuner};
 use rand::seq::SliceRandom;
 
 use crate::bench::rig::{Rank, Rig};
@@ -45,9 +45,9 @@ impl Contiguous {
         let slice = NonZeroUsize::new(bytes.div_ceil(threads.get())).unwrap_or(NonZeroUsize::MIN);
         let mut methods = Vec::new();
         for kernel in Kernel::available() {
-            let engine = HostEngine::new(kernel, threads)?;
+            let engine = HostEngine::new(threads)?.with_kernel(kernel);
             methods.push(Method { name: format!("{kernel}, in chunks"), engine });
-            let engine = HostEngine::new(kernel, threads)?.with_chunk_bytes(slice);
+            let engine = HostEngine::new(threads)?.with_kernel(kernel).with_chunk_bytes(slice);
             methods.push(Method { name: format!("{kernel}, one slice a thread"), engine });
         }
         Ok(Self { engine_memory, pool: Span { memory, offset: 0, len: bytes }, methods })
@@ -132,6 +132,12 @@ impl Scattered {
             self.rank.complete(jobs.by_ref().take(queued))?;
         }
         Ok(gbps(self.places.len() * self.layers * self.page_bytes, started))
+    }
+
+    /// `None` if too little has been copied to choose one.
+    pub fn kernel(&self, direction: Direction) -> anyhow::Result<Option<Kernel>> {
+        let layout = Layout::layered(&self.memory, self.layers, self.page_bytes)?;
+        Ok(Tuner::of(direction, &layout).chosen())
     }
 
     /// Checks that both ends of every page arrive where they should.

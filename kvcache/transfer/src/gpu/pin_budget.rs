@@ -1,0 +1,81 @@
+//! Pins host memory only as far as the GPU can afford.
+//!
+//! A GPU keeps page tables for pinned memory in its own memory, of which an engine leaves little.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::{Device, GpuError};
+use crate::Memory;
+
+/// vLLM leaves 512 MiB of a full GPU for all that is not torch. Pinning may take a quarter of it.
+const BUDGET_MIN_BYTES: u64 = 128 << 20;
+const FREE_MIN_BYTES: u64 = 384 << 20;
+/// On a GPU with more room, the budget is this part of it.
+const BUDGET_DIVISOR: u64 = 16;
+/// An entry of 8 bytes for each page of 4 KiB. Huge pages can cost far less.
+const BYTES_PER_TABLE_BYTE: u64 = 512;
+/// A driver takes memory for its tables in steps of this size.
+const TABLE_STEP_BYTES: u64 = 2 << 20;
+
+/// What is pinned now, and what that was measured to cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PinCost {
+    pub host_bytes: u64,
+    pub gpu_bytes: u64,
+    pub time: Duration,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PinError {
+    #[error("the GPU has too little free memory for more page tables")]
+    OverBudget,
+    #[error(transparent)]
+    Driver(#[from] GpuError),
+}
+
+#[derive(Debug)]
+pub struct PinBudget {
+    device: Device,
+    pinned: Vec<(Weak<Memory>, PinCost)>,
+}
+
+impl PinBudget {
+    pub fn new(device: Device) -> Self {
+        Self { device, pinned: Vec::new() }
+    }
+
+    /// Memory that has been dropped no longer counts.
+    pub fn cost(&self) -> PinCost {
+        let live = self.pinned.iter().filter(|(memory, _)| memory.strong_count() > 0);
+        live.fold(PinCost::default(), |sum, (_, cost)| PinCost {
+            host_bytes: sum.host_bytes + cost.host_bytes,
+            gpu_bytes: sum.gpu_bytes + cost.gpu_bytes,
+            time: sum.time + cost.time,
+        })
+    }
+
+    pub fn pin(&mut self, memory: &Arc<Memory>) -> Result<(), PinError> {
+        if memory.is_pinned() {
+            return Ok(());
+        }
+        self.pinned.retain(|(memory, _)| memory.strong_count() > 0);
+        let (host_bytes, spent) = (memory.size() as u64, self.cost().gpu_bytes);
+        let (expected, before) = (host_bytes / BYTES_PER_TABLE_BYTE, self.device.memory()?.0);
+        let budget = BUDGET_MIN_BYTES.max((before + spent) / BUDGET_DIVISOR);
+        if spent + expected > budget || before < FREE_MIN_BYTES + expected {
+            return Err(PinError::OverBudget);
+        }
+        let started = Instant::now();
+        let pin = memory.register(&self.device)?;
+        let (time, after) = (started.elapsed(), self.device.memory()?.0);
+        if after < FREE_MIN_BYTES {
+            return Err(PinError::OverBudget);
+        }
+        // More than page tables could take was allocated by the engine meanwhile.
+        let gpu_bytes = before.saturating_sub(after).min(4 * expected + TABLE_STEP_BYTES);
+        let _ = memory.pin.set(pin);
+        self.pinned.push((Arc::downgrade(memory), PinCost { host_bytes, gpu_bytes, time }));
+        Ok(())
+    }
+}
