@@ -8,7 +8,7 @@ RUST_TESTS := cargo test --locked --workspace --exclude kvcache-native
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
-.PHONY: compile-ahead dist test-benches test-deploy test-install
+.PHONY: compile-ahead gpu-rehearsal dist test-benches test-deploy test-install
 
 setup:
 	@sh scripts/setup.sh
@@ -49,13 +49,9 @@ test-benches: setup
 test-models: setup
 	$(BIN)/pytest tests/models
 
-# docs/compatibility.md. One wheel on the oldest vLLM end to end, and on the newest's scheduler.
-SIMULATED = $(shell grep -l simulat tests/test_*.py | grep -v test_gpu)
+# docs/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.
 compat: setup
-	sh scripts/setup-compat.sh
-	.compat/oldest/bin/pytest tests/compat tests/models
-	.compat/oldest/bin/pytest $(SIMULATED)
-	VLLM_TARGET_DEVICE=cpu .compat/newest/bin/pytest $(SIMULATED)
+	sh scripts/compat.sh $(RELEASES)
 
 # docs/faults.md. A million simulated steps, then real vLLM under faults for MINUTES.
 MINUTES := 20
@@ -87,9 +83,13 @@ gpu-bundle:
 	install -s $(RELEASE)/lib_native.so dist/gpu/kvcache_connector/_native.abi3.so
 	install -s $(RELEASE)/kvcache dist/gpu/
 
-# docs/gpu.md. It builds the bundle if there is none.
+# docs/gpu.md. It builds the bundle if there is none. PARTS names some of the parts.
 gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
-	@sh scripts/gpu-test.sh
+	@sh scripts/gpu-test.sh $(PARTS)
+
+# The parts of gpu-test that can run on the CPU, from a new bundle.
+gpu-rehearsal: setup gpu-bundle
+	@DEVICE=cpu PYTHON=$(BIN)/python sh scripts/gpu-test.sh $(PARTS)
 
 # Every figure in docs/benchmarks.md. Takes about 45 minutes, and needs the host to itself.
 bench: setup

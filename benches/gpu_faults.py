@@ -26,7 +26,9 @@ _STALL_CYCLES = 10_000_000
 _RELEASE_S = 5
 _NOISE_BYTES = 32 << 20
 _STAGES = ("warming up", "idle", "copying")
-_CONFINED = ("unshare", "--map-root-user", "--mount", "--ipc", "--net", "--pid", "--kill-child")
+# CUDA names its threads through /proc, which must therefore be that of the new PID namespace.
+_NAMESPACES = ("--mount", "--ipc", "--net", "--pid", "--mount-proc")
+_CONFINED = ("unshare", "--map-root-user", *_NAMESPACES, "--kill-child")
 
 
 def check_stalled_stream(options: argparse.Namespace) -> None:
@@ -102,7 +104,7 @@ def check_confined_daemon(options: argparse.Namespace) -> str | None:
 
 
 def time_pinning(options: argparse.Namespace) -> None:
-    """Small kernels, launched as in decoding, while a new daemon's pool is made and pinned."""
+    """Small kernels, launched as in decoding, while stores first fill a pool and so pin it."""
     kv, settle = random_kv("BLNHC", _SIZES, options.device), torch.get_device_module(options.device)
     weights = torch.ones(512, 512, device=options.device)
 
@@ -115,18 +117,38 @@ def time_pinning(options: argparse.Namespace) -> None:
             steps += 1
         return (time.perf_counter() - start) / steps * 1e3
 
-    alone, beside = [], []
+    alone, beside, start_ms, pin_ms, gpu_mib = [], [], [], [], []
     for _ in range(stats.SAMPLES_MIN):
-        alone.append(step_ms())
-        with serving(f"--dram={options.pool}", whole=False) as daemon:
+        with serving(f"--dram={options.pool}") as daemon:
+            pool_bytes, started = daemon.tiers()["dram"]["capacity_bytes"], time.perf_counter()
             rank = Rank(daemon, kv, len(_PAGES))
-            rank.store(_PAGES)
+            start_ms.append((time.perf_counter() - started) * 1e3)
+            alone.append(step_ms())
+            rank.start_storing(_PAGES, pool_bytes // kv.nbytes)
             beside.append(step_ms())
+            rank.finish_storing()
+            if kv.is_cuda:
+                _wait_until_pinned(rank, pool_bytes)
+                _, gpu_bytes, seconds = rank.pin_cost()
+                gpu_mib.append(gpu_bytes * 1024 / pool_bytes)
+                pin_ms.append(seconds * 1e3 * (1 << 30) / pool_bytes)
             del rank
+        print(f"a step took {alone[-1]:.3f} ms alone and {beside[-1]:.3f} ms beside")
         time.sleep(options.window)  # For the pool to be unpinned and freed.
-    title = f"a step in a pool's first {options.window:g} s / alone"
-    figure = report.Figure(title, stats.paired_ratio(beside, alone), "x", at_most=1.05)
-    print(report.table({f"pinning {options.pool}": [figure]}))
+    title = f"a step in a pool's first {options.window:g} s of stores / alone"
+    target = 1.05 if kv.is_cuda else None
+    figures = [
+        report.Figure(title, stats.paired_ratio(beside, alone), "x", at_most=target),
+        report.Figure("a worker's start", stats.median(start_ms), "ms"),
+    ]
+    if kv.is_cuda:
+        figures.append(report.Figure("time to pin a GiB", stats.median(pin_ms), "ms"))
+        figures.append(report.Figure("GPU memory for a pinned GiB", stats.median(gpu_mib), "MiB"))
+    print(report.table({f"pinning {options.pool}": figures}))
+
+
+def _wait_until_pinned(rank: Rank, pool_bytes: int) -> None:
+    _wait(lambda: rank.pin_cost()[0] == pool_bytes, "part of the pool stayed unpinned", 60)
 
 
 @contextlib.contextmanager
@@ -165,11 +187,11 @@ def _wait_until_free(device: str, wanted: int, what: str) -> None:
         _wait(lambda: _free_bytes(device) > wanted - _NOISE_BYTES, f"{what} stayed in use")
 
 
-def _wait(condition: Callable[[], object], fault: str) -> None:
-    deadline = time.monotonic() + _RELEASE_S
+def _wait(condition: Callable[[], object], fault: str, seconds: float = _RELEASE_S) -> None:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
-            raise BenchError(f"{fault} for {_RELEASE_S} s")
+            raise BenchError(f"{fault} for {seconds} s")
         time.sleep(0.05)
 
 
@@ -201,6 +223,7 @@ def main(arguments: Sequence[str]) -> str | None:
             print(f"{name}: {f'skipped, since {skipped}' if skipped else 'done'}")
         except BenchError as error:
             failed.append(f"{name}: {error}")
+            print(failed[-1])
     return f"gpu_faults: {'; '.join(failed)}" if failed else None
 
 

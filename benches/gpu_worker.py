@@ -32,7 +32,8 @@ _BLOCK_TOKENS = 16
 _ORDERS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
 # One of two ranks of MiniMax-M2.5, the published blowup's model. Content is a key and a value.
 _REFERENCE = {"L": 62, "H": 4, "N": _BLOCK_TOKENS, "C": 256}
-_WARM_UP_ROUNDS = 2
+# Enough for the pool to be pinned in the background.
+_WARM_UP_ROUNDS = 4
 _BUSY_CYCLES = 400_000_000
 
 
@@ -50,8 +51,7 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def serving(*flags: str, prefix: Sequence[str] = (), whole: bool = True) -> Iterator[Daemon]:
-    """Without `whole` it does not wait for all of the pool."""
+def serving(*flags: str, prefix: Sequence[str] = ()) -> Iterator[Daemon]:
     with tempfile.TemporaryDirectory() as folder:
         daemon = Daemon(Path(folder, "kvcache.sock"))
         command = [*_KVCACHE, "serve", "--until-stdin-closes", f"--socket={daemon.socket}", *flags]
@@ -59,7 +59,7 @@ def serving(*flags: str, prefix: Sequence[str] = (), whole: bool = True) -> Iter
             deadline = time.monotonic() + _PATIENCE_S
             while not (
                 (dram := daemon.tiers().get("dram"))
-                and (not whole or dram["ready_bytes"] == dram["capacity_bytes"])
+                and dram["ready_bytes"] == dram["capacity_bytes"]
             ):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"the daemon did not start with {' '.join(flags)}")
@@ -87,6 +87,20 @@ class Rank:
 
     def load(self, pages: list[int]) -> None:
         self._complete(Load("request", self.prompt, pages))
+
+    def start_storing(self, pages: list[int], prompts: int) -> None:
+        """Stores that many new prompts in the background."""
+        keys = (os.urandom(len(self.prompt)) for _ in range(prompts))
+        jobs = [Store(0, self._namespace.digest, own, pages) for own in keys]
+        self._copies.start(self._namespace, jobs)
+
+    def finish_storing(self) -> None:
+        while self._copies.any_running():
+            if not list(self._copies.take_ended(_PATIENCE_S)):
+                raise BenchError("a store did not end")
+
+    def pin_cost(self) -> tuple[int, int, float]:
+        return self._copies.pin_cost()
 
     def _complete(self, job: Load | Store) -> None:
         self._copies.start(self._namespace, [job])

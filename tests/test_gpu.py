@@ -3,11 +3,15 @@
 import functools
 import os
 import re
+import time
 import urllib.request
+from unittest import mock
 
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from benches import gpu_worker
 from benches.daemon import Daemon
@@ -15,8 +19,9 @@ from kvcache_connector import KVCacheConnector
 from kvcache_connector.copies import Copies
 from kvcache_connector.jobs import Load, Namespace, Store
 from kvcache_connector.settings import Settings
-from tests.fake_gpu import FakeGpu, GpuSimulation
-from tests.simulation import BLOCK, PAGE_BYTES, make_config
+from tests.fake_gpu import CHUNK_BYTES, FakeGpu, GpuSimulation
+from tests.simulated_caches import FULL, WINDOW
+from tests.simulation import BLOCK, PAGE_BYTES, make_config, refused_on_oldest
 from tests.support import eventually, fresh_prompt
 
 
@@ -87,10 +92,63 @@ def test_a_load_waits_for_the_pages_last_user(daemon, gpu):
     assert kv.unique().tolist() == [7]
 
 
+@pytest.mark.parametrize("aligned_chunks", [False, True])
+@pytest.mark.parametrize("method", ["plain", "dma", "kernel"])
+def test_pages_that_lie_across_vmm_chunks_come_back_whole(daemon, gpu, method, aligned_chunks):
+    kv = torch.randint(2**62, (9, 3 * CHUNK_BYTES // 64 + 5))
+    expected, pages, keys = kv.clone(), list(range(9)), os.urandom(32 * 9)
+    settings = Settings.parse({"socket": str(daemon.socket), "gpu_copies": method})
+    copies = Copies(settings, "test", 0, [gpu.adopt(kv, aligned_chunks)], len(kv))
+    space = Namespace(os.urandom(32), "test", 1, (kv[0].nbytes,))
+    for job in (Store(0, space.digest, keys, pages), *[Load("request", keys, pages)] * 2):
+        copies.start(space, [job])
+        assert [blocks for _, blocks in copies.take_ended(10)] == [9]
+        assert torch.equal(kv, expected)
+        kv.zero_()
+        eventually(lambda: copies.pin_cost()[0] > 0)  # So the loads are not staged.
+
+
+@refused_on_oldest
+@pytest.mark.parametrize(("cache", "waits"), [(FULL, False), (WINDOW, True)])
+def test_a_load_overtakes_a_queued_step_that_cannot_touch_its_pages(
+    daemon, simulate_on_gpu, gpu, cache, waits
+):
+    engine, prompt = simulate_on_gpu(caches=[cache]).attached(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
+    engine.forget()
+    request = engine.announce(prompt)
+    (worker,) = engine.workers
+    with gpu.stalled():
+        worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
+        ended, deadline = set(), time.monotonic() + (0.3 if waits else 15)
+        while not ended and time.monotonic() < deadline:
+            ended = worker.get_transfer_results(set()).finished_recving
+    assert ended == (set() if waits else {request.request_id})
+
+
+@refused_on_oldest
+def test_polls_between_steps_never_wait(daemon, simulate_on_gpu, gpu):
+    engine, prompt = simulate_on_gpu(caches=[WINDOW]).attached(), fresh_prompt(4 * BLOCK + 1)
+    engine.serve(prompt)
+    engine.forget()
+    engine.announce(prompt)
+    (worker,) = engine.workers
+    assert worker.supports_transfer_polling
+    native = worker._worker._copies._worker = mock.Mock(wraps=worker._worker._copies._worker)
+    with gpu.stalled():
+        worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
+        worker.get_transfer_results(set())
+        assert native.take_outcomes.call_args_list[0].args[0] > 0
+        native.reset_mock()
+        worker.get_transfer_results(set())
+    native.take_outcomes.assert_called_once_with(0)
+
+
 @pytest.mark.parametrize("fault", ["fail-event_record", "fail-stream_wait"])
 def test_a_load_that_the_driver_fails_is_recomputed(daemon, simulate_on_gpu, gpu, warnings, fault):
     engine, prompt = simulate_on_gpu().attached(), fresh_prompt(4 * BLOCK + 1)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
+    engine.workers[0]._worker._copies.let_loads_overtake()  # So the next load records an event.
     (gpu.folder / fault).touch()
     assert engine.serve(prompt) == 0
     assert any("a load failed: hip" in warning for warning in warnings)
@@ -111,13 +169,43 @@ def test_with_no_working_path_the_engine_serves_uncached(daemon, simulate_on_gpu
     assert any("CACHING IS OFF" in text and "plainest" in text for text in warnings)
 
 
-@pytest.mark.parametrize(
-    ("device", "block", "layout"), [("cuda", 32, "BLNHC"), ("cuda", 128, None), ("cpu", 32, None)]
-)
-def test_a_gpu_is_asked_to_keep_a_pages_layers_together(model, socket, device, block, layout):
-    config = make_config(model, socket, block_size=block)
+def layout_asked_for(model, socket, device="cuda", **changes):
+    """`changes` are by section and field, such as `cache__block_size`."""
+    config = make_config(model, socket)
     config.device_config.device_type = device
-    assert KVCacheConnector.get_required_kvcache_layout(config) == layout
+    for name, value in changes.items():
+        section, field = name.split("__")
+        setattr(getattr(config, f"{section}_config"), field, value)
+    return KVCacheConnector.get_required_kvcache_layout(config)
+
+
+@refused_on_oldest
+def test_a_gpu_is_asked_to_keep_a_pages_layers_together_if_its_backend_can(
+    model, socket, monkeypatch
+):
+    layout = functools.partial(layout_asked_for, model, socket)
+    assert [layout(), layout(device="cpu"), layout(cache__block_size=128)] == ["BLNHC", None, None]
+    assert layout(attention__backend=AttentionBackendEnum.FLEX_ATTENTION) is None
+    monkeypatch.setattr(type(current_platform), "is_rocm", lambda _: True)
+    assert [layout(), layout(attention__backend=AttentionBackendEnum.TRITON_ATTN)] == [
+        None,
+        "BLNHC",
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"parallel__decode_context_parallel_size": 2},
+        {"parallel__nnodes": 2},
+        {"load__load_format": "tensorizer"},
+        {"model__runner_type": "pooling"},
+        {"model__attention_chunk_size": 8192},
+    ],
+    ids=str,
+)
+def test_an_engine_that_will_not_be_cached_keeps_its_own_layout(model, socket, change):
+    assert layout_asked_for(model, socket, **change) is None
 
 
 def test_the_hardware_check_runs_on_cpu_tensors(capfd):

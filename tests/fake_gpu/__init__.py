@@ -1,5 +1,6 @@
 """A fake HIP runtime under the connector, with CPU tensors standing in for a GPU's."""
 
+import contextlib
 import ctypes
 import subprocess
 from pathlib import Path
@@ -58,6 +59,16 @@ class FakeGpu:
 
     def pause(self, seconds):
         self._call("fake_pause", self.stream.cuda_stream, int(seconds * 1e6))
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """The model's stream gets nowhere meanwhile."""
+        (flag := self.folder / "stall-model").touch()
+        self._call("fake_stall", self.stream.cuda_stream)
+        try:
+            yield
+        finally:
+            flag.unlink()
 
     def queue_write(self, target, values):
         self._sources.append(values := values.clone(memory_format=torch.contiguous_format))

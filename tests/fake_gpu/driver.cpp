@@ -321,3 +321,4 @@ CALL(fake_adopt, fake_adopt)(u64* out, u64 address, size_t len, size_t first_len
 CALL(fake_pause, fake_pause)(Stream* stream, unsigned microseconds) {
     return stream->push([=] { usleep(microseconds); }), OK;
 }
+CALL(fake_stall, fake_stall)(Stream* stream) { return queue(stream, "model", [] {}), OK; }

@@ -115,7 +115,13 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
                         Layout::layered(&pages, options.layers as usize, page_bytes as usize)?;
                     let mut arm = Arm::new(&paths, ways, layout, pool)?;
                     let case = Case { direction, page_bytes, tier, memory, method };
-                    rows.push(compare(case, [&mut arm, &mut ceiling], model.as_mut(), options)?);
+                    let row = compare(case, [&mut arm, &mut ceiling], model.as_mut(), options)?;
+                    // With no bar to show, a run that is cut short at least leaves its rows.
+                    if bar.is_hidden() {
+                        let page = ByteSize(page_bytes);
+                        tracing::info!("{memory} {direction} of {page} by {method}: {}", row.ratio);
+                    }
+                    rows.push(row);
                 }
                 bar.inc(1);
             }

@@ -1,0 +1,1 @@
+"""A real vLLM on a GPU, beside its own cache and its own offloader."""
