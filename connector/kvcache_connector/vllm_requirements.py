@@ -108,6 +108,9 @@ def problems() -> list[str]:
                     found.append(f"lacks {owner.rpartition(':')[2]}.{choices[0]}")
         uncalled = (h for h in hooks.split() if has(CONNECTOR, h) and h not in _connector_calls())
         found += [f"never calls the connector's {hook}" for hook in uncalled]
+    # 0.19 calls this hook without declaring it.
+    if has_old_interface() and "bind_gpu_block_pool" not in _connector_calls():
+        found.append("never calls the connector's bind_gpu_block_pool")
     return found
 
 

@@ -58,8 +58,8 @@ def test_compose_asks_for_a_model():
     assert "set MODEL" in result.stderr
 
 
-def test_the_release_workflow_passes_actionlint():
-    result = run(tool("actionlint"), ROOT / ".github/workflows/release.yml")
+def test_the_workflows_pass_actionlint():
+    result = run(tool("actionlint"), *ROOT.glob(".github/workflows/*.yml"))
     assert (result.returncode, result.stdout) == (0, "")
 
 

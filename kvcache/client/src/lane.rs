@@ -89,14 +89,16 @@ impl Lane {
         let (gpu, patience) = (session.pool.hbm_gpu(), self.patience_with(&batch));
         let wait = batch.iter().all(|task| task.is_waiting);
         let begin = |task| begin(session, task, gpu, patience, (self.may_use_tiers(task), wait));
-        // All are asked at once, and the first is copied while the daemon answers the rest.
-        let calls: Vec<_> = batch.iter().map(|task| self.client.spawn(begin(task))).collect();
+        let client = Arc::clone(&self.client);
+        let mut calls = Vec::from_iter(batch.iter().map(begin)).into_iter();
+        // The first goes ahead, and is copied while the daemon answers the rest. A call that waits
+        // for a lower tier would hold them up instead.
+        let first = (!wait).then(|| calls.next()).flatten().map(|call| client.block_on(call));
+        let rest = Vec::from_iter(calls.map(|call| client.spawn(call))).into_iter().map(|call| {
+            client.block_on(call).unwrap_or_else(|error| Err(Error::Lost(error.to_string())))
+        });
         let (mut leases, mut stores, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
-        for (task, call) in batch.into_iter().zip(calls) {
-            let grant = self
-                .client
-                .block_on(call)
-                .unwrap_or_else(|error| Err(Error::Lost(error.to_string())));
+        for (task, grant) in batch.into_iter().zip(first.into_iter().chain(rest)) {
             let lease = grant.as_ref().ok().and_then(|grant| grant.reply.lease);
             let mut copied = false;
             let step = grant.and_then(|grant| {

@@ -54,7 +54,11 @@ impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i3
         for piece in pieces {
             // SAFETY: the caller vouches for the piece.
             let lines = unsafe { copy_ragged_ends(piece) };
-            tiles.extend((0..lines.len).step_by(TILE_BYTES).map(|at| lines.part(at, TILE_BYTES)));
+            let mut at = 0;
+            while at < lines.len {
+                tiles.push(lines.part(at, TILE_BYTES));
+                at += TILE_BYTES;
+            }
         }
         if let Some(&last) = tiles.last() {
             // A stream that is left without tiles would hide no stall.
@@ -126,6 +130,9 @@ impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i3
 /// The source must be readable and the target writable.
 #[inline]
 unsafe fn copy_ragged_ends(piece: Piece) -> Piece {
+    if (piece.target | piece.len).is_multiple_of(LINE) {
+        return piece;
+    }
     let head = (piece.target.wrapping_neg() % LINE).min(piece.len);
     let lines = piece.part(head, (piece.len - head) / LINE * LINE);
     for end in [piece.part(0, head), piece.part(head + lines.len, LINE)] {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::layout::Run;
 use crate::{Layout, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,40 +134,72 @@ impl Plan {
     }
 
     /// The pieces of a range of the stream. Each lies in memory that this plan keeps alive.
-    pub(crate) fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece> {
-        let runs = self.layout.runs();
-        let (mut position, end) = (range.start, range.end.min(self.bytes()));
-        let mut span = self.span_ends.partition_point(|&span_end| span_end <= position);
-        let mut page = position / self.layout.page_bytes();
-        let (mut run, mut in_run) = (0, position % self.layout.page_bytes());
+    pub(crate) fn pieces(&self, range: Range<usize>) -> Pieces<'_> {
+        let (runs, page_bytes) = (self.layout.runs(), self.layout.page_bytes());
+        let (mut run, mut in_run) = (0, range.start % page_bytes);
         while in_run >= runs[run].len {
             in_run -= runs[run].len;
             run += 1;
         }
-        std::iter::from_fn(move || {
-            if position >= end {
+        Pieces {
+            plan: self,
+            runs,
+            next_span: self.span_ends.partition_point(|&span_end| span_end <= range.start),
+            pool: 0..0,
+            page: range.start / page_bytes,
+            run,
+            in_run,
+            range: range.start..range.end.min(self.bytes()),
+        }
+    }
+}
+
+/// A cursor on both sides of a copy.
+pub(crate) struct Pieces<'a> {
+    plan: &'a Plan,
+    runs: &'a [Run],
+    /// What is left of the stream after the current span.
+    range: Range<usize>,
+    /// The addresses that are left to copy in the current span.
+    pool: Range<usize>,
+    next_span: usize,
+    page: usize,
+    run: usize,
+    in_run: usize,
+}
+
+impl Iterator for Pieces<'_> {
+    type Item = Piece;
+
+    /// Always inlined, since as a call it took a fortieth of a copy of 4 KiB runs.
+    #[inline(always)]
+    fn next(&mut self) -> Option<Piece> {
+        if self.pool.is_empty() {
+            if self.range.is_empty() {
                 return None;
             }
-            let (span_left, Span { memory, offset, len }) =
-                (self.span_ends[span] - position, &self.spans[span]);
-            let pool = memory.address() + offset + len - span_left;
-            let engine =
-                runs[run].address + self.pages[page] as usize * runs[run].page_stride + in_run;
-            let len = span_left.min(runs[run].len - in_run).min(end - position);
-
-            position += len;
-            span += usize::from(len == span_left);
-            in_run += len;
-            if in_run == runs[run].len {
-                (run, in_run) = (run + 1, 0);
-                if run == runs.len() {
-                    (page, run) = (page + 1, 0);
-                }
+            let Span { memory, offset, len } = &self.plan.spans[self.next_span];
+            let left = self.plan.span_ends[self.next_span] - self.range.start;
+            let start = memory.address() + offset + len - left;
+            self.pool = start..start + left.min(self.range.len());
+            self.range.start += self.pool.len();
+            self.next_span += 1;
+        }
+        let (run, pool) = (self.runs[self.run], self.pool.start);
+        let engine =
+            run.address + self.plan.pages[self.page] as usize * run.page_stride + self.in_run;
+        let len = self.pool.len().min(run.len - self.in_run);
+        self.pool.start += len;
+        self.in_run += len;
+        if self.in_run == run.len {
+            (self.run, self.in_run) = (self.run + 1, 0);
+            if self.run == self.runs.len() {
+                (self.page, self.run) = (self.page + 1, 0);
             }
-            Some(match self.direction {
-                Direction::Load => Piece { source: pool, target: engine, len },
-                Direction::Store => Piece { source: engine, target: pool, len },
-            })
+        }
+        Some(match self.plan.direction {
+            Direction::Load => Piece { source: pool, target: engine, len },
+            Direction::Store => Piece { source: engine, target: pool, len },
         })
     }
 }
