@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -108,24 +110,25 @@ def time_pinning(options: argparse.Namespace) -> None:
     kv, settle = random_kv("BLNHC", _SIZES, options.device), torch.get_device_module(options.device)
     weights = torch.ones(512, 512, device=options.device)
 
-    def step_ms() -> float:
-        start, steps = time.perf_counter(), 0
-        while not steps or time.perf_counter() - start < options.window:
+    def steps_ms() -> list[float]:
+        ends = [time.perf_counter()]
+        while len(ends) == 1 or ends[-1] - ends[0] < options.window:
             for _ in range(20):
                 weights[:8] @ weights
             settle.synchronize()
-            steps += 1
-        return (time.perf_counter() - start) / steps * 1e3
+            ends.append(time.perf_counter())
+        return [(end - start) * 1e3 for start, end in itertools.pairwise(ends)]
 
-    alone, beside, start_ms, pin_ms, gpu_mib = [], [], [], [], []
+    alone, beside, start_ms, longest_ms, pin_ms, gpu_mib = [], [], [], [], [], []
     for _ in range(stats.SAMPLES_MIN):
         with serving(f"--dram={options.pool}") as daemon:
             pool_bytes, started = daemon.tiers()["dram"]["capacity_bytes"], time.perf_counter()
             rank = Rank(daemon, kv, len(_PAGES))
             start_ms.append((time.perf_counter() - started) * 1e3)
-            alone.append(step_ms())
+            alone.append(statistics.fmean(steps_ms()))
             rank.start_storing(_PAGES, pool_bytes // kv.nbytes)
-            beside.append(step_ms())
+            beside.append(statistics.fmean(taken := steps_ms()))
+            longest_ms.append(max(taken))
             rank.finish_storing()
             if kv.is_cuda:
                 _wait_until_pinned(rank, pool_bytes)
@@ -139,6 +142,7 @@ def time_pinning(options: argparse.Namespace) -> None:
     target = 1.05 if kv.is_cuda else None
     figures = [
         report.Figure(title, stats.paired_ratio(beside, alone), "x", at_most=target),
+        report.Figure("the longest such step", stats.median(longest_ms), "ms"),
         report.Figure("a worker's start", stats.median(start_ms), "ms"),
     ]
     if kv.is_cuda:

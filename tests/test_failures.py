@@ -7,7 +7,8 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from benches.daemon import Daemon, connector_config
-from tests.simulation import BLOCK, PAGE_BYTES
+from kvcache_connector import vllm_versions
+from tests.simulation import BLOCK, OLDEST, PAGE_BYTES
 from tests.support import eventually, fresh_prompt, frozen
 
 
@@ -176,3 +177,20 @@ def test_a_slow_daemon_does_not_cost_a_long_prompt_its_place_in_the_queue(daemon
         time.sleep(0.6)  # Its answer is now old enough to be asked for again.
         engine.step()
     assert long.status == short.status == RequestStatus.WAITING
+
+
+@pytest.mark.skipif(OLDEST, reason="vLLM 0.19 has no such call")
+@pytest.mark.parametrize("has_ended", [False, True], ids=["failed", "ended"])
+def test_a_poll_starts_stores_only_after_the_forward_pass_has_ended(
+    daemon, simulate, monkeypatch, has_ended
+):
+    monkeypatch.setattr(vllm_versions, "POLLS_FOR_TRANSFERS", True)
+    engine = simulate().attached()
+    engine.announce(fresh_prompt(4 * BLOCK + 1))
+    (worker,), jobs = engine.workers, engine.scheduler.schedule().kv_connector_metadata
+    worker.bind_connector_metadata(jobs)
+    assert jobs.stores
+    if has_ended:
+        worker.finish_forward()
+    worker.get_transfer_results(set())
+    assert bool(jobs.stores) != has_ended

@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
+from packaging.version import Version
 from prometheus_client.parser import text_string_to_metric_families
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -92,6 +94,19 @@ def test_a_load_waits_for_the_pages_last_user(daemon, gpu):
     assert kv.unique().tolist() == [7]
 
 
+def test_loads_that_may_overtake_wait_only_for_what_was_queued_before_the_first(daemon, gpu):
+    kv, keys = torch.full((1, 64), 7), os.urandom(32)
+    copies = Copies(Settings.parse({"socket": str(daemon.socket)}), "test", 0, [gpu.adopt(kv)], 1)
+    space, load = Namespace(os.urandom(32), "test", 1, (kv.nbytes,)), Load("request", keys, [0])
+    copies.let_loads_overtake()
+    for job, waits in ((Store(0, space.digest, keys, [0]), True), (load, True), (load, False)):
+        with gpu.stalled():
+            copies.start(space, [job])
+            early = list(copies.take_ended(0.2 if waits else 10))
+        assert early == ([] if waits else [(job, 1)])
+        assert early or list(copies.take_ended(10)) == [(job, 1)]
+
+
 @pytest.mark.parametrize("aligned_chunks", [False, True])
 @pytest.mark.parametrize("method", ["plain", "dma", "kernel"])
 def test_pages_that_lie_across_vmm_chunks_come_back_whole(daemon, gpu, method, aligned_chunks):
@@ -109,10 +124,12 @@ def test_pages_that_lie_across_vmm_chunks_come_back_whole(daemon, gpu, method, a
 
 
 @refused_on_oldest
-@pytest.mark.parametrize(("cache", "waits"), [(FULL, False), (WINDOW, True)])
-def test_a_load_overtakes_a_queued_step_that_cannot_touch_its_pages(
-    daemon, simulate_on_gpu, gpu, cache, waits
+@pytest.mark.parametrize("cache", [FULL, WINDOW], ids=["full", "window"])
+def test_a_load_overtakes_a_queued_step_only_if_that_cannot_touch_its_pages(
+    daemon, simulate_on_gpu, gpu, cache
 ):
+    # Before 0.34, vLLM can free a page early if a MultiConnector's own role says that none loads.
+    waits = cache is WINDOW or Version(vllm.__version__) < Version("0.34")
     engine, prompt = simulate_on_gpu(caches=[cache]).attached(), fresh_prompt(4 * BLOCK + 1)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
     engine.forget()

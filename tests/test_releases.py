@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import pydantic
 import pytest
 import vllm
 from vllm import envs
@@ -95,6 +96,18 @@ def test_engines_share_only_if_an_unknown_setting_agrees(daemon, simulate, secti
         return simulate(adjust=adjust).attached().serve(PROMPT, variant=str(value))
 
     assert [hit(1), hit(2), hit(1), hit({"b", "a"})] == [0, 0, HIT, 0]
+
+
+def test_what_vllm_measures_or_draws_at_each_start_is_not_a_setting():
+    @pydantic.dataclasses.dataclass
+    class Later:
+        scaling: int = 1
+        layers: list[int] = pydantic.Field(default_factory=list)
+        buffer_name: str = pydantic.Field(default_factory=lambda: os.urandom(8).hex())
+        seconds: float = dataclasses.field(default=0, init=False)
+        pages: int = pydantic.Field(default=0, init=False)
+
+    assert unknown_settings.find(Later()) == {"scaling": 1, "layers": []}
 
 
 def test_engines_share_only_if_an_unknown_variable_agrees(daemon, simulate, monkeypatch):
@@ -249,6 +262,11 @@ def test_a_field_counts_only_if_the_class_or_its_instances_have_it():
     names = ["num_tokens", "cache_salt", "salt", "max"]
     assert [vllm_requirements.has(owner, name) for name in names] == [True, True, False, False]
     assert not vllm_requirements.has("vllm.v1.nowhere:Request", "cache_salt")
+
+
+def test_a_call_to_another_kind_of_connector_does_not_count():
+    source = "self.connector.a(); self.ec_connector.b(); budget.c(); get_kv_transfer_group().d()"
+    assert vllm_requirements.hooks_called_in(source) == ["a", "d"]
 
 
 def test_every_field_that_the_connector_reads_of_a_request_is_required():

@@ -93,11 +93,9 @@ class Setup:
         engine = self.stack.enter_context(Engine(arguments, log, env))
         facts = engine.describe()
         print(f"{name} started in {engine.start_seconds:.0f} s: {facts}")
-        for line in engine.log_text().splitlines():
-            if "kvcache:" in line:
-                print(f"    {line}")
-            if "CACHING IS OFF" in line:
-                raise BenchError(f"{name} serves uncached")
+        self.stack.callback(_print_connector_log, name, engine)
+        if "CACHING IS OFF" in engine.log_text():
+            raise BenchError(f"{name} serves uncached")
         if self.on_gpu and not (facts["async_scheduling"] and facts["cuda_graphs"]):
             raise BenchError(f"{name} runs without asynchronous scheduling or CUDA graphs")
         return engine
@@ -114,3 +112,10 @@ class Setup:
                 print(f"the time is up after {index} of {self.rounds} rounds")
                 return
             yield index, list(rotated(arms, index))
+
+
+def _print_connector_log(name: str, engine: Engine) -> None:
+    """It says how pages were copied, and whether any of the pool stayed unpinned."""
+    for line in engine.log_text().splitlines():
+        if "kvcache:" in line:
+            print(f"{name}: {line}")

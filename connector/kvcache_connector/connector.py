@@ -49,6 +49,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._rank_info: RankInfo | None = None
         self._pool: Any = None
         self._handled_before_step: BaseException | None = None
+        self._forward_has_ended = False
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -109,7 +110,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._handled_before_step = sys.exc_info()[1]
+        self._handled_before_step, self._forward_has_ended = sys.exc_info()[1], False
         if self._worker is not None:
             self._worker.begin_step(connector_metadata)
 
@@ -121,6 +122,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
         """Whole pages are stored after the step."""
+
+    def finish_forward(self) -> None:
+        self._forward_has_ended = True
 
     def wait_for_save(self) -> None:
         # vLLM also calls this while a failed forward pass unwinds. The engine is then lost, but
@@ -136,7 +140,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker is None:
             return None, None
         # With speculation vLLM asks for the stores only after this, or on an early stage never.
-        if not self._worker.writes_drafts:
+        # A poll can also come after a forward pass that failed.
+        may_be_unwritten = vllm_versions.POLLS_FOR_TRANSFERS and not self._forward_has_ended
+        if not (self._worker.writes_drafts or may_be_unwritten):
             self.wait_for_save()
         return None, self._worker.take_loaded_requests()
 

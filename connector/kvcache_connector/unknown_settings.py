@@ -18,20 +18,30 @@ def find(config: VllmConfig) -> dict[str, Any]:
 
 
 def _in_section(section: Any, kind: str, prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in _settings(section).items():
+    for field in dataclasses.fields(section):
+        name, value = field.name, getattr(section, field.name, None)
         if name not in known_settings.SECTIONS[kind]:
-            yield prefix + name, _plain(value)
+            if _is_setting(field):
+                yield prefix + name, _plain(value)
         elif name in known_settings.SECTIONS and value is not None:
             yield from _in_section(value, name, f"{prefix}{name}.")
 
 
-def _settings(section: Any) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(section))
-    return {name: getattr(section, name, None) for name in names if not name.startswith("_")}
+def _is_setting(field: dataclasses.Field[Any]) -> bool:
+    """What vLLM measures or draws at random would give each start a namespace of its own."""
+    # Pydantic's description of a field stands where its default would.
+    described: Any = field.default if hasattr(field.default, "default_factory") else field
+    if field.name.startswith("_") or described.init is False:
+        return False
+    if not callable(make_default := described.default_factory):
+        return True
+    first = make_default()
+    return not isinstance(first, str | int | float) or first == make_default()
 
 
 def _plain(value: Any) -> Any:
     """A section's repr can leave fields out, and can list a set in any order."""
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
-    return {name: _plain(item) for name, item in _settings(value).items()}
+    fields = filter(_is_setting, dataclasses.fields(value))
+    return {field.name: _plain(getattr(value, field.name, None)) for field in fields}

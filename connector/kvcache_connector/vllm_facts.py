@@ -48,6 +48,8 @@ _LORA_SETTINGS = (
     *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
     *("enable_embedding_modules", "max_expert_lora_rank"),
 )
+# These are properties, which no search for unknown settings would find if they were renamed.
+_DERIVED = ("architecture", "convert_type")
 SEVERAL_HOSTS = "the engine's ranks are on several hosts, and a daemon serves one"
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
@@ -249,8 +251,9 @@ def _spec_facts(spec: Any) -> dict[str, Any]:
 
 
 def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    """One that this release has renamed is not lost: it is then an unknown setting."""
-    return {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+    """A setting may be absent, since under another name it would be an unknown setting."""
+    wanted = (name for name in names if name in _DERIVED or hasattr(settings, name))
+    return {} if settings is None else {name: getattr(settings, name) for name in wanted}
 
 
 def _without_provenance(value: Any) -> Any:

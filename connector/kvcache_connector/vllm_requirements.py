@@ -155,8 +155,13 @@ def _instance_fields(kind: type) -> set[str]:
 
 @functools.cache
 def _connector_calls() -> frozenset[str]:
-    """The methods that vLLM's engine calls, on anything. A hook can outlive its last caller."""
-    base = Path(inspect.getfile(_resolve(_BASE)))
-    sources = [base, *Path(inspect.getfile(_resolve("vllm"))).parent.glob("v1/**/*.py")]
-    calls = (re.findall(rb"\.(\w+)\(", source.read_bytes()) for source in sources)
-    return frozenset(name.decode() for names in calls for name in names)
+    """The hooks that vLLM's engine calls. A hook can outlive its last caller."""
+    base = Path(inspect.getfile(_resolve(_BASE))).read_text(encoding="utf-8")
+    engine = Path(inspect.getfile(_resolve("vllm"))).parent.glob("v1/**/*.py")
+    calls = (hooks_called_in(source.read_text(encoding="utf-8")) for source in engine)
+    return frozenset(re.findall(r"self\.(\w+)\(", base)).union(*calls)
+
+
+def hooks_called_in(source: str) -> list[str]:
+    """vLLM has other kinds of connector, with hooks of the same names."""
+    return re.findall(r"\b(?:connector|kv_connector|get_kv_transfer_group\(\))\s*\.(\w+)\(", source)

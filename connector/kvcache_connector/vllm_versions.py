@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
@@ -24,6 +24,7 @@ RESERVES_ROOM_FOR_LOADS = not OLD_INTERFACE
 NAMES_LAYOUTS_BY_AXES = not OLD_INTERFACE
 NEEDS_WORKER_STATS = OLD_INTERFACE
 """It asks the scheduler's side for figures only in a step in which a worker has sent some."""
+POLLS_FOR_TRANSFERS = hasattr(base.KVConnectorBase_V1, "supports_transfer_polling")
 
 
 def check_release(config: VllmConfig) -> None:
@@ -61,7 +62,10 @@ def paged_tensors(tensors: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def frees_pages_after_their_last_step() -> bool:
     """Whether a finished request keeps its pages until no step in flight can write them."""
-    return vllm_requirements.has("vllm.v1.core.sched.scheduler:Scheduler", "defer_block_free")
+    # Without these roles vLLM goes by a MultiConnector's own, which a child cannot see.
+    has_roles = hasattr(KVTransferConfig, "_connector_roles")
+    scheduler = "vllm.v1.core.sched.scheduler:Scheduler"
+    return has_roles and vllm_requirements.has(scheduler, "defer_block_free")
 
 
 def lookahead_tokens(config: VllmConfig) -> int:

@@ -2,15 +2,19 @@
 //!
 //! Only a job can ask, so nothing is pinned while an engine starts and captures its graphs.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use kvcache_core::ByteSize;
 use kvcache_transfer::Memory;
 use kvcache_transfer::gpu::{Device, PIN_REMEDY, PinBudget, PinCost, PinError};
 use parking_lot::Mutex;
+
+/// A GPU can be short of memory for just a moment, so a segment that was over budget is tried again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Pinner {
@@ -22,24 +26,11 @@ pub(crate) struct Pinner {
 impl Pinner {
     /// `warn` is called for the first of a row of refusals.
     pub fn start(device: Device, warn: impl Fn(String) + Send + 'static) -> io::Result<Self> {
-        let (wanted, segments) = crossbeam_channel::unbounded::<Weak<Memory>>();
+        let (wanted, segments) = crossbeam_channel::unbounded();
         let cost = Arc::<Mutex<PinCost>>::default();
-        let (mut budget, total, mut refused) = (PinBudget::new(device), Arc::clone(&cost), false);
-        std::thread::Builder::new().name("kvcache-pin".into()).spawn(move || {
-            for segment in segments {
-                let started = Instant::now();
-                let Some(result) = segment.upgrade().map(|own| budget.pin(&own)) else { continue };
-                *total.lock() = budget.cost();
-                if let Err(error) = &result
-                    && !refused
-                {
-                    warn(describe(error, budget.cost()));
-                }
-                refused = result.is_err();
-                // A driver can hold its lock while it pins, so the engine gets as long without.
-                std::thread::sleep(started.elapsed());
-            }
-        })?;
+        let (budget, total) = (PinBudget::new(device), Arc::clone(&cost));
+        (std::thread::Builder::new().name("kvcache-pin".into()))
+            .spawn(move || pin_all(budget, &segments, &total, warn))?;
         Ok(Self { wanted, cost })
     }
 
@@ -50,6 +41,40 @@ impl Pinner {
     /// As of the last segment that was asked for.
     pub fn cost(&self) -> PinCost {
         *self.cost.lock()
+    }
+}
+
+/// Returns once nothing more can be asked for.
+fn pin_all(
+    mut budget: PinBudget,
+    segments: &Receiver<Weak<Memory>>,
+    cost: &Mutex<PinCost>,
+    warn: impl Fn(String),
+) {
+    let (mut over_budget, mut refused) = (VecDeque::<Weak<Memory>>::new(), false);
+    loop {
+        let wait = if refused || over_budget.is_empty() { RETRY_INTERVAL } else { Duration::ZERO };
+        let wanted = match segments.recv_timeout(wait) {
+            Ok(segment) => Some(segment),
+            Err(RecvTimeoutError::Timeout) => over_budget.pop_front(),
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        let Some(segment) = wanted.and_then(|segment| segment.upgrade()) else { continue };
+        let (started, result) = (Instant::now(), budget.pin(&segment));
+        *cost.lock() = budget.cost();
+        if let Err(error) = &result
+            && !refused
+        {
+            warn(describe(error, budget.cost()));
+        }
+        refused = result.is_err();
+        if result == Err(PinError::OverBudget) {
+            over_budget.retain(|other| other.strong_count() > 0);
+            over_budget.push_back(Arc::downgrade(&segment));
+        }
+        drop(segment);
+        // A driver can hold its lock while it pins, so the engine gets as long without.
+        std::thread::sleep(started.elapsed());
     }
 }
 

@@ -89,6 +89,17 @@ fn a_rank_pins_only_the_segments_that_its_jobs_use_and_the_daemon_touches_no_gpu
 }
 
 #[test]
+fn a_segment_that_met_a_full_gpu_is_pinned_once_there_is_room() {
+    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let _daemon = place.serve("4MiB");
+    let engine = engine(&place, &fake.set("total-bytes", 300 * MIB).paths(Method::Dma), 4);
+    assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
+    eventually(|| !engine.worker.take_warnings().is_empty());
+    fake.set("total-bytes", 1000 * MIB);
+    eventually(|| pinned_segments(&fake) == [4]);
+}
+
+#[test]
 fn no_job_waits_for_pinning() {
     let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
     let _daemon = place.serve("4MiB");

@@ -38,11 +38,13 @@ pub enum PinError {
 pub struct PinBudget {
     device: Device,
     pinned: Vec<(Weak<Memory>, PinCost)>,
+    /// The cost of the last pin that left too little free, so that it is not tried again in vain.
+    undone_bytes: u64,
 }
 
 impl PinBudget {
     pub fn new(device: Device) -> Self {
-        Self { device, pinned: Vec::new() }
+        Self { device, pinned: Vec::new(), undone_bytes: 0 }
     }
 
     /// Memory that has been dropped no longer counts.
@@ -63,17 +65,19 @@ impl PinBudget {
         let (host_bytes, spent) = (memory.size() as u64, self.cost().gpu_bytes);
         let (expected, before) = (host_bytes / BYTES_PER_TABLE_BYTE, self.device.memory()?.0);
         let budget = BUDGET_MIN_BYTES.max((before + spent) / BUDGET_DIVISOR);
-        if spent + expected > budget || before < FREE_MIN_BYTES + expected {
+        if spent + expected > budget || before < FREE_MIN_BYTES + expected.max(self.undone_bytes) {
             return Err(PinError::OverBudget);
         }
         let started = Instant::now();
         let pin = memory.register(&self.device)?;
         let (time, after) = (started.elapsed(), self.device.memory()?.0);
         if after < FREE_MIN_BYTES {
+            self.undone_bytes = before.saturating_sub(after).min(BUDGET_MIN_BYTES);
             return Err(PinError::OverBudget);
         }
         // More than page tables could take was allocated by the engine meanwhile.
-        let gpu_bytes = before.saturating_sub(after).min(4 * expected + TABLE_STEP_BYTES);
+        let plausible = |&bytes: &u64| bytes <= 4 * expected + TABLE_STEP_BYTES;
+        let gpu_bytes = Some(before.saturating_sub(after)).filter(plausible).unwrap_or(expected);
         let _ = memory.pin.set(pin);
         self.pinned.push((Arc::downgrade(memory), PinCost { host_bytes, gpu_bytes, time }));
         Ok(())
