@@ -149,10 +149,7 @@ impl Session {
         }
         let attempts = async {
             let reply = match call(self.rpc.clone(), request.clone()).await {
-                // It was never sent: a daemon that hands over closes its connections.
-                Err(status) if [Code::Cancelled, Code::Unavailable].contains(&status.code()) => {
-                    call(self.rpc.clone(), request).await
-                }
+                Err(status) if was_turned_away(&status) => call(self.rpc.clone(), request).await,
                 reply => reply,
             };
             Ok(reply?.into_inner())
@@ -224,6 +221,17 @@ impl Session {
     }
 }
 
+/// Whether a call never reached the daemon, as when one that hands over closes its connections.
+fn was_turned_away(status: &tonic::Status) -> bool {
+    let first: &dyn std::error::Error = status;
+    let mut causes = std::iter::successors(Some(first), |error| error.source());
+    // HTTP/2 gives a server's GOAWAY as the error only of calls that the server did not take.
+    let met_goaway = causes.any(|cause| {
+        cause.downcast_ref::<h2::Error>().is_some_and(|own| own.is_go_away() && own.is_remote())
+    });
+    met_goaway || [Code::Cancelled, Code::Unavailable].contains(&status.code())
+}
+
 async fn greet(path: &Path) -> Result<(UnixStream, Greeting), Error> {
     let failed = |error| Error::connect(path, &error);
     let mut stream = UnixStream::connect(path).await.map_err(failed)?;
@@ -235,5 +243,45 @@ async fn greet(path: &Path) -> Result<(UnixStream, Greeting), Error> {
             Err(VersionMismatch { client: PROTOCOL_VERSION, daemon }.into())
         }
         Some(greeting) => Ok((stream, greeting)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    /// The status of a call whose server says that it took calls up to `last_stream`, and hangs up.
+    async fn after_goaway(last_stream: u8) -> tonic::Status {
+        const PREFACE_BYTES: usize = 24;
+        const HEADERS: u8 = 1;
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("socket");
+        let listener = UnixListener::bind(&socket).unwrap();
+        tokio::spawn(async move {
+            let (mut stream, mut frame) = (listener.accept().await.unwrap().0, [0; 9]);
+            stream.read_exact(&mut [0; PREFACE_BYTES]).await.unwrap();
+            while frame[3] != HEADERS {
+                stream.read_exact(&mut frame).await.unwrap();
+                stream.read_exact(&mut vec![0; frame[2].into()]).await.unwrap();
+            }
+            let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+            let goaway = [0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, last_stream, 0, 0, 0, 0];
+            stream.write_all(&[&settings[..], &goaway].concat()).await.unwrap();
+            stream.shutdown().await.unwrap();
+            let _ = stream.read_to_end(&mut Vec::new()).await;
+        });
+        let mut rpc = KvCacheClient::new(connect_grpc(&socket).await.unwrap());
+        rpc.status(v1::StatusRequest {}).await.unwrap_err()
+    }
+
+    #[tokio::test]
+    async fn a_call_is_repeated_after_a_goaway_only_if_the_server_did_not_take_it() {
+        let (refused, taken) = (after_goaway(0).await, after_goaway(1).await);
+        assert_eq!(refused.message(), "h2 protocol error: http2 error");
+        assert!(was_turned_away(&refused));
+        assert!(!was_turned_away(&taken), "{taken:?}");
     }
 }
