@@ -9,6 +9,7 @@ use std::thread::{self, Thread};
 
 use crossbeam_channel::Sender;
 
+use crate::by_layer::ByLayer;
 use crate::gpu::{Fence, GpuError};
 use crate::{CopyEngine, Kernel, Plan, Tuner};
 
@@ -31,6 +32,7 @@ pub struct HostEngine {
 #[derive(Debug)]
 struct Work {
     plan: Plan,
+    by_layer: Option<ByLayer>,
     kernel: Option<Kernel>,
     chunk_bytes: Range<usize>,
     threads: usize,
@@ -58,7 +60,12 @@ impl Work {
         while let Some(chunk) = self.claim_chunk() {
             let bytes = chunk.len();
             // SAFETY: the plan checked its pieces' bounds, and keeps their memory alive.
-            let copy = |kernel: Kernel| unsafe { kernel.copy(self.plan.pieces(chunk)) };
+            let copy = |kernel: Kernel| unsafe {
+                match &self.by_layer {
+                    Some(order) => kernel.copy(order.pieces(chunk)),
+                    None => kernel.copy(self.plan.pieces(chunk)),
+                }
+            };
             match self.kernel {
                 Some(kernel) => copy(kernel),
                 None => tuner.run(bytes, copy),
@@ -112,6 +119,7 @@ impl HostEngine {
         assert!(plan.is_on_host());
         let bytes = plan.bytes();
         let work = Arc::new(Work {
+            by_layer: ByLayer::of(&plan),
             plan,
             kernel: self.kernel,
             chunk_bytes: self.chunk_bytes.clone(),

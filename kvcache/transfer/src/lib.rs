@@ -7,6 +7,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod by_layer;
 pub mod gpu;
 pub mod heap;
 mod host;

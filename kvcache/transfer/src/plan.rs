@@ -107,6 +107,10 @@ impl Plan {
         &self.layout
     }
 
+    pub(crate) fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+
     /// Each span, and its range of the stream.
     pub(crate) fn spans(&self) -> impl Iterator<Item = (&Span, Range<usize>)> {
         self.spans.iter().zip(&self.span_ends).map(|(span, &end)| (span, end - span.len..end))

@@ -116,7 +116,16 @@ proptest! {
 
 #[test]
 fn threads_share_a_copy_whose_chunks_end_inside_runs() {
-    let (layers, pages, run) = (3, 20, 100_003);
+    store_on_threads(3, 20, 100_003);
+}
+
+#[test]
+fn a_store_of_short_runs_is_exact_though_it_goes_layer_by_layer() {
+    store_on_threads(5, 300, 4099);
+    store_on_threads(32, 128, 4096);
+}
+
+fn store_on_threads(layers: usize, pages: usize, run: usize) {
     let original = pattern(layers * pages * run);
     let layout = Arc::new(Layout::layered(&memory(&original), layers, run).unwrap());
     let order: Vec<usize> = (0..pages).map(|page| page * 7 % pages).collect();
@@ -126,7 +135,9 @@ fn threads_share_a_copy_whose_chunks_end_inside_runs() {
         .collect();
     for kernel in Kernel::available() {
         let pool = memory(&vec![0; original.len()]);
-        let spans = vec![Span { memory: Arc::clone(&pool), offset: 0, len: original.len() }];
+        let (span, cut) =
+            (|offset, len| Span { memory: Arc::clone(&pool), offset, len }, 9 * layers * run);
+        let spans = vec![span(0, cut), span(cut, original.len() - cut)];
         let pages = order.iter().map(|&page| page as u32).collect();
         let plan = Plan::new(Direction::Store, Arc::clone(&layout), pages, spans).unwrap();
         HostEngine::new(NonZeroUsize::new(4).unwrap()).unwrap().with_kernel(kernel).copy(plan);
