@@ -3,6 +3,7 @@
 mod convert;
 pub mod pool_socket;
 pub mod socket_path;
+pub mod user_path;
 
 pub use convert::parse_keys;
 

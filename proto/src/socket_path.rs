@@ -4,6 +4,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::user_path;
+
 pub const VARIABLE: &str = "KVCACHE_SOCKET";
 
 const POOL_SUFFIX: &str = ".pool";
@@ -14,7 +16,9 @@ const PATH_BYTES_MAX: usize = 107 - POOL_SUFFIX.len();
 /// engine agree on it however each was started.
 pub fn default() -> PathBuf {
     let chosen = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
-    chosen.map_or_else(|| user_directory().join("kvcache.sock"), PathBuf::from)
+    let path = chosen.map_or_else(|| user_directory().join("kvcache.sock"), PathBuf::from);
+    // One that cannot be expanded is refused by `validate`.
+    user_path::expand(path.clone()).unwrap_or(path)
 }
 
 /// The socket that passes descriptors, beside the gRPC one.
@@ -41,7 +45,10 @@ pub fn validate(socket: &Path) -> io::Result<()> {
         Some(path) if path.len() > PATH_BYTES_MAX => {
             format!("is longer than {PATH_BYTES_MAX} bytes")
         }
-        Some(_) => return Ok(()),
+        Some(_) => match user_path::expand(socket.into()) {
+            Ok(_) => return Ok(()),
+            Err(cause) => format!("cannot be used: {cause}"),
+        },
     };
     Err(io::Error::new(io::ErrorKind::InvalidInput, format!("the socket path {socket:?} {fault}")))
 }

@@ -8,13 +8,67 @@ use serde_json::{Map, Value};
 
 const FLAG: &str = "--kv-transfer-config";
 const CONNECTOR: &str = "KVCacheConnector";
+const MULTI_CONNECTOR: &str = "MultiConnector";
+const EXTRA: &str = "kv_connector_extra_config";
+
+type Object = Map<String, Value>;
 
 /// vLLM's arguments, with whatever settings they already give for this connector kept.
 #[derive(Debug, Default)]
 pub struct EngineArgs {
     others: Vec<OsString>,
-    config: Map<String, Value>,
-    extra: Map<String, Value>,
+    config: Object,
+    extra: Object,
+    /// Present if the command has other connectors too.
+    shared: Option<Shared>,
+}
+
+/// A `MultiConnector`, without this connector.
+#[derive(Debug)]
+struct Shared {
+    config: Object,
+    extra: Object,
+    children: Vec<Value>,
+    /// Where this connector goes among them.
+    place: usize,
+}
+
+impl Shared {
+    /// Also returns the settings that `config` has for this connector.
+    fn split(mut config: Object) -> anyhow::Result<(Self, Object)> {
+        if config["kv_connector"] != MULTI_CONNECTOR {
+            // vLLM reads the role and the failure policy from the outer config, and passes its id on.
+            let mut child = config.clone();
+            child.remove("engine_id");
+            config.retain(|key, _| key != EXTRA && key != "kv_connector_module_path");
+            config.insert("kv_connector".into(), MULTI_CONNECTOR.into());
+            let shared = Self { config, extra: Map::new(), children: vec![child.into()], place: 1 };
+            return Ok((shared, Map::new()));
+        }
+        let mut extra = take_extra(&mut config)?;
+        let Some(Value::Array(mut children)) = extra.remove("connectors") else {
+            bail!("{FLAG} has a {MULTI_CONNECTOR} without a list of \"connectors\"");
+        };
+        let place = children.iter().position(|child| child["kv_connector"] == CONNECTOR);
+        let own = place.and_then(|place| children.remove(place).as_object().cloned());
+        let place = place.unwrap_or(children.len());
+        Ok((Self { config, extra, children, place }, own.unwrap_or_default()))
+    }
+
+    fn with(mut self, own: Object) -> Object {
+        self.children.insert(self.place, own.into());
+        self.extra.insert("connectors".into(), self.children.into());
+        self.config.insert(EXTRA.into(), self.extra.into());
+        self.config
+    }
+}
+
+fn take_extra(config: &mut Object) -> anyhow::Result<Object> {
+    match config.remove(EXTRA) {
+        None => Ok(Map::new()),
+        Some(Value::Object(extra)) => Ok(extra),
+        Some(_) => bail!("{EXTRA} is not a JSON object"),
+    }
 }
 
 impl EngineArgs {
@@ -37,16 +91,14 @@ impl EngineArgs {
                 _ => others.push(arg.clone()),
             }
         }
-        if let Some(other) = config.get("kv_connector").filter(|name| *name != CONNECTOR) {
-            bail!("{FLAG} names the connector {other}: remove it to use kvcache");
+        let mut shared = None;
+        if config.get("kv_connector").is_some_and(|name| *name != CONNECTOR) {
+            let (rest, own) = Shared::split(config)?;
+            (shared, config) = (Some(rest), own);
         }
-        let extra = match config.remove("kv_connector_extra_config") {
-            None => Map::new(),
-            Some(Value::Object(extra)) => extra,
-            Some(_) => bail!("kv_connector_extra_config is not a JSON object"),
-        };
+        let extra = take_extra(&mut config)?;
         ensure!(extra.get("socket").is_none_or(Value::is_string), "the socket is not a string");
-        let parsed = Self { others, config, extra };
+        let parsed = Self { others, config, extra, shared };
         ensure!(
             !parsed.has("--kv-offloading-size"),
             "--kv-offloading-size makes vLLM put its own connector in kvcache's place, and then \
@@ -103,8 +155,12 @@ impl EngineArgs {
             self.config.entry(key).or_insert(value.into());
         }
         self.extra.insert("socket".into(), socket.to_string_lossy().into());
-        self.config.insert("kv_connector_extra_config".into(), self.extra.into());
-        self.others.extend([FLAG.into(), Value::from(self.config).to_string().into()]);
+        self.config.insert(EXTRA.into(), self.extra.into());
+        let config = match self.shared {
+            Some(shared) => shared.with(self.config),
+            None => self.config,
+        };
+        self.others.extend([FLAG.into(), Value::from(config).to_string().into()]);
         self.others
     }
 }
@@ -134,9 +190,34 @@ mod tests {
     }
 
     #[test]
+    fn another_connector_is_kept_beside_this_one() {
+        let merged = |given: &Value| {
+            let args = parse(&[FLAG, &given.to_string()]).unwrap().with_connector(Path::new("/s"));
+            serde_json::from_str::<Value>(args[1].to_str().unwrap()).unwrap()
+        };
+        let mut nixl = json!({"kv_connector": "NixlConnector", "kv_role": "kv_producer"});
+        nixl[EXTRA] = json!({"backends": ["UCX"]});
+        let mut named = nixl.clone();
+        named["engine_id"] = "p".into();
+        let mut both = merged(&named);
+        let own = merged(&json!({}));
+        let expected = json!({
+            "kv_connector": MULTI_CONNECTOR,
+            "kv_role": "kv_producer",
+            "engine_id": "p",
+            EXTRA: {"connectors": [nixl, own]},
+        });
+        assert_eq!(both, expected);
+        both[EXTRA]["connectors"].as_array_mut().unwrap().reverse();
+        assert_eq!(merged(&both), both);
+        both[EXTRA]["connectors"].as_array_mut().unwrap().remove(0);
+        assert_eq!(merged(&both), expected);
+    }
+
+    #[test]
     fn settings_that_cannot_be_merged_are_named() {
         for (args, cause) in [
-            (&[FLAG, r#"{"kv_connector":"NixlConnector"}"#][..], "NixlConnector"),
+            (&[FLAG, r#"{"kv_connector":"MultiConnector"}"#][..], "without a list"),
             (&[FLAG, "{"], "not a JSON object"),
             (&["--kv_offloading_size=4"], "its own connector"),
             (&[FLAG], "not a JSON object"),

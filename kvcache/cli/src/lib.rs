@@ -76,7 +76,7 @@ enum Benchmark {
 #[derive(Debug, Args)]
 struct Socket {
     /// The daemon's Unix socket [default: $KVCACHE_SOCKET, or /tmp/kvcache-$UID/kvcache.sock]
-    #[arg(long = "socket", value_name = "PATH")]
+    #[arg(long = "socket", value_name = "PATH", value_parser = crate::usage::path())]
     chosen: Option<PathBuf>,
 }
 

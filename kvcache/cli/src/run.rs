@@ -6,11 +6,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 use clap::Args;
 use kvcache_daemon::remote::PASSWORD_VARIABLE;
 use kvcache_daemon::{Settings, TOKEN_VARIABLE, default_pool_size, is_listening};
-use kvcache_proto::socket_path;
+use kvcache_proto::{socket_path, user_path};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
@@ -79,7 +79,8 @@ fn choose_socket(
     default: PathBuf,
     args: &EngineArgs,
 ) -> anyhow::Result<PathBuf> {
-    let socket = args.socket().unwrap_or(default);
+    let socket = user_path::expand(args.socket().unwrap_or(default))
+        .map_err(|cause| anyhow!("cannot use the socket: {cause}"))?;
     socket_path::validate(&socket)?;
     let socket = path::absolute(socket)?;
     match &flag {

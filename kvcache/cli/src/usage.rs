@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use kvcache_proto::user_path;
 
 use crate::config::{self, Sources};
 use crate::{Command, output};
@@ -35,6 +37,11 @@ pub fn parse(args: &[OsString]) -> Result<(Command, Sources), u8> {
             with_socket(Command::command(), &socket).try_get_matches_from(args).map_err(report)?;
     }
     Ok((Command::from_arg_matches(&matches).map_err(report)?, sources))
+}
+
+/// For every flag that takes a path. A shell leaves the `~` of `--disk=~/cache` as it is.
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(user_path::expand)
 }
 
 fn lacks_socket(command: &clap::Command, matches: &ArgMatches) -> bool {

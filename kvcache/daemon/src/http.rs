@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, WWW_AUTHENTICATE};
+use axum::http::uri::Authority;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Router, extract, middleware};
@@ -131,6 +132,25 @@ async fn guard(
             let text = "other hosts need a token: start the daemon with --http-token-file\n";
             (StatusCode::FORBIDDEN, text).into_response()
         }
+        None if !request
+            .headers()
+            .get_all(HOST)
+            .iter()
+            .all(|host| is_own_name(host.as_bytes())) =>
+        {
+            let text = "ask for localhost or an IP address, or start the daemon with \
+                        --http-token-file\n";
+            (StatusCode::FORBIDDEN, text).into_response()
+        }
         _ => next.run(request).await,
     }
+}
+
+/// A web site can point any other name at this host, and then read the reply in a browser here.
+fn is_own_name(host: &[u8]) -> bool {
+    let Ok(authority) = Authority::try_from(host) else { return false };
+    let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
+    name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+        || name.rsplit('.').next() == Some("localhost")
+        || rustix::system::uname().nodename().to_bytes().eq_ignore_ascii_case(name.as_bytes())
 }

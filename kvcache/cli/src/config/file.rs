@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kvcache_core::ByteSize;
+use kvcache_proto::user_path;
 use toml::{Spanned, Value};
 
 use super::{Given, Sources, key, names, near_miss, variables};
@@ -20,7 +21,9 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     kvcache_plan::read_text(path, SIZE_MAX)
 }
 
-pub(super) fn read(path: &Path) -> anyhow::Result<Sources> {
+pub(super) fn read(written: &Path) -> anyhow::Result<Sources> {
+    let path =
+        &user_path::expand(written.into()).map_err(|cause| anyhow!("{written:?}: {cause}"))?;
     let text = read_text(path)?;
     let place = |offset: usize| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();

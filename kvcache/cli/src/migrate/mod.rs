@@ -25,6 +25,7 @@ const FILE_VARIABLE: &str = "LMCACHE_CONFIG_FILE";
 #[derive(Debug, Args)]
 pub struct Options {
     /// LMCache's YAML file. LMCACHE_* variables override it [default: $LMCACHE_CONFIG_FILE]
+    #[arg(value_parser = crate::usage::path())]
     file: Option<PathBuf>,
     /// The vLLM workers (one for each GPU) that will share the daemon. LMCache's file and variables
     /// give sizes for each [default: 1]

@@ -30,7 +30,7 @@ pub struct Options {
     #[arg(long)]
     pub json: bool,
     /// Also write a report with the curves
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     pub html: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Deployment")]
     pub deployment: DeploymentFlags,
@@ -86,7 +86,7 @@ pub struct DeploymentFlags {
 #[derive(Debug, Args)]
 pub struct WorkloadFlags {
     /// Requests in Mooncake's format, as from `kvcache serve --record-trace`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["users", "context"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["users", "context"], value_parser = crate::usage::path())]
     pub trace: Option<PathBuf>,
     /// Play the trace so many times faster. For one of N replicas, give 1/N
     #[arg(long, default_value = "1", value_name = "FACTOR", value_parser = values::rate, requires = "trace")]
@@ -142,10 +142,10 @@ pub struct SweepFlags {
 #[derive(Debug, Args)]
 pub struct CalibrationFlags {
     /// A benchmark's JSON, to fit speeds to. May be repeated [default: the GPU's datasheet]
-    #[arg(long = "calibration", value_name = "FILE")]
+    #[arg(long = "calibration", value_name = "FILE", value_parser = crate::usage::path())]
     pub files: Vec<PathBuf>,
     /// A vLLM start-up log, for the engine's memory overhead [default: 5 GiB on each GPU]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     pub vllm_log: Option<PathBuf>,
     /// The disk's read speed
     #[arg(long, default_value = "5", value_name = "GB/S", value_parser = values::rate)]

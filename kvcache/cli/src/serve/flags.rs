@@ -30,7 +30,7 @@ const TIMEOUT_MAX: Duration = Duration::from_secs(3600);
 #[derive(Debug, Args)]
 pub struct DaemonFlags {
     /// A TOML file of these settings, or an LMCache YAML file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     config: Option<PathBuf>,
     #[command(flatten)]
     pub socket: Socket,
@@ -53,7 +53,7 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "UUIDS", value_delimiter = ',')]
     hbm_gpus: Vec<String>,
     /// A directory for a disk tier, whose content outlasts the daemon [default: none]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = crate::usage::path())]
     disk: Option<PathBuf>,
     /// The most that the disk tier's files take together, such as 1TiB
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
@@ -78,14 +78,14 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     http: Option<SocketAddr>,
     /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     http_token_file: Option<PathBuf>,
     /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
     #[arg(long)]
     pub policy: Option<Policy>,
     /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
     /// [default: none]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     record_trace: Option<PathBuf>,
     /// The log on standard error: text, or json for one object a line [default: text]
     #[arg(long, value_name = "FORMAT")]

@@ -215,3 +215,21 @@ fn a_benchmarks_daemon_has_none_of_the_users_settings() {
     output(bench.env("KVCACHE_RAM", "1"));
     assert!(!place.file("trace").exists());
 }
+
+#[test]
+fn a_tilde_is_the_home_directory_and_a_variable_is_refused() {
+    let place = Place::new();
+    let home = place.file("home");
+    fs::create_dir(&home).unwrap();
+    let at_home = |mut command: Command| {
+        command.env("HOME", &home).current_dir(place.file(""));
+        command
+    };
+    let settings = "dram = '1MiB'\ndisk_size = '1MiB'\ndisk = ";
+    let mut command = at_home(serve(&place, format!("{settings}'~/kvcache'")));
+    drop(place.start(command.env("KVCACHE_RECORD_TRACE", "~/trace")));
+    assert!(home.join("kvcache/kvcache-format").exists() && home.join("trace").exists());
+    let message = refusal(&mut at_home(serve(&place, format!("{settings}'$HOME/kvcache'"))));
+    assert!(message.contains("line 3") && message.contains("variable"), "{message}");
+    assert!(!place.file("~").exists() && !place.file("$HOME").exists());
+}

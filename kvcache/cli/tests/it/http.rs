@@ -180,3 +180,22 @@ fn idle_connections_use_up_no_descriptors_and_lock_nobody_out() {
     assert_eq!(statuses(&place, HERE, ""), [200; 3]);
     assert!(sockets(&daemon) < 150);
 }
+
+#[test]
+fn without_a_token_a_name_that_a_web_site_could_own_is_refused() {
+    let place = Place::new();
+    let _daemon = place.start(&mut serve(&place, "0"));
+    let status = |route: &str, host: &str| {
+        let (mut stream, mut reply) = (connect(&place, HERE), String::new());
+        write!(stream, "GET /{route} HTTP/1.0\r\nHost: {host}\r\n\r\n").unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        reply.split(' ').nth(1).unwrap().to_owned()
+    };
+    for host in ["localhost", "LocalHost:9400", "127.0.0.1:9400", "[::1]:9400"] {
+        assert_eq!(status("status.json", host), "200", "{host}");
+    }
+    for host in ["example.org:9400", "localhost.example.org", "127.0.0.1.example.org", "a b"] {
+        let statuses = ["", "status.json", "metrics", "healthz"].map(|route| status(route, host));
+        assert_eq!(statuses, ["403", "403", "403", "200"], "{host}");
+    }
+}
