@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -6,7 +7,9 @@ import pytest
 
 from benches import small_models
 from benches.daemon import Daemon
+from benches.stores import Valkey
 from kvcache_connector import log
+from kvcache_connector.client import Client
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=4096, hidden=128)
 
@@ -61,3 +64,36 @@ def warnings(monkeypatch):
         log.logger, "warning", lambda text, *args, **_: messages.append(text % args)
     )
     return messages
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as opened:
+        yield opened
+
+
+@pytest.fixture
+def start_daemon(stack):
+    def start(url, dram="16MiB", args=()):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        args = ["--remote", url, *args]
+        return stack.enter_context(Daemon(folder / "s", dram, folder / "log", args=args))
+
+    return start
+
+
+@pytest.fixture
+def host(stack, start_daemon):
+    from tests.hosts import NAMES, Host
+
+    def start(*arguments, **options):
+        daemon = start_daemon(*arguments, **options)
+        return Host(daemon, stack.enter_context(Client(daemon.socket, **NAMES)))
+
+    return start
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with Valkey(tmp_path / "valkey") as server:
+        yield server

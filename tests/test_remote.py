@@ -17,71 +17,10 @@ from benches.daemon import Daemon, connector_config
 from benches.process import free_port, installed_program
 from benches.stores import Seaweed, Valkey, join_cluster
 from kvcache_connector.client import Client
+from tests.hosts import BLOCK, BLOCK_BYTES, NAMES, Host, contents
 from tests.support import eventually, fresh_prompt, frozen
 
-BLOCK, BLOCK_BYTES = 16, 32 << 10
-NAMES = {"model": "m", "weights_id": "w", "block_tokens": BLOCK, "block_bytes": BLOCK_BYTES}
 PASSWORD = "correct/horse"
-
-
-class Host:
-    def __init__(self, daemon, client):
-        self.daemon, self.client = daemon, client
-
-    def tier(self):
-        return self.daemon.status()["tiers"]["remote"]
-
-    def store(self, blocks):
-        prompt = fresh_prompt(blocks * BLOCK)
-        assert self.client.store(prompt, contents(prompt)) == len(prompt)
-        return prompt
-
-    def publish(self, blocks):
-        prompt = self.store(blocks)
-        eventually(lambda: self.tier()["queued_blocks"] == 0, 60)
-        return prompt
-
-    def load(self, prompt):
-        pages = torch.zeros_like(expected := contents(prompt))
-        blocks = self.client.load(prompt, pages) // BLOCK
-        assert torch.equal(pages[:blocks], expected[:blocks])
-        return blocks
-
-
-def contents(prompt):
-    noise = torch.Generator().manual_seed(hash(tuple(prompt)) % 2**32)
-    return torch.randint(1 << 62, (len(prompt) // BLOCK, BLOCK_BYTES // 8), generator=noise)
-
-
-@pytest.fixture
-def stack():
-    with contextlib.ExitStack() as opened:
-        yield opened
-
-
-@pytest.fixture
-def start_daemon(stack):
-    def start(url, dram="16MiB", args=()):
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        args = ["--remote", url, *args]
-        return stack.enter_context(Daemon(folder / "s", dram, folder / "log", args=args))
-
-    return start
-
-
-@pytest.fixture
-def host(stack, start_daemon):
-    def start(*arguments, **options):
-        daemon = start_daemon(*arguments, **options)
-        return Host(daemon, stack.enter_context(Client(daemon.socket, **NAMES)))
-
-    return start
-
-
-@pytest.fixture
-def valkey(tmp_path):
-    with Valkey(tmp_path / "valkey") as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +65,7 @@ def test_a_second_daemon_hits_what_the_first_stored(request, host, kind):
     if kind == "cluster":
         assert 0 < int(store.call("DBSIZE")) < 96
 
+    first.daemon.stop()  # It would send what it has in use again.
     clear = [installed_program("kvcache"), "clear", "--model=m", "--remote", "--json", "--socket"]
     cleared = json.loads(subprocess.check_output([*clear, second.daemon.socket]))
     assert cleared["blocks"]["remote"] == 96
@@ -176,6 +116,7 @@ def test_a_damaged_value_is_a_miss(host, valkey, damage):
         eventually(lambda: first.tier()["queued_blocks"] == 0)
         if blocks == 6:
             (sixth,) = set(valkey.call("KEYS", "*").split()) - before
+    first.daemon.stop()  # It would send a lost block again.
     valkey.call(damage[0], sixth, *damage[1:])
     assert second.load(prompt) == 5
     assert second.client.lookup(prompt) == 5 * BLOCK

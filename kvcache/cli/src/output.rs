@@ -8,8 +8,10 @@ use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use plotters::style::RGBColor;
 use serde::Serialize;
-use tracing::Dispatch;
+use tracing::{Dispatch, Level};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::layer::SubscriberExt;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart.
 pub const COLOURS: [RGBColor; 5] = [
@@ -56,7 +58,13 @@ pub fn log_to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Di
     // Reporting a closed standard error, to standard error, would panic.
     let log = tracing_subscriber::fmt().with_writer(writer).log_internal_errors(false);
     let log = log.with_target(false);
-    if logs_json() { log.json().flatten_event(true).finish().into() } else { log.finish().into() }
+    // The S3 client logs each retry, of which a busy bucket causes thousands.
+    let levels = Targets::new().with_default(Level::INFO).with_target("object_store", Level::WARN);
+    if logs_json() {
+        log.json().flatten_event(true).finish().with(levels).into()
+    } else {
+        log.finish().with(levels).into()
+    }
 }
 
 /// Reports the error that ends the command.

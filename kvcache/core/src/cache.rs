@@ -17,7 +17,7 @@ mod transit;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-pub use fill::Fill;
+pub use fill::{Fill, FillId};
 pub use pins::PINS_MAX;
 pub use quotas::QUOTAS_MAX;
 pub use shrink::Relocation;

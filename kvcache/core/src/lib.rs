@@ -19,7 +19,7 @@ mod size;
 
 pub use allocator::Extent;
 pub use cache::{
-    Cache, Counters, Fill, Held, Hold, Match, PINS_MAX, QUOTAS_MAX, Relocation, Snapshot,
+    Cache, Counters, Fill, FillId, Held, Hold, Match, PINS_MAX, QUOTAS_MAX, Relocation, Snapshot,
     SparseGrant, Usage, Wanted,
 };
 pub use error::Error;

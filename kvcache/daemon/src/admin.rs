@@ -44,6 +44,15 @@ async fn prefetch<'a>(
     Ok(parsed)
 }
 
+fn count(prefixes: &[(Namespace, &[Key])], is_held: impl Fn(&Key) -> bool) -> v1::PrefixResponse {
+    let each = prefixes.iter().map(|(_, keys)| {
+        let end = keys.iter().rposition(&is_held).map_or(0, |last| last + 1);
+        (keys.iter().filter(|key| is_held(key)).count() as u32, end as u32)
+    });
+    let (blocks, ends) = each.unzip();
+    v1::PrefixResponse { blocks, ends }
+}
+
 #[tonic::async_trait]
 impl Admin for Service {
     async fn list_models(
@@ -89,9 +98,11 @@ impl Admin for Service {
         if let Some(disk) = state.tiers.open_disk() {
             // After any write in progress, since one thread does both.
             let count = disk.clear(is_chosen.clone()).await;
-            let cause = || failed("disk", disk.failure().unwrap_or("it has stopped").into());
-            blocks.insert("disk".into(), count.ok_or_else(cause)?);
+            blocks.insert("disk".into(), count.map_err(|cause| failed("disk", cause))?);
             in_dram += clear_dram();
+        } else if let Some(unopened) = &state.tiers.disk {
+            // Its blocks would come back with it.
+            return Err(failed("disk", unopened.report().fault));
         }
         blocks.insert("dram".into(), in_dram);
         tracing::info!(
@@ -112,18 +123,13 @@ impl Admin for Service {
         let keys: Vec<_> = prefixes.iter().flat_map(|(_, keys)| keys.iter().copied()).collect();
         // One pin for all parts, so that a refusal changes nothing.
         cache.pin(&keys, expires, now).map_err(refusal)?;
-        let pinned =
-            |keys: &[Key]| keys.iter().filter(|key| expires > now && cache.has(key)).count();
-        let blocks = prefixes.iter().map(|(_, keys)| pinned(keys) as u32).collect();
-        Ok(Response::new(v1::PrefixResponse { blocks }))
+        Ok(Response::new(count(&prefixes, |key| expires > now && cache.has(key))))
     }
 
     async fn prefetch(&self, request: Request<v1::PrefetchRequest>) -> Reply<v1::PrefixResponse> {
         let prefixes = prefetch(&self.0, &request.get_ref().prefixes).await?;
         let cache = self.0.cache.lock();
-        let held = |keys: &[Key]| keys.iter().filter(|key| cache.has(key)).count() as u32;
-        let blocks = prefixes.iter().map(|(_, keys)| held(keys)).collect();
-        Ok(Response::new(v1::PrefixResponse { blocks }))
+        Ok(Response::new(count(&prefixes, |key| cache.has(key))))
     }
 
     async fn set_quota(

@@ -41,6 +41,16 @@ impl Pool {
         numbered.filter(|(index, _)| !self.retired.contains(index))
     }
 
+    /// The page that stands in for every retired segment, if there is one yet.
+    pub fn placeholder(&self) -> Option<Arc<Segment>> {
+        self.retired.iter().find_map(|&index| self.segments.get(index as usize)).cloned()
+    }
+
+    /// Whether it has segments that it is giving up.
+    pub fn is_shrinking(&self) -> bool {
+        self.in_use().map(|(_, own)| own.memory().size() as u64).sum::<u64>() > self.capacity.0
+    }
+
     pub fn spans(&self, extents: &[Extent]) -> Vec<Span> {
         let span = |extent: &Extent| Span {
             memory: Arc::clone(self.segments[extent.segment as usize].memory()),

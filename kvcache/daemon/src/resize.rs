@@ -49,8 +49,9 @@ fn check_pins(state: &State, smallest_pool: u64) -> Result<(), Error> {
 /// Retires whole segments, the last first, and makes up any remainder with a new one.
 async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> Result<(), Error> {
     check_pins(state, size)?;
-    let placeholder =
-        Arc::new(Segment::create(pool::PAGE_BYTES as usize).map_err(Error::Allocate)?);
+    let shared = state.pool.borrow().placeholder();
+    let create = || Segment::create(pool::PAGE_BYTES as usize).map(Arc::new);
+    let placeholder = shared.map_or_else(create, Ok).map_err(Error::Allocate)?;
     let (mut leaving, mut left) = (Vec::new(), ready);
     for (index, segment) in state.pool.borrow().in_use().rev() {
         if left > size {

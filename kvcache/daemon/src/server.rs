@@ -80,6 +80,7 @@ impl Daemon {
         let remote = settings.remote.as_ref().map(Lower::at_remote).transpose()?;
         let tiers =
             Tiers::new(settings.absolute_disk().as_ref().map(Lower::on_disk).transpose()?, remote);
+        tiers.each().for_each(Lower::open_when_free);
         let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
         let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
         let state =

@@ -10,6 +10,7 @@ use kvcache_proto::{PROTOCOL_VERSION, VersionMismatch, parse_keys};
 use tonic::{Code, Request, Response, Status};
 
 use crate::journal;
+use crate::session::{REFUSED, SESSIONS_MAX};
 use crate::state::State;
 use crate::tiers::{self, Asked, Search};
 
@@ -144,6 +145,10 @@ impl KvCache for Service {
                 let gpu = state.gpu(&request.gpu).filter(|_| client.gpu.is_none());
                 client.gpu = client.gpu.or(gpu);
                 gpu
+            }
+            None if request.session == REFUSED && state.clients.len() >= SESSIONS_MAX => {
+                let fault = format!("it has {SESSIONS_MAX} sessions already, which is its limit");
+                return Err(Status::resource_exhausted(fault));
             }
             None => return Err(refusal(Error::UnknownClient)),
         };

@@ -17,7 +17,9 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::state::{ClientInfo, State};
 
-const SESSIONS_MAX: usize = 4096;
+pub(crate) const SESSIONS_MAX: usize = 4096;
+/// In the greeting of a client that is one too many. Its call to attach then gives it the reason.
+pub(crate) const REFUSED: ClientId = 0;
 
 /// The next connection. A failure, such as running out of descriptors, is waited out.
 pub(crate) async fn accept<T, F: Future<Output = io::Result<T>>>(attempt: impl Fn() -> F) -> T {
@@ -35,6 +37,7 @@ pub(crate) async fn serve_sessions(listener: UnixListener, state: &Arc<State>) {
         let (stream, _) = accept(|| listener.accept()).await;
         if state.clients.len() >= SESSIONS_MAX {
             tracing::warn!("refused a client: there are {SESSIONS_MAX} sessions already");
+            let _ = send_greeting(&stream, state, REFUSED);
         } else {
             // It fails only if the client has gone already.
             let _ = greet(stream, state);
@@ -44,14 +47,18 @@ pub(crate) async fn serve_sessions(listener: UnixListener, state: &Arc<State>) {
 
 fn greet(stream: UnixStream, state: &Arc<State>) -> io::Result<()> {
     // Random, so that a late call meant for an earlier daemon matches no session of this one.
-    let session: ClientId = rand::random();
+    let session: ClientId = rand::random_range(REFUSED + 1..=ClientId::MAX);
     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).unsigned_abs();
+    send_greeting(&stream, state, session)?;
+    start(state, session, ClientInfo { pid, ..ClientInfo::default() }, stream);
+    Ok(())
+}
+
+fn send_greeting(stream: &UnixStream, state: &State, session: ClientId) -> io::Result<usize> {
     let greeting =
         Greeting { protocol_version: PROTOCOL_VERSION, pool_epoch: state.pool_epoch, session };
     // A new socket has room for it.
-    rustix::net::send(&stream, &greeting.encode(), SendFlags::NOSIGNAL)?;
-    start(state, session, ClientInfo { pid, ..ClientInfo::default() }, stream);
-    Ok(())
+    Ok(rustix::net::send(stream, &greeting.encode(), SendFlags::NOSIGNAL)?)
 }
 
 /// For a client that has had its greeting.

@@ -110,7 +110,8 @@ impl State {
         let mut held = self.cache.lock().usage().namespaces;
         held.extend(self.tiers.open_disk().into_iter().flat_map(|disk| disk.usage().namespaces));
         let attached = self.clients.iter().filter_map(|client| client.namespace.clone());
-        let mut all: Vec<_> = held.into_iter().map(|held| held.namespace).chain(attached).collect();
+        // An engine's name for one comes first, since the disk may have an older one.
+        let mut all: Vec<_> = attached.chain(held.into_iter().map(|held| held.namespace)).collect();
         all.sort_by_key(|namespace| namespace.digest);
         all.dedup_by_key(|namespace| namespace.digest);
         all

@@ -24,7 +24,7 @@ pub struct Prompt {
     model: String,
     /// The prompt's token ids: a reply of vLLM's /tokenize, a JSON list, or plain numbers. - reads
     /// standard input
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
     tokens: PathBuf,
     /// The cache_salt of its requests
     #[arg(long, value_name = "TEXT")]
@@ -121,11 +121,13 @@ impl Keys {
         self.chains.iter().map(prefix).collect()
     }
 
-    /// In the namespace that has most of them.
+    /// In the namespace that has most of them. One recurrent state stands for all before it.
     pub fn tokens_in(&self, reply: &v1::PrefixResponse) -> u64 {
+        let is_sparse = self.chains.iter().all(|(namespace, _)| namespace.is_named_sparse());
+        let blocks = if is_sparse { &reply.ends } else { &reply.blocks };
         let tokens = |((namespace, _), &blocks): (&(Namespace, _), _)| {
             u64::from(namespace.block_tokens) * u64::from(blocks)
         };
-        self.chains.iter().zip(&reply.blocks).map(tokens).max().unwrap_or(0)
+        self.chains.iter().zip(blocks).map(tokens).max().unwrap_or(0)
     }
 }

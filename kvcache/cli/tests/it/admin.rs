@@ -173,3 +173,35 @@ fn a_resize_keeps_what_fits_waits_for_readers_and_gives_memory_back() {
     assert!(refusal(&mut place.command(&["resize", "--dram=1KiB"])).contains("too small"));
     assert!(refusal(&mut place.command(&["resize", "--dram=900TiB"])).contains("exceeds"));
 }
+
+#[test]
+fn shrinking_again_and_again_takes_no_more_descriptors() {
+    let place = Place::new();
+    let daemon = place.serve("1MiB");
+    let segments_after_a_shrink = |daemon: &support::Process| {
+        admin(&place, &["resize", "--dram=2MiB"]);
+        admin(&place, &["resize", "--dram=1MiB"]);
+        daemon.descriptors().iter().filter(|to| to.to_string_lossy().contains("memfd")).count()
+    };
+    assert_eq!([(); 3].map(|()| segments_after_a_shrink(&daemon)), [2; 3]);
+    assert_eq!(segments_after_a_shrink(&place.take_over(daemon, &[])), 2);
+}
+
+#[test]
+fn a_takeover_behind_a_stuck_shrink_names_the_client_and_works_once_it_goes_on() {
+    let place = Place::new();
+    let daemon = place.serve("1MiB");
+    let [a, _] = engines(&place);
+    flood(&a, 0..1);
+    let copier = ByHand::connect(&place);
+    let load = copier.lease(Direction::Load, &a, &a.keys(0, 8));
+    std::thread::scope(|scope| {
+        scope.spawn(|| admin(&place, &["resize", "--dram=512KiB"]));
+        eventually(|| place.figure("/tiers/dram/ready_bytes") == 512 << 10);
+        let message = refusal(&mut place.command(&["serve", "--takeover"]));
+        copier.finish(&load);
+        assert!(message.contains(&format!("(pid {})", std::process::id())), "{message}");
+    });
+    let _new = place.take_over(daemon, &[]);
+    assert_eq!(a.load(&a.keys(0, 8)), Ok(8));
+}

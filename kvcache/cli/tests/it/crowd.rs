@@ -124,3 +124,19 @@ fn a_log_that_nobody_reads_holds_up_neither_clients_nor_a_shutdown() {
     daemon.signal(Signal::TERM);
     eventually(|| daemon.0.try_wait().unwrap().is_some_and(|exit| exit.success()));
 }
+
+#[test]
+fn a_client_past_the_limit_of_sessions_is_told_so() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let place = Place::new();
+    let _daemon = place.serve("1MiB");
+    let mut sessions: Vec<_> = (0..4096).map(|_| crate::by_hand::open_session(&place)).collect();
+    let client = kvcache_client::Client::new(&place.socket(), Default::default()).unwrap();
+    let message = client.attached(crate::support::PATIENCE).unwrap_err().to_string();
+    assert!(message.contains("4096 sessions already"), "{message}");
+    sessions.pop();
+    crate::support::eventually(|| client.attached(crate::support::PATIENCE).is_ok());
+}

@@ -16,7 +16,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::process::Signal;
 
-use crate::support::{Engine, PATIENCE, Place, Process, eventually, refusal};
+use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually, refusal};
 
 const PAGE_BYTES: usize = 16 << 10;
 
@@ -153,25 +153,88 @@ fn a_directory_in_use_or_of_a_newer_version_is_refused_untouched() {
 }
 
 #[test]
-fn a_disk_that_fills_up_turns_the_tier_off_and_dram_serves_on() {
+fn a_tier_fits_the_room_that_a_neighbour_leaves_and_grows_again() {
     let place = Place::new();
-    // Each file may have 512 KiB, and a shelf needs more.
-    let mut serve = Command::new("sh");
-    serve.args([
-        "-c",
-        r#"ulimit -f 1024; exec "$@""#,
-        "sh",
-        env!("CARGO_BIN_EXE_kvcache"),
-        "serve",
-    ]);
-    serve.args(["--dram=256KiB", "--disk-size=64MiB", "--disk"]).arg(place.file("disk"));
-    let _daemon = place.start(serve.env("KVCACHE_SOCKET", place.socket()));
-    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
-    for keys in (0..20).map(|prompt| engine.keys(prompt, 8)) {
-        assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(8), Ok(8)));
+    let in_own_mounts = |script: &str| {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+        command.current_dir(place.file("")).env("KVCACHE_SOCKET", place.socket());
+        command
+    };
+    fs::create_dir(place.file("small")).unwrap();
+    if !can_run(&mut in_own_mounts("mount -t tmpfs none small")) {
+        return;
     }
-    eventually(|| place.log().contains("the disk tier is off"));
-    assert_ne!(place.status().unwrap()["tiers"]["disk"]["fault"], "");
+    let script = r#"mount -t tmpfs -o size=8m none small && head -c 7m /dev/zero > small/neighbour && exec "$@""#;
+    let flags = ["serve", "--dram=256KiB", "--disk=small/disk", "--disk-size=6MiB"];
+    let daemon = place.start(in_own_mounts(script).arg(env!("CARGO_BIN_EXE_kvcache")).args(flags));
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    let mut prompts = (0..).map(|prompt| engine.keys(prompt, 8)).inspect(|keys| {
+        assert_eq!(engine.store(keys), Ok(8));
+        place.wait_for_disk();
+    });
+    let stored: Vec<_> = prompts.by_ref().take(20).collect();
+    // DRAM has room for only two of them.
+    assert_eq!((engine.search(&stored[15]), engine.load(&stored[15])), (Ok(8), Ok(8)));
+    assert!(place.figure("/tiers/disk/loaded_bytes") > 0);
+    assert!(place.figure("/tiers/disk/capacity_bytes") < 1 << 20);
+    assert!(place.log().contains("No space left"), "{}", place.log());
+
+    fs::remove_file(format!("/proc/{}/cwd/small/neighbour", daemon.0.id())).unwrap();
+    eventually(|| prompts.next().is_some() && place.figure("/tiers/disk/blocks") > 200);
+    assert_eq!(place.figure("/tiers/disk/capacity_bytes"), 6 << 20);
+}
+
+#[test]
+fn a_disk_that_refuses_writes_is_still_read_and_is_written_again_afterwards() {
+    let place = Place::new();
+    let engine = stored_and_killed(&place);
+    let daemon = restart(&place, &engine);
+    // Writes past this offset fail, which is every new slot's, but not yet the log's.
+    daemon.limit_files(Some(8 * PAGE_BYTES as u64));
+    assert_eq!(engine.store(&engine.keys(2, 8)), Ok(8));
+    eventually(|| place.log().contains("it takes no writes"));
+    assert_eq!(
+        (engine.search(&engine.keys(1, 8)), engine.load(&engine.keys(1, 8))),
+        (Ok(8), Ok(8))
+    );
+    daemon.limit_files(None);
+    eventually(|| {
+        engine.search(&engine.keys(2, 8)).is_ok() && place.figure("/tiers/disk/blocks") == 16
+    });
+    assert_eq!(place.status().unwrap()["tiers"]["disk"]["fault"], "");
+}
+
+#[test]
+fn blocks_whose_parents_the_disk_has_lost_are_written_after_them() {
+    let place = Place::new();
+    let daemon = place.serve_with_disk("16MiB", "1MiB", &[]);
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    let keys = engine.keys(0, 8);
+    assert_eq!(engine.store(&keys[..4]), Ok(4));
+    (1..20).for_each(|prompt| assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8)));
+    place.wait_for_disk();
+    // With no lookup before it, which would have had the head written again.
+    assert_eq!(engine.store(&keys), Ok(8));
+    place.wait_for_disk();
+    assert_eq!(place.figure("/tiers/disk/dropped_blocks"), 0);
+    drop(daemon);
+    let _daemon = restart(&place, &engine);
+    assert_eq!((engine.search(&keys), engine.load(&keys)), (Ok(8), Ok(8)));
+}
+
+#[test]
+fn stopping_says_how_many_blocks_were_not_written() {
+    let place = Place::new();
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let remote = format!("--remote=valkey://{closed}");
+    let mut daemon = place.start(&mut place.command(&["serve", "--dram=1MiB", &remote]));
+    let engine = Engine::attach(&place.socket(), 8, PAGE_BYTES);
+    eventually(|| place.log().contains("serving without the remote tier"));
+    assert_eq!(engine.store(&engine.keys(1, 8)), Ok(8));
+    daemon.signal(Signal::TERM);
+    assert!(daemon.0.wait().unwrap().success());
+    assert!(place.log().contains("8 blocks not written to the remote tier"), "{}", place.log());
 }
 
 #[test]

@@ -82,7 +82,8 @@ fn a_rank_pins_only_the_segments_that_its_jobs_use_and_the_daemon_touches_no_gpu
     assert!(!daemon.file("maps").contains("libcuda"));
 
     drop(daemon);
-    eventually(|| fake.calls("unpin").len() == 2);
+    eventually(|| fake.calls("unpin").len() >= 2);
+    assert_eq!(fake.calls("unpin").len(), 2, "{:?}", fake.calls(""));
     let _daemon = place.serve("6MiB");
     eventually(|| engine.store(&engine.keys(1, 16)) == Ok(16));
     eventually(|| engine.worker.pin_cost().host_bytes == 6 * MIB as u64);

@@ -10,7 +10,7 @@ use kvcache_client::{Direction, Error, Job, Search, Worker};
 use kvcache_core::{Key, KeyChain, Namespace, Wanted};
 use kvcache_transfer::gpu::Paths;
 use kvcache_transfer::{Layout, Memory};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -136,6 +136,12 @@ impl Process {
     pub fn descriptors(&self) -> Vec<PathBuf> {
         let links = fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap();
         links.filter_map(|link| link.ok()?.path().read_link().ok()).collect()
+    }
+
+    /// Its writes past this offset of any file fail.
+    pub fn limit_files(&self, bytes: Option<u64>) {
+        let limit = Rlimit { current: bytes, maximum: None };
+        prlimit(Some(Pid::from_child(&self.0)), Resource::Fsize, limit).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {

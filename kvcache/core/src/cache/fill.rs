@@ -19,6 +19,16 @@ pub struct Fill {
     pub extents: Vec<Extent>,
 }
 
+/// Names a fill until it is ended.
+#[derive(Clone, Copy, Debug)]
+pub struct FillId(BlockId);
+
+impl Fill {
+    pub fn id(&self) -> FillId {
+        FillId(self.id)
+    }
+}
+
 impl Cache {
     /// Whether a load of this block needs no further read.
     pub fn is_at_hand(&self, key: &Key) -> bool {
@@ -111,6 +121,10 @@ impl Cache {
         keys: &[Key],
         now: Duration,
     ) -> Vec<Fill> {
+        // Those that were read ahead must outlast a slow block before them, or be read again.
+        for key in keys.iter().take(if self.transit.is_empty() { 0 } else { keys.len() }) {
+            self.index.find(&transit_key(key)).inspect(|&id| self.transit.renew(id, now));
+        }
         let wanted: Vec<_> = keys.iter().filter(|key| !self.is_at_hand(key)).collect();
         if wanted.is_empty() || !self.admits(namespace) {
             return Vec::new();
@@ -142,6 +156,15 @@ impl Cache {
         self.index.release(id);
         self.remove_while(id, Block::is_unused);
         is_hit
+    }
+
+    /// For a read that may never end. Nothing waits for it any more, so the block can be read from
+    /// elsewhere or stored. Its room stays taken until [`Self::end_fill`].
+    pub fn abandon_fill(&mut self, FillId(id): FillId) {
+        if !self.index.get(id).is_hidden {
+            self.index.hide(id);
+            self.hidden.push(id);
+        }
     }
 
     fn start_filling(&mut self, id: BlockId, key: &Key) -> Fill {

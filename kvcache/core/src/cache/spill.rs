@@ -47,6 +47,20 @@ impl Cache {
         self.index.find(key).or_else(|| self.index.find(&transit_key(key))).is_some()
     }
 
+    /// The digest of a hit's namespace, and its prefix in order, up to and with the hit itself. The
+    /// prefix starts after the nearest block for which `stops` holds.
+    pub fn prefix_back_to(
+        &self,
+        key: &Key,
+        mut stops: impl FnMut(&Key) -> bool,
+    ) -> Option<(Key, Vec<Key>)> {
+        let id = self.hit(key)?;
+        let lineage = self.index.lineage(id).map(|block| block.key);
+        let mut keys: Vec<_> = lineage.take_while(|key| !stops(key)).collect();
+        keys.reverse();
+        Some((self.namespaces.get(self.index.get(id).namespace).digest, keys))
+    }
+
     pub fn footprint(&self, hold: &Hold) -> u64 {
         self.footprint_of(&[hold.0])
     }

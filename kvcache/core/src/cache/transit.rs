@@ -54,6 +54,10 @@ impl Transit {
         self.way_of(id).is_some()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.blocks.is_empty()
+    }
+
     pub fn way_of(&self, id: BlockId) -> Option<Way> {
         self.blocks.get(&id).map(|passing| passing.way)
     }

@@ -5,7 +5,8 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::pin::pin;
+use std::time::{Duration, Instant};
 
 use tokio::net::UnixListener;
 use tokio::sync::OwnedMutexGuard;
@@ -17,6 +18,9 @@ use crate::{session, status};
 
 /// It may have to start a GPU's driver, and read the index of a large disk.
 const PREPARE_PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const STUCK_AFTER: Duration = Duration::from_secs(3);
+const SHRINK_PATIENCE: Duration = Duration::from_secs(60);
 const TIERS_PATIENCE: Duration = Duration::from_secs(10);
 /// Nothing is served meanwhile.
 const RESTORE_PATIENCE: Duration = Duration::from_secs(1);
@@ -44,8 +48,13 @@ fn carry_on(state: &State, error: &io::Error) {
 }
 
 async fn prepare(daemon: &Daemon, peer: tokio::net::UnixStream) -> io::Result<Successor> {
-    let shape = daemon.state.reshaping.clone().lock_owned().await;
-    let ((offer, files), peer) = (offer(daemon)?, peer.into_std()?);
+    let peer = peer.into_std()?;
+    let shape = settled_shape(&daemon.state).await.map_err(|refusal| {
+        // A new socket has room for it.
+        let _ = wire::send(&peer, &Offer { refusal: refusal.clone(), ..Offer::default() }, []);
+        io::Error::other(refusal)
+    })?;
+    let (offer, files) = offer(daemon)?;
     let (prepared, outcome) = tokio::sync::oneshot::channel();
     let exchange = move || {
         peer.set_nonblocking(false)?;
@@ -59,6 +68,30 @@ async fn prepare(daemon: &Daemon, peer: tokio::net::UnixStream) -> io::Result<Su
     let at_rest = tokio::time::timeout(TIERS_PATIENCE, daemon.state.tiers.pause()).await;
     at_rest.map_err(|_| io::Error::other("a lower tier does not finish its transfers"))?;
     Ok(Successor { peer, _shape: shape })
+}
+
+/// Waits for the pool to stop growing or shrinking. A stuck client can keep a shrink from ending.
+async fn settled_shape(state: &State) -> Result<OwnedMutexGuard<()>, String> {
+    let (mut shape, started) = (pin!(state.reshaping.clone().lock_owned()), Instant::now());
+    loop {
+        if let Ok(shape) = tokio::time::timeout(POLL_INTERVAL, &mut shape).await {
+            return Ok(shape);
+        }
+        if !state.pool.borrow().is_shrinking() {
+            continue;
+        }
+        let is_stuck = |(_, since): &(&str, Instant)| since.elapsed() > STUCK_AFTER;
+        if let Some(client) = state.clients.iter().find(|own| own.leases.values().any(is_stuck)) {
+            return Err(format!(
+                "its pool is shrinking, and waits for a copy of the client {:?} (pid {}): let that \
+                 process go on, or stop it",
+                client.name, client.pid
+            ));
+        }
+        if started.elapsed() > SHRINK_PATIENCE {
+            return Err("its pool is still shrinking: try again when `kvcache resize` ends".into());
+        }
+    }
 }
 
 fn set_patience(peer: &UnixStream, patience: Duration) -> io::Result<()> {
@@ -100,6 +133,7 @@ fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
             }
         }),
         blocks: usage.blocks as u32,
+        refusal: String::new(),
     };
     Ok((offer, files.map(|file| file.try_clone_to_owned()).collect::<io::Result<_>>()?))
 }

@@ -50,7 +50,11 @@ pub(crate) fn take_over(settings: &Settings, changes: Takeover) -> Result<Option
         })
     })?;
     peer.set_read_timeout(Some(PATIENCE)).map_err(failed)?;
+    tracing::info!("asking the running daemon to hand over, once its pool has its final size");
     let offer: Offer = wire::receive(&peer).map_err(failed)?;
+    if !offer.refusal.is_empty() {
+        return Err(Error::Takeover(offer.refusal));
+    }
     if offer.version > wire::VERSION {
         return Err(Error::Takeover(format!("the running daemon, {}, is too new", offer.release)));
     }
@@ -87,12 +91,13 @@ fn prepare(
     let http =
         choose_http(settings, offer, offer.has_http.then(next_file).transpose()?.map(Into::into))?;
     let mut pool = Pool::new(ByteSize(offer.dram_bytes), offer.numa_nodes.clone());
-    for &node in &offer.segments {
+    pool.retired.clone_from(&offer.retired);
+    for (index, &node) in (0..).zip(&offer.segments) {
         let segment =
             Segment::adopt(next_file()?, node.try_into().ok()).map_err(Error::Allocate)?;
-        pool.segments.push(segment.into());
+        let shared = pool.retired.contains(&index).then(|| pool.placeholder()).flatten();
+        pool.segments.push(shared.unwrap_or(segment.into()));
     }
-    pool.retired.clone_from(&offer.retired);
     let adopt = |gpu: &wire::Gpu| {
         let files = gpu.segments.iter().map(|_| next_file()).collect::<Result<_, _>>()?;
         hbm::adopt(&gpu.uuid, &gpu.segments, files)

@@ -47,6 +47,9 @@ pub struct Offer {
     /// About how many the snapshot will have.
     #[prost(uint32)]
     pub blocks: u32,
+    /// Why it cannot hand over now. Nothing else is then set, and nothing follows.
+    #[prost(string)]
+    pub refusal: String,
 }
 
 #[derive(Message)]

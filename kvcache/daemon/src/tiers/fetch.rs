@@ -1,5 +1,7 @@
 //! Reads blocks from the lower tiers into room that the core has set aside.
 
+use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +10,7 @@ use futures_util::stream::FuturesOrdered;
 use kvcache_core::{Fill, Key, Namespace};
 use kvcache_storage::{Block, Outcome};
 
-use super::Busy;
+use super::{Busy, Lower};
 use crate::journal;
 use crate::state::State;
 
@@ -26,17 +28,41 @@ pub(super) fn start(state: &Arc<State>, namespace: &Namespace, fills: Vec<Fill>)
 async fn run(busy: Busy, namespace: Namespace, fills: Vec<Fill>) {
     let (state, mut waiting) = (&*busy.0, fills.into_iter());
     let ahead = state.tiers.each().map(|tier| tier.read_ahead(&namespace)).max().unwrap_or(1);
-    let (mut running, mut group) = (FuturesOrdered::new(), Vec::new());
-    let (mut goes_on, mut since) = (true, Instant::now());
+    let (mut running, mut started, mut group) =
+        (FuturesOrdered::new(), VecDeque::new(), Vec::new());
+    let (mut goes_on, mut since, mut uses_disk) = (true, Instant::now(), false);
+    let mut disk_is_hung = pin!(state.tiers.disk_is_hung.notified());
     loop {
         goes_on &= !state.tiers.is_paused();
         while goes_on
             && running.len() < ahead
             && let Some(fill) = waiting.next()
         {
-            running.push_back(read(state, &namespace, fill));
+            let on_disk = state.tiers.with_disk(&[&namespace], |has| has(0, &fill.key));
+            uses_disk |= on_disk;
+            started.push_back(fill.id());
+            running.push_back(read(state, &namespace, fill, on_disk));
         }
-        let Some((fill, source)) = running.next().await else { break };
+        let next = tokio::select! {
+            biased;
+            next = running.next() => next,
+            // Loads must not wait for these blocks, which the remote tier may have.
+            () = &mut disk_is_hung, if uses_disk => {
+                disk_is_hung.set(state.tiers.disk_is_hung.notified());
+                if !state.tiers.disk.as_ref().is_some_and(Lower::is_hung) {
+                    continue;
+                }
+                (goes_on, uses_disk) = (false, false);
+                let mut cache = state.cache.lock();
+                started.iter().for_each(|&id| cache.abandon_fill(id));
+                waiting.as_slice().iter().for_each(|fill| cache.abandon_fill(fill.id()));
+                drop(cache);
+                commit(state, group.drain(..).chain(waiting.by_ref().map(|fill| (fill, None))));
+                continue;
+            }
+        };
+        let Some((fill, source)) = next else { break };
+        started.pop_front();
         goes_on &= source.is_some();
         group.push((fill, source));
         let bytes = group.len() as u64 * namespace.block_bytes();
@@ -49,9 +75,13 @@ async fn run(busy: Busy, namespace: Namespace, fills: Vec<Fill>) {
 }
 
 /// Returns the name of the tier that had it.
-async fn read(state: &State, namespace: &Namespace, fill: Fill) -> (Fill, Option<&'static str>) {
+async fn read(
+    state: &State,
+    namespace: &Namespace,
+    fill: Fill,
+    on_disk: bool,
+) -> (Fill, Option<&'static str>) {
     let (key, tiers) = (fill.key, &state.tiers);
-    let on_disk = tiers.with_disk(&[namespace], |has| has(0, &key));
     for tier in tiers.disk.iter().filter(|_| on_disk).chain(tiers.readable_remote()) {
         let block = Block { key, parent: None, spans: state.pool.borrow().spans(&fill.extents) };
         let started = Instant::now();

@@ -35,9 +35,6 @@ pub(crate) fn begin_load(
     {
         return Ok((grant, false));
     }
-    if tiers.has_hung_reads() {
-        return Ok((grant, false));
-    }
     if grant.blocks == 0 {
         grant = cache.begin_transit_load(client, namespace, shard, keys)?;
     }
@@ -82,7 +79,7 @@ pub(crate) fn begin_store(
 
     // The pool will not keep the next block, so it passes through.
     let parent = Some(parent).filter(|&parent| !is_sparse && *parent != namespace.digest);
-    if cache.is_filling(&keys[0]) && !state.tiers.has_hung_reads() {
+    if cache.is_filling(&keys[0]) {
         return Ok((kept, true)); // If that read fails, this copy is needed.
     }
     if cache.is_unfinished(&keys[0]) && !is_sparse {

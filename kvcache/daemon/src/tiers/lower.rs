@@ -23,10 +23,18 @@ const HUNG_TICKS: u32 = 30;
 const MISSING_FOR: Duration = Duration::from_secs(2);
 /// How long a daemon that has handed over may take to let go of its directory.
 const UNLOCK_PATIENCE: Duration = Duration::from_secs(30);
+const OPEN_RETRY_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+struct Opening {
+    disk: OnceLock<Disk>,
+    /// Why the last attempt failed.
+    error: Mutex<Option<String>>,
+}
 
 #[derive(Debug)]
 enum Store {
-    Disk(disk::Settings, Arc<OnceLock<Result<Disk, String>>>),
+    Disk(disk::Settings, Arc<Opening>),
     Remote(Box<remote::Settings>, Box<Remote>),
 }
 
@@ -55,13 +63,14 @@ impl Lower {
         Self { store, totals, queue, queued, health }
     }
 
-    /// A disk that is full or failing gives a tier that is off.
+    /// A disk that is full or failing gives a tier that is off until it can be opened.
     pub fn on_disk(settings: &disk::Settings) -> Result<Self, Error> {
-        let opened = match Disk::open(settings) {
+        let opening = match Disk::open(settings) {
+            Ok(disk) => Opening { disk: disk.into(), ..Opening::default() },
             Err(error) if !error.is_full_or_failing() => return Err(error.into()),
-            opened => opened.map_err(|error| error.to_string()),
+            Err(error) => Opening { error: Some(error.to_string()).into(), ..Opening::default() },
         };
-        Ok(Self::new(Store::Disk(settings.clone(), Arc::new(opened.into()))))
+        Ok(Self::new(Store::Disk(settings.clone(), opening.into())))
     }
 
     /// For the directory of a daemon that is still running. See [`Self::open_when_free`].
@@ -70,18 +79,24 @@ impl Lower {
         Ok(Self::new(Store::Disk(settings.clone(), Arc::default())))
     }
 
+    /// Keeps trying in the background, if its disk is not open.
     pub fn open_when_free(&self) {
-        let Store::Disk(settings, cell) = &self.store else { return };
-        let (settings, cell, started) = (settings.clone(), Arc::clone(cell), Instant::now());
-        let open = move || loop {
-            match Disk::open(&settings) {
-                Err(OpenError::InUse(_)) if started.elapsed() < UNLOCK_PATIENCE => {
-                    std::thread::sleep(Duration::from_millis(2));
-                }
-                opened => return opened.map_err(|error| error.to_string()),
+        let (Store::Disk(settings, cell), None) = (&self.store, self.disk()) else { return };
+        let (settings, cell, started) = (settings.clone(), Arc::downgrade(cell), Instant::now());
+        std::thread::spawn(move || {
+            while let Some(cell) = cell.upgrade() {
+                std::thread::sleep(match Disk::open(&settings) {
+                    Ok(disk) => return drop(cell.disk.set(disk)),
+                    Err(OpenError::InUse(_)) if started.elapsed() < UNLOCK_PATIENCE => {
+                        Duration::from_millis(2)
+                    }
+                    Err(error) => {
+                        *cell.error.lock() = Some(error.to_string());
+                        OPEN_RETRY_WAIT
+                    }
+                });
             }
-        };
-        std::thread::spawn(move || _ = cell.get_or_init(open));
+        });
     }
 
     pub fn at_remote(settings: &remote::Settings) -> Result<Self, Error> {
@@ -94,7 +109,7 @@ impl Lower {
 
     pub fn disk(&self) -> Option<&Disk> {
         let Store::Disk(_, cell) = &self.store else { return None };
-        cell.get()?.as_ref().ok()
+        cell.disk.get()
     }
 
     pub fn remote(&self) -> Option<&Remote> {
@@ -109,21 +124,19 @@ impl Lower {
         if let Store::Remote(settings, _) = &self.store { Some(settings) } else { None }
     }
 
+    /// Whether its disk is about to open. One that has failed to does not count.
     pub fn is_opening(&self) -> bool {
-        matches!(&self.store, Store::Disk(_, cell) if cell.get().is_none())
-    }
-
-    /// Why it is off for good.
-    pub(super) fn failure(&self) -> Option<&str> {
-        let Store::Disk(_, cell) = &self.store else { return None };
-        cell.get()?.as_ref().map_or_else(|error| Some(error.as_str()), Disk::failure)
+        let is_awaited = |own: &Opening| own.disk.get().is_none() && own.error.lock().is_none();
+        matches!(&self.store, Store::Disk(_, cell) if is_awaited(cell))
     }
 
     fn fault(&self) -> Option<String> {
-        match self.remote() {
-            Some(remote) => remote.fault(),
-            None if self.failure().is_some() => self.failure().map(String::from),
-            None => self.is_hung().then(|| "the disk does not answer".into()),
+        match &self.store {
+            Store::Remote(_, remote) => remote.fault(),
+            Store::Disk(..) if self.is_hung() => Some("the disk does not answer".into()),
+            Store::Disk(_, cell) => {
+                cell.disk.get().map_or_else(|| cell.error.lock().clone(), Disk::fault)
+            }
         }
     }
 
@@ -134,12 +147,15 @@ impl Lower {
     pub fn can_read(&self) -> bool {
         match self.remote() {
             Some(remote) => remote.can_read(),
-            None => self.disk().is_some_and(|disk| disk.failure().is_none()) && !self.is_hung(),
+            None => self.disk().is_some_and(Disk::can_read) && !self.is_hung(),
         }
     }
 
     pub fn can_write(&self) -> bool {
-        self.remote().map_or_else(|| self.can_read(), Remote::can_write)
+        match self.remote() {
+            Some(remote) => remote.can_write(),
+            None => self.disk().is_some_and(Disk::can_write) && !self.is_hung(),
+        }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -199,13 +215,17 @@ impl Lower {
     }
 
     /// Parents first. Returns whether each is done with, and need not be tried again.
-    pub(super) async fn write(&self, namespace: Namespace, blocks: Vec<Block>) -> Vec<bool> {
+    pub(super) async fn write(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<bool> {
         let (block_bytes, mut done) = (namespace.block_bytes(), vec![true; blocks.len()]);
         self.health.lock().is_writing = true;
         let written = match (self.disk(), self.remote()) {
-            (Some(disk), _) => disk.write(namespace.into(), blocks).await,
+            (Some(disk), _) => {
+                let written = disk.write(namespace.clone().into(), blocks).await;
+                done.fill(written.is_some());
+                written.unwrap_or(0)
+            }
             (_, Some(remote)) => {
-                done = join_all(blocks.into_iter().map(|b| remote.write(&namespace, b))).await;
+                done = join_all(blocks.into_iter().map(|b| remote.write(namespace, b))).await;
                 done.iter().filter(|&&done| done).count()
             }
             _ => 0,
@@ -226,9 +246,6 @@ impl Lower {
         health.silent_ticks += u32::from(health.reads.is_running() || health.is_writing);
         health.missing.retain(|_, since| since.elapsed() < MISSING_FOR);
         match (std::mem::replace(&mut health.logged_fault, fault.clone()), fault) {
-            (None, Some(fault)) if self.failure().is_some() => {
-                tracing::error!("the {name} tier is off until the daemon restarts: {fault}");
-            }
             (None, Some(fault)) => tracing::warn!("serving without the {name} tier: {fault}"),
             (Some(_), None) => tracing::info!("the {name} tier is back"),
             _ => {}
@@ -242,7 +259,7 @@ impl Lower {
 
     /// Has these blocks written, if the pool has them.
     pub fn enqueue(&self, cache: &mut Cache, keys: &[Key]) {
-        if self.failure().is_none() && !keys.is_empty() {
+        if !keys.is_empty() {
             self.totals.lock().dropped_blocks += self.queue.lock().extend(cache, keys);
             self.queued.notify_one();
         }
@@ -259,7 +276,8 @@ impl Lower {
                 let usage = self.disk().map(Disk::usage).unwrap_or_default();
                 let method = self.disk().map_or("not open".into(), Disk::method);
                 tier.location = format!("{} ({method})", settings.folder.display());
-                (tier.capacity_bytes, tier.ready_bytes) = (settings.size.0, usage.allocated_bytes);
+                (tier.capacity_bytes, tier.ready_bytes) =
+                    (usage.room_bytes.unwrap_or(settings.size.0), usage.allocated_bytes);
                 (tier.used_bytes, tier.evicted_blocks) = (usage.used_bytes, usage.evicted_blocks);
                 tier.blocks = usage.namespaces.iter().map(|held| held.blocks).sum();
             }

@@ -4,9 +4,11 @@ mod fetch;
 mod grants;
 mod lower;
 mod meter;
+mod orphans;
 mod queue;
 mod search;
 mod spill;
+mod upkeep;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,6 +24,7 @@ pub(crate) use self::grants::{Asked, begin_load, begin_store};
 pub(crate) use self::lower::Lower;
 pub(crate) use self::search::{Search, deepen};
 pub(crate) use self::spill::queue_completed;
+use self::upkeep::{Upkeep, Window};
 use crate::journal;
 use crate::state::State;
 
@@ -37,6 +40,9 @@ pub(crate) struct Tiers {
     activity: watch::Sender<Activity>,
     /// When a lookup last hit, which a load will follow.
     last_hit: Mutex<Option<Instant>>,
+    upkeep: Mutex<Upkeep>,
+    /// Wakes reads that wait for a disk which has stopped answering.
+    disk_is_hung: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -92,9 +98,11 @@ impl Tiers {
         }
     }
 
-    /// Blocks that are on their way up from a hung disk may never arrive.
-    fn has_hung_reads(&self) -> bool {
-        self.disk.as_ref().is_some_and(|disk| disk.is_reading() && disk.is_hung())
+    /// Has the remote tier keep this block's prefix, and the sparse blocks that go with it.
+    fn note_use(&self, tip: Option<&Key>, windows: impl Iterator<Item = Window>) {
+        if let (Some(tip), Some(_)) = (tip, &self.remote) {
+            self.upkeep.lock().note_use(*tip, windows.collect());
+        }
     }
 
     fn readable_remote(&self) -> Option<&Lower> {
@@ -123,19 +131,22 @@ pub(crate) async fn run(state: &Arc<State>) {
         let mut ticks = tokio::time::interval(TICK);
         // A process that was stopped for a while must not take its tiers for hung.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut had_disk = true;
+        let mut had_disk = state.tiers.disk.as_ref().is_none_or(Lower::can_read);
         loop {
             ticks.tick().await;
-            let has_disk = state.tiers.disk.as_ref().is_none_or(|disk| disk.failure().is_none());
+            let has_disk = state.tiers.disk.as_ref().is_none_or(Lower::can_read);
             if std::mem::replace(&mut had_disk, has_disk) != has_disk {
                 journal::forget(state);
             }
             state.tiers.each().for_each(|tier| tier.tick(&state.cache));
+            if state.tiers.disk.as_ref().is_some_and(Lower::is_hung) {
+                state.tiers.disk_is_hung.notify_waiters();
+            }
             state.cache.lock().expire(state.uptime());
             journal::gather(state);
         }
     };
-    tokio::join!(futures_util::future::join_all(writers), keep_time);
+    tokio::join!(futures_util::future::join_all(writers), keep_time, upkeep::run(state));
 }
 
 /// Gives the lower tiers a moment to finish their writes, before the daemon stops.
@@ -146,4 +157,9 @@ pub(crate) async fn flush(state: &State) {
         }
     };
     let _ = tokio::time::timeout(FLUSH_PATIENCE, written).await;
+    for tier in state.tiers.each() {
+        if let blocks @ 1.. = tier.queue.lock().len() {
+            tracing::warn!("stopping with {blocks} blocks not written to the {} tier", tier.name());
+        }
+    }
 }

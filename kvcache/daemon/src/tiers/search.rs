@@ -17,6 +17,8 @@ const REMOTE_PATIENCE: Duration = Duration::from_millis(1500);
 const RECOMPUTE_MARGIN_SECONDS: f64 = 0.1;
 /// Sparse blocks are looked for this many questions back from the longest possible hit.
 const SPARSE_QUESTIONS: usize = 8;
+/// Bounds the memory of a hit that waits to be touched in the remote store.
+const WINDOW_BLOCKS_KEPT: usize = 256;
 
 pub(crate) struct Search<'a> {
     pub parts: &'a [Wanted<'a>],
@@ -33,7 +35,7 @@ pub(crate) async fn deepen(
     in_dram: Match,
 ) -> (Match, bool) {
     let (tiers, Search { parts, max_tokens, options, .. }) = (&state.tiers, search);
-    let Some(nearest) = tiers.each().next().filter(|_| !tiers.has_hung_reads()) else {
+    let Some(nearest) = tiers.each().next() else {
         return (in_dram, false);
     };
     let mut remote = tiers.readable_remote();
@@ -132,16 +134,23 @@ impl Search<'_> {
         }
     }
 
-    /// Tells the disk of the hit, and writes to each tier what it should have of it and lacks.
+    /// Tells each tier of the hit, and writes to it what it should have of that and lacks.
     fn refresh(&self, state: &Arc<State>, hit: &Match) {
+        let each = self.parts.iter().zip(self.namespaces);
+        let windows = each.filter(|(part, _)| part.reach_tokens.is_some()).map(|(part, own)| {
+            let keys = &part.keys[part.needed(hit.tokens)];
+            (own.digest, keys[keys.len().saturating_sub(WINDOW_BLOCKS_KEPT)..].to_vec())
+        });
+        let tip = self.parts.first().and_then(|part| part.keys[part.needed(hit.tokens)].last());
+        state.tiers.note_use(tip, windows);
         let publish = self.options.publish && state.tiers.remote.is_some();
         for (part, namespace) in self.parts.iter().zip(self.namespaces) {
             let keys = &part.keys[part.needed(hit.tokens)];
+            let is_sparse = part.reach_tokens.is_some();
             if keys.is_empty() || !(publish || state.tiers.disk.is_some()) {
                 continue;
             }
             let (state, namespace, keys) = (Arc::clone(state), namespace.clone(), keys.to_vec());
-            let is_sparse = part.reach_tokens.is_some();
             tokio::spawn(async move {
                 if publish {
                     send_to_remote(&state, &namespace, &keys, is_sparse).await;
@@ -153,10 +162,7 @@ impl Search<'_> {
                 let mut absent = disk.refresh(namespace.into(), keys).await;
                 let mut cache = state.cache.lock();
                 absent.retain(|key| cache.has(key));
-                // Otherwise they may be in the queue already.
-                if !tier.is_writing() {
-                    tier.enqueue(&mut cache, &absent);
-                }
+                tier.enqueue(&mut cache, &absent);
             });
         }
     }

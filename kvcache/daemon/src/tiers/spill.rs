@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use kvcache_core::{Cache, Hold, Namespace};
 use kvcache_storage::Block;
 
+use super::orphans::Orphans;
 use super::{Busy, Lower};
 use crate::journal;
 use crate::state::State;
@@ -27,12 +28,14 @@ pub(crate) fn queue_completed(state: &State, cache: &mut Cache) {
     if !state.tiers.is_empty() {
         let keys = cache.take_completed();
         state.tiers.each().for_each(|tier| tier.enqueue(cache, &keys));
+        state.tiers.note_use(keys.last(), std::iter::empty());
         state.tiers.progress.notify_waiters();
     }
 }
 
 pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
     let (mut failures, mut may_yield, mut since) = (0, YIELD_MAX, Instant::now());
+    let mut orphans = Orphans::default();
     loop {
         may_yield = YIELD_MAX.min(may_yield + since.elapsed() * YIELD_PER_WRITING);
         let started = Instant::now();
@@ -40,16 +43,18 @@ pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         (may_yield, since) = (may_yield.saturating_sub(started.elapsed()), Instant::now());
-        let is_off = tier.failure().is_some();
-        if state.tiers.is_paused() || tier.queue.lock().len() == 0 || !(is_off || tier.can_write())
-        {
+        let is_empty = tier.queue.lock().len() == 0;
+        if is_empty {
+            orphans.forget();
+        }
+        if state.tiers.is_paused() || is_empty || !tier.can_write() {
             tier.queued.notified().await;
             continue;
         }
         let _busy = Busy::new(state);
         for Batch { namespace, blocks, holds } in take_batches(state, tier) {
             let keys: Vec<_> = blocks.iter().map(|block| block.key).collect();
-            let done = tier.write(namespace, blocks).await;
+            let done = tier.write(&namespace, blocks).await;
             let with = |wanted| keys.iter().zip(&done).filter(move |(_, done)| **done == wanted);
             if tier.remote().is_some() {
                 journal::note_remote(state, with(true).map(|(key, _)| (*key, true)));
@@ -58,7 +63,15 @@ pub(super) async fn write_queued(state: &Arc<State>, tier: &Lower) {
             failures = if failed.is_empty() { 0 } else { failures + 1 };
             let mut cache = state.cache.lock();
             holds.into_iter().for_each(|hold| cache.release(hold));
-            tier.queue.lock().in_flight -= keys.len() as u64;
+            keys.iter().for_each(|key| tier.queue.lock().finish(key));
+            if let Some(disk) = tier.disk().filter(|_| failed.is_empty()) {
+                let (again, given_up) = disk.with_contents(&[&namespace], |has| {
+                    let refused: Vec<_> = keys.iter().copied().filter(|key| !has(0, key)).collect();
+                    orphans.with_ancestors(&cache, &refused, |key| has(0, key))
+                });
+                tier.queue.lock().put_first(&mut cache, &again);
+                tier.totals.lock().dropped_blocks += given_up;
+            }
             match failures {
                 0 => {}
                 1..ATTEMPTS => tier.queue.lock().put_back(&mut cache, &failed),
@@ -94,10 +107,12 @@ fn take_batches(state: &State, tier: &Lower) -> Vec<Batch> {
         }
         let Some((key, hold)) = tier.queue.lock().pop(&mut cache) else { break };
         let Some(hold) = hold else {
+            tier.queue.lock().finish(&key);
             dropped += 1;
             continue;
         };
         let Some(held) = cache.held(&hold) else {
+            tier.queue.lock().finish(&key);
             cache.release(hold);
             continue;
         };
@@ -117,7 +132,6 @@ fn take_batches(state: &State, tier: &Lower) -> Vec<Batch> {
             spans: pool.spans(&held.extents),
         });
         batches[own].holds.push(hold);
-        tier.queue.lock().in_flight += 1;
     }
     tier.totals.lock().dropped_blocks += dropped;
     batches

@@ -63,6 +63,7 @@ pub struct Page {
     pub shelf: Arc<Shelf>,
     pub offset: u64,
     pub bytes: Vec<u8>,
+    place: (ShelfId, usize),
 }
 
 #[derive(Debug, Default)]
@@ -250,9 +251,14 @@ impl Catalog {
                 }
             }
             let offset = ((page + 1) * PAGE_BYTES) as u64;
-            Page { shelf: Arc::clone(&contents.shelf), offset, bytes }
+            Page { shelf: Arc::clone(&contents.shelf), offset, bytes, place: (id, page) }
         };
         stale.into_iter().map(encode).collect()
+    }
+
+    /// For pages from [`Self::take_stale_pages`] that could not be written.
+    pub fn keep_stale(&mut self, pages: &[Page]) {
+        self.stale_pages.extend(pages.iter().map(|page| page.place));
     }
 
     fn find(&self, space: SpaceId, key: &Key) -> Option<Slot> {

@@ -116,7 +116,9 @@ impl Folder {
     }
 
     fn takes_direct_io(&self) -> io::Result<bool> {
-        self.create_file(PROBE_FILE)?;
+        if self.create_file(PROBE_FILE).is_err() && !shelf_numbers(&self.path)?.is_empty() {
+            return Ok(false); // A disk with no room for another file still has blocks to read.
+        }
         let written = self.open_file(PROBE_FILE, true).and_then(|file| probe_direct(&file));
         fs::remove_file(self.path.join(PROBE_FILE))?;
         // On a full disk the write got as far as asking for room.

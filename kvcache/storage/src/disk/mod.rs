@@ -1,25 +1,29 @@
 //! The disk tier. No call here waits for the disk, except to open it.
 
+mod breaker;
 mod catalog;
 mod folder;
 mod format;
 mod io;
 mod keeper;
+mod suspects;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 use kvcache_core::{ByteSize, Key, Namespace, NamespaceUsage};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use self::breaker::Breaker;
 use self::catalog::Catalog;
 use self::folder::Folder;
 use self::io::{Queue, Transfer, Way};
 use self::keeper::{Keeper, Task};
+use self::suspects::Suspects;
 use crate::{Block, Outcome, checksum_seed};
 
 pub const SIZE_MIN: ByteSize = ByteSize(64 << 10);
@@ -90,21 +94,22 @@ impl OpenError {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Shared {
     catalog: Mutex<Catalog>,
     capacity: u64,
-    failure: OnceLock<String>,
-}
-
-impl Shared {
-    fn turn_off(&self, cause: &dyn fmt::Display) {
-        let _ = self.failure.set(cause.to_string());
-    }
+    /// What the file system had room for, if that was less.
+    room: Mutex<Option<u64>>,
+    /// A disk that takes no writes can still be read.
+    reads: Breaker,
+    writes: Breaker,
+    suspects: Mutex<Suspects>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Usage {
+    /// The size that it keeps to, while the file system has no room for more.
+    pub room_bytes: Option<u64>,
     pub allocated_bytes: u64,
     pub used_bytes: u64,
     pub evicted_blocks: u64,
@@ -136,12 +141,12 @@ impl Disk {
             catalog.add_shelf(shelf, entries);
         }
         let (catalog, capacity) = (Mutex::new(catalog), settings.size.0);
-        let shared = Arc::new(Shared { catalog, capacity, failure: OnceLock::new() });
+        let shared = Arc::new(Shared { catalog, capacity, ..Shared::default() });
         let start = || {
             let (is_direct, may_use_io_uring) = (folder.is_direct, settings.io == Io::Auto);
             let writes = Queue::start(Way::Write, WRITE_DEPTH, may_use_io_uring)?;
             let reads = Queue::start(Way::Read, READ_DEPTH, may_use_io_uring)?;
-            let mut keeper = Keeper { shared: Arc::clone(&shared), folder, writes };
+            let mut keeper = Keeper::new(Arc::clone(&shared), folder, writes);
             keeper.shrink_to_capacity()?;
             // Writes and clears are awaited one by one, and refreshes are counted.
             let (tasks, queued) = crossbeam_channel::unbounded();
@@ -159,13 +164,18 @@ impl Disk {
         format!("{kind} I/O with {}", if self.reads.uses_io_uring { "io_uring" } else { "threads" })
     }
 
-    /// Why it is off, which it then stays.
-    pub fn failure(&self) -> Option<&str> {
-        self.shared.failure.get().map(String::as_str)
+    pub fn can_read(&self) -> bool {
+        !self.shared.reads.is_open()
     }
 
-    pub fn turn_off(&self, cause: &str) {
-        self.shared.turn_off(&cause);
+    pub fn can_write(&self) -> bool {
+        !self.shared.writes.is_open()
+    }
+
+    /// Why it cannot do one or the other just now.
+    pub fn fault(&self) -> Option<String> {
+        let writes = self.shared.writes.fault().map(|cause| format!("it takes no writes: {cause}"));
+        self.shared.reads.fault().or(writes)
     }
 
     /// Runs `work` with a test of whether the disk has a block of one of `namespaces`, by its place
@@ -175,11 +185,9 @@ impl Disk {
         namespaces: &[&Namespace],
         work: impl FnOnce(&dyn Fn(usize, &Key) -> bool) -> T,
     ) -> T {
-        let (catalog, is_on) = (self.shared.catalog.lock(), self.failure().is_none());
+        let catalog = self.shared.catalog.lock();
         let spaces: Vec<_> = namespaces.iter().map(|namespace| catalog.space(namespace)).collect();
-        work(&|place, key| {
-            is_on && spaces[place].is_some_and(|id| catalog.stored(id, key).is_some())
-        })
+        work(&|place, key| spaces[place].is_some_and(|id| catalog.stored(id, key).is_some()))
     }
 
     /// Starts at once. The spans are in use until the answer comes, even if it is not awaited.
@@ -190,7 +198,7 @@ impl Disk {
     ) -> impl Future<Output = Outcome> + use<> {
         let (reply, outcome) = oneshot::channel();
         let catalog = self.shared.catalog.lock();
-        let space = catalog.space(namespace).filter(|_| self.failure().is_none());
+        let space = catalog.space(namespace);
         match space.and_then(|space| catalog.stored(space, &block.key)) {
             None => drop(reply.send(Outcome::Absent)),
             Some(found @ (slot, expected)) => {
@@ -199,9 +207,16 @@ impl Disk {
                 let own = Arc::clone(&shelf);
                 let done = Box::new(move |checksum: std::io::Result<u64>| {
                     let _ = reply.send(match checksum {
-                        Ok(checksum) if checksum == expected => Outcome::Read,
-                        Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => {
-                            shared.turn_off(&error);
+                        Ok(checksum) if checksum == expected => {
+                            shared.reads.note_success();
+                            shared.suspects.lock().note_read(slot);
+                            Outcome::Read
+                        }
+                        Err(error)
+                            if error.kind() != std::io::ErrorKind::UnexpectedEof
+                                && !shared.suspects.lock().is_bad(slot) =>
+                        {
+                            shared.reads.open(&error);
                             Outcome::Failed
                         }
                         _ => {
@@ -225,9 +240,10 @@ impl Disk {
         async { outcome.await.unwrap_or(Outcome::Failed) }
     }
 
-    /// Parents first. It leaves out those that it has, and returns how many it wrote.
-    pub async fn write(&self, namespace: Arc<Namespace>, blocks: Vec<Block>) -> usize {
-        self.ask(|reply| Task::Write(namespace, blocks, reply)).await
+    /// Parents first. It leaves out those that it has, and returns how many it wrote, or
+    /// `None` if the disk failed.
+    pub async fn write(&self, namespace: Arc<Namespace>, blocks: Vec<Block>) -> Option<usize> {
+        self.ask(|reply| Task::Write(namespace, blocks, reply)).await.flatten()
     }
 
     /// Records a use of these blocks, and returns those that the disk lacks.
@@ -235,16 +251,16 @@ impl Disk {
         if self.tasks.len() >= QUEUED_REFRESHES_MAX {
             return Vec::new();
         }
-        self.ask(|reply| Task::Refresh(namespace, keys, reply)).await
+        self.ask(|reply| Task::Refresh(namespace, keys, reply)).await.unwrap_or_default()
     }
 
     /// Deletes the files of the namespaces that `is_chosen`, and returns how many blocks they had.
-    /// `None` if the disk fails.
     pub async fn clear(
         &self,
         is_chosen: impl Fn(&Namespace) -> bool + Send + 'static,
-    ) -> Option<u64> {
-        self.ask(|reply| Task::Clear(Box::new(is_chosen), reply)).await
+    ) -> Result<u64, String> {
+        let cleared = self.ask(|reply| Task::Clear(Box::new(is_chosen), reply)).await;
+        cleared.ok_or("it has stopped")?.map_err(|error| error.to_string())
     }
 
     /// Each block that came or went since the last call. The first call starts the record.
@@ -257,6 +273,7 @@ impl Disk {
         let namespaces = catalog.namespaces();
         let bytes = |usage: &NamespaceUsage| usage.blocks * format::slot_bytes(&usage.namespace);
         Usage {
+            room_bytes: *self.shared.room.lock(),
             allocated_bytes: catalog.allocated_bytes,
             used_bytes: namespaces.iter().map(bytes).sum(),
             evicted_blocks: catalog.evicted_blocks,
@@ -264,10 +281,10 @@ impl Disk {
         }
     }
 
-    async fn ask<T: Default>(&self, task: impl FnOnce(oneshot::Sender<T>) -> Task) -> T {
+    async fn ask<T>(&self, task: impl FnOnce(oneshot::Sender<T>) -> Task) -> Option<T> {
         let (reply, answer) = oneshot::channel();
         let _ = self.tasks.send(task(reply));
-        answer.await.unwrap_or_default()
+        answer.await.ok()
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod address;
 mod line;
+mod nodes;
 mod s3;
 mod store;
 mod valkey;
@@ -47,9 +48,18 @@ pub struct Remote {
     connections: usize,
     searches: Arc<Line>,
     reads: Arc<Line>,
+    /// Apart from searches, so that no lookup waits behind one.
+    refreshes: Arc<Line>,
     writes: Arc<Line>,
     foreground: Threads,
     background: Threads,
+}
+
+/// Why the store is asked which blocks it has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Search,
+    Refresh,
 }
 
 /// A runtime that may be dropped from within another.
@@ -102,11 +112,19 @@ impl Remote {
         let Settings { address, connections, timeout } = settings.clone();
         let connections = connections.unwrap_or(if address.is_s3() { 32 } else { 8 });
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
+        let nodes = &Arc::default();
         let start = || {
             Ok(Self {
-                searches: Line::new(&address, Way::Read, SEARCHES_AT_ONCE, timeout)?,
-                reads: Line::new(&address, Way::Read, connections, timeout)?,
-                writes: Line::new(&address, Way::Write, connections.div_ceil(2), 2 * timeout)?,
+                searches: Line::new(&address, nodes, Way::Read, SEARCHES_AT_ONCE, timeout)?,
+                refreshes: Line::new(&address, nodes, Way::Read, 1, 2 * timeout)?,
+                reads: Line::new(&address, nodes, Way::Read, connections, timeout)?,
+                writes: Line::new(
+                    &address,
+                    nodes,
+                    Way::Write,
+                    connections.div_ceil(2),
+                    2 * timeout,
+                )?,
                 foreground: Threads::start("kvcache-get", threads, || ())?,
                 background: Threads::start(
                     "kvcache-put",
@@ -170,24 +188,56 @@ impl Remote {
 
     /// Whether it has each of `keys`. A failure counts as none.
     pub async fn has_each(&self, digest: &Key, keys: &[Key]) -> Vec<bool> {
-        let ask = |keys: &[Key]| {
-            let names: Vec<_> = keys.iter().map(|key| name(digest, key)).collect();
-            let line = Arc::clone(&self.searches);
-            self.foreground.run(async move {
-                line.call(Duration::ZERO, 1, |store| Box::pin(store.exist(&names))).await
-            })
-        };
-        let mut found = Vec::with_capacity(keys.len());
-        for keys in keys.chunks(4 * self.keys_in_a_question()) {
-            let Some(answer) = ask(keys).await else { break };
-            found.extend(answer);
-        }
+        let mut found = self.ask(Purpose::Search, digest, keys).await;
         found.resize(keys.len(), false);
         found
     }
 
     /// How many leading blocks of a chain it has. A miss costs one small question.
     pub async fn leading(&self, digest: &Key, keys: &[Key]) -> usize {
+        let (Ok(count) | Err(count)) = self.count_leading(Purpose::Search, digest, keys).await;
+        count
+    }
+
+    /// Counts as a use of these blocks of a chain. Returns those to send again, unless it fails.
+    pub async fn refresh(&self, digest: &Key, keys: &[Key]) -> Option<Vec<Key>> {
+        if self.address.is_s3() {
+            // A bucket drops objects by their age, so those after a lost one are next to go.
+            let kept = self.count_leading(Purpose::Refresh, digest, keys).await.ok()?;
+            return Some(keys[kept..].to_vec());
+        }
+        let present = self.ask(Purpose::Refresh, digest, keys).await;
+        let lost = keys.iter().zip(&present).filter(|(_, present)| !**present);
+        (present.len() == keys.len()).then(|| lost.map(|(key, _)| *key).collect())
+    }
+
+    /// The answers end early if a call fails.
+    async fn ask(&self, purpose: Purpose, digest: &Key, keys: &[Key]) -> Vec<bool> {
+        let (threads, line) = match purpose {
+            Purpose::Search => (&self.foreground, &self.searches),
+            Purpose::Refresh => (&self.background, &self.refreshes),
+        };
+        let mut found = Vec::with_capacity(keys.len());
+        for keys in keys.chunks(4 * self.keys_in_a_question()) {
+            let (line, digest, keys) = (Arc::clone(line), *digest, keys.to_vec());
+            let answer = threads.run(async move {
+                let names: Vec<_> = keys.iter().map(|key| name(&digest, key)).collect();
+                let is_use = purpose == Purpose::Refresh;
+                line.call(Duration::ZERO, 1, |store| Box::pin(store.exist(&names, is_use))).await
+            });
+            let Some(answer) = answer.await else { break };
+            found.extend(answer);
+        }
+        found
+    }
+
+    /// After a failure, the error is how many it is known to have.
+    async fn count_leading(
+        &self,
+        purpose: Purpose,
+        digest: &Key,
+        keys: &[Key],
+    ) -> Result<usize, usize> {
         // The answer is in `low..=high`.
         let (mut low, mut high) = (0, keys.len());
         while low < high {
@@ -196,12 +246,15 @@ impl Remote {
             let span = if self.address.is_s3() && low > 0 { high - low } else { count };
             let places: Vec<_> = (1..=count).map(|turn| low + turn * span / count - 1).collect();
             let asked: Vec<_> = places.iter().map(|&place| keys[place]).collect();
-            let present =
-                self.has_each(digest, &asked).await.iter().take_while(|&&has| has).count();
+            let answers = self.ask(purpose, digest, &asked).await;
+            if answers.len() < asked.len() {
+                return Err(low);
+            }
+            let present = answers.iter().take_while(|&&has| has).count();
             low = places[..present].last().map_or(low, |last| last + 1);
             high = places.get(present).copied().unwrap_or(high);
         }
-        low
+        Ok(low)
     }
 
     /// Starts at once. The spans are in use until the answer comes.

@@ -1,13 +1,19 @@
 //! S3, and stores that speak its protocol.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, Result, RetryConfig};
+use object_store::{BackoffConfig, Error, ObjectStore, ObjectStoreExt, Result, RetryConfig};
 
 use super::address::Address;
+
+const RETRIES: usize = 6;
+const FIRST_RETRY_WAIT: Duration = Duration::from_millis(5);
+const RETRY_WAIT_MAX: Duration = Duration::from_millis(80);
 
 pub struct S3 {
     bucket: AmazonS3,
@@ -20,10 +26,15 @@ impl S3 {
             AccessKeyId, ContainerCredentialsFullUri, ContainerCredentialsRelativeUri, Endpoint,
             S3Endpoint, WebIdentityTokenFile,
         };
-        // The caller makes the retries.
+        // Each request by itself, since a busy bucket turns some away and a search makes many.
+        let backoff = BackoffConfig {
+            init_backoff: FIRST_RETRY_WAIT,
+            max_backoff: RETRY_WAIT_MAX,
+            base: 2.0,
+        };
         let mut builder = AmazonS3Builder::from_env()
             .with_bucket_name(address.0.host_str().unwrap_or_default())
-            .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() });
+            .with_retry(RetryConfig { max_retries: RETRIES, backoff, ..RetryConfig::default() });
         if let Some(region) = address.option("region") {
             builder = builder.with_region(region);
         }
@@ -50,9 +61,14 @@ impl S3 {
         Ok(Self { bucket: builder.build()?, prefix: Path::from_url_path(address.0.path())? })
     }
 
+    /// Without `s3:ListBucket` a missing object is "access denied", so that counts as absent.
     /// An object that does not have `len` bytes is not downloaded, and comes back empty.
     pub async fn get(&self, name: &str, len: u64) -> Result<Option<Bytes>> {
-        match found(self.bucket.get(&self.path(name)).await)? {
+        let object = match self.bucket.get(&self.path(name)).await {
+            Err(error) if is_access_denied(&error) => None,
+            object => found(object)?,
+        };
+        match object {
             Some(object) if object.meta.size == len => object.bytes().await.map(Some),
             Some(_) => Ok(Some(Bytes::new())),
             None => Ok(None),
@@ -67,7 +83,13 @@ impl S3 {
         let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
         let mut heads = Vec::new();
         for path in &paths {
-            heads.push(async move { Ok(found(self.bucket.head(path).await)?.is_some()) });
+            heads.push(async move {
+                match self.bucket.head(path).await {
+                    // Its reply has no body to say why. A GET tells of keys that are wrong.
+                    Err(Error::PermissionDenied { .. }) => Ok(false),
+                    head => Ok(found(head)?.is_some()),
+                }
+            });
         }
         try_join_all(heads).await
     }
@@ -88,6 +110,12 @@ impl S3 {
     fn path(&self, name: &str) -> Path {
         self.prefix.parts().chain(Path::from(name).parts()).collect()
     }
+}
+
+/// The keys are good, and lack a right.
+pub fn is_access_denied(error: &Error) -> bool {
+    matches!(error, Error::PermissionDenied { .. })
+        && error.to_string().contains("<Code>AccessDenied</Code>")
 }
 
 fn found<T>(result: Result<T>) -> Result<Option<T>> {

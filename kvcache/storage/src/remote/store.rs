@@ -1,11 +1,13 @@
 //! One interface to each kind of store. An error is the store's own text, which may hold secrets.
 
 use std::error::Error;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::address::Address;
-use super::s3::S3;
+use super::nodes::Nodes;
+use super::s3::{self, S3};
 use super::valkey::Valkey;
 
 pub enum Store {
@@ -24,13 +26,31 @@ fn text(error: impl Error) -> String {
     text
 }
 
+/// Names the right that was lacking, which S3 does not.
+fn needing(rights: &str) -> impl Fn(object_store::Error) -> String {
+    move |error| match s3::is_access_denied(&error) {
+        true => format!("it needs {rights}: {}", text(error)),
+        false => text(error),
+    }
+}
+
+/// A server that is asked for another node's key is part of a cluster that would not say so.
+fn valkey_text(error: redis::RedisError) -> String {
+    match text(error) {
+        text if text.to_uppercase().contains("MOVED") => format!("it needs CLUSTER SLOTS: {text}"),
+        text => text,
+    }
+}
+
 impl Store {
     /// It connects when it is first used.
-    pub fn new(address: &Address, connections: usize) -> Result<Self, String> {
+    pub fn new(address: &Address, nodes: Arc<Nodes>, connections: usize) -> Result<Self, String> {
         if address.is_s3() {
             S3::new(address).map(Self::S3).map_err(text)
         } else {
-            Valkey::new(address, connections).map(|store| Self::Valkey(store.into())).map_err(text)
+            Valkey::new(address, nodes, connections)
+                .map(|store| Self::Valkey(store.into()))
+                .map_err(text)
         }
     }
 
@@ -45,13 +65,15 @@ impl Store {
     pub async fn put(&self, name: &str, value: Bytes) -> Result<(), String> {
         match self {
             Self::Valkey(store) => store.put(name, &value).await.map_err(text),
-            Self::S3(store) => store.put(name, value).await.map_err(text),
+            Self::S3(store) => store.put(name, value).await.map_err(needing("s3:PutObject")),
         }
     }
 
-    pub async fn exist(&self, names: &[String]) -> Result<Vec<bool>, String> {
+    /// With `is_use`, a store that evicts by last use counts this as one.
+    pub async fn exist(&self, names: &[String], is_use: bool) -> Result<Vec<bool>, String> {
         let found = match self {
-            Self::Valkey(store) => store.exist(names).await.map_err(text)?,
+            Self::Valkey(store) if is_use => store.touch(names).await.map_err(valkey_text)?,
+            Self::Valkey(store) => store.exist(names).await.map_err(valkey_text)?,
             Self::S3(store) => store.exist(names).await.map_err(text)?,
         };
         if found.len() == names.len() { Ok(found) } else { Err("an answer was cut short".into()) }
@@ -67,7 +89,9 @@ impl Store {
     pub async fn remove_all(&self, prefix: &str) -> Result<u64, String> {
         match self {
             Self::Valkey(store) => store.remove_all(prefix).await.map_err(text),
-            Self::S3(store) => store.remove_all(prefix).await.map_err(text),
+            Self::S3(store) => {
+                store.remove_all(prefix).await.map_err(needing("s3:ListBucket and s3:DeleteObject"))
+            }
         }
     }
 }

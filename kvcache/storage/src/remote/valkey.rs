@@ -1,8 +1,10 @@
 //! Valkey and Redis, as one server or as a cluster.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{select_ok, try_join_all};
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
@@ -16,8 +18,11 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::address::{Address, PASSWORD_VARIABLE};
+use super::nodes::Nodes;
 
 const KEYS_IN_A_SCAN: usize = 1000;
+/// How long a node of a cluster has to answer before the next is asked too.
+const NODE_HEAD_START: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 enum Connection {
@@ -27,6 +32,8 @@ enum Connection {
 
 pub struct Valkey {
     server: ConnectionInfo,
+    nodes: Arc<Nodes>,
+    may_touch: AtomicBool,
     /// Each is opened when first used. A call shares the one that has the fewest others.
     links: Mutex<Vec<Arc<OnceCell<Connection>>>>,
 }
@@ -51,7 +58,7 @@ impl Drop for Lent<'_> {
 }
 
 impl Valkey {
-    pub fn new(address: &Address, connections: usize) -> RedisResult<Self> {
+    pub fn new(address: &Address, nodes: Arc<Nodes>, connections: usize) -> RedisResult<Self> {
         let mut server = address.0.as_str().into_connection_info()?;
         if let (None, Ok(password)) = (address.0.password(), std::env::var(PASSWORD_VARIABLE))
             && !password.trim().is_empty()
@@ -61,7 +68,7 @@ impl Valkey {
         }
         let tcp = server.tcp_settings().clone().set_nodelay(true);
         let links = Mutex::new((0..connections).map(|_| Arc::default()).collect());
-        Ok(Self { server: server.set_tcp_settings(tcp), links })
+        Ok(Self { server: server.set_tcp_settings(tcp), nodes, may_touch: true.into(), links })
     }
 
     pub async fn get(&self, name: &str) -> RedisResult<Option<Vec<u8>>> {
@@ -75,6 +82,27 @@ impl Valkey {
 
     pub async fn exist(&self, names: &[String]) -> RedisResult<Vec<bool>> {
         self.with(async |link| link.for_each("EXISTS", names).await).await
+    }
+
+    /// Like [`Self::exist`], and counts as a use of each. A user who may not do that only asks.
+    pub async fn touch(&self, names: &[String]) -> RedisResult<Vec<bool>> {
+        if self.may_touch.load(Ordering::Relaxed) {
+            match self.with(async |link| link.for_each("TOUCH", names).await).await {
+                Err(error)
+                    if ["NOPERM", "NoPerm", "unknown command"]
+                        .iter()
+                        .any(|s| error.to_string().contains(s)) =>
+                {
+                    self.may_touch.store(false, Ordering::Relaxed);
+                    tracing::warn!(
+                        "the remote store does not allow TOUCH, so it may evict blocks that are \
+                         in use here, which are then sent again"
+                    );
+                }
+                result => return result,
+            }
+        }
+        self.exist(names).await
     }
 
     pub async fn remove(&self, name: &str) -> RedisResult<()> {
@@ -121,20 +149,30 @@ impl Valkey {
 
     /// The caller sets every deadline, and makes the retries.
     async fn connect(&self) -> RedisResult<Connection> {
+        let attempts = (0..).zip(self.nodes.to_try(&self.server)).map(|(turn, node)| {
+            Box::pin(async move {
+                tokio::time::sleep(turn * NODE_HEAD_START).await;
+                self.connect_through(node).await
+            })
+        });
+        Ok(select_ok(attempts.collect::<Vec<_>>()).await?.0)
+    }
+
+    async fn connect_through(&self, node: ConnectionInfo) -> RedisResult<Connection> {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let client = Client::open(self.server.clone())?;
+        let client = Client::open(node.clone())?;
         let mut single = client.get_multiplexed_async_connection_with_config(&config).await?;
         // Only a cluster answers this, and some managed servers bar INFO.
-        match cmd("CLUSTER").arg("SLOTS").query_async::<Value>(&mut single).await {
-            Err(error) if error.is_io_error() => Err(error),
+        match cmd("CLUSTER").arg("SLOTS").query_async(&mut single).await {
+            Err(error) if error.is_io_error() || node.addr() != self.server.addr() => Err(error),
             Err(_) => Ok(Connection::Single(single)),
-            Ok(_) => {
-                let cluster =
-                    ClusterClient::builder([self.server.clone()]).retries(2).max_retry_wait(50);
-                let cluster =
-                    cluster.min_retry_wait(10).tcp_settings(self.server.tcp_settings().clone());
-                Ok(Connection::Cluster(cluster.build()?.get_async_connection().await?))
+            Ok(slots) => {
+                let cluster = ClusterClient::builder([node.clone()]).retries(2).max_retry_wait(50);
+                let cluster = cluster.min_retry_wait(10).tcp_settings(node.tcp_settings().clone());
+                let link = cluster.build()?.get_async_connection().await?;
+                self.nodes.learn(node.addr(), slots);
+                Ok(Connection::Cluster(link))
             }
         }
     }

@@ -1,0 +1,84 @@
+"""A bucket with the faults of AWS's, on demand: missing rights, throttling and slow objects."""
+
+import collections
+import contextlib
+import random
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Bucket(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"s3://key:secret@bucket?endpoint=http://127.0.0.1:{self.server_port}"
+        self.objects = {}
+        self.gets = collections.Counter()
+        """Of each object, without those that were turned away."""
+        self.rights = {"GET", "PUT", "DELETE", "LIST"}
+        self.throttled_share = 0
+        self.delays = {}
+        """The seconds that the next GET of an object takes."""
+        self.chance = random.Random(0)
+
+    def blocks(self):
+        return [name for name in self.objects if "/probe/" not in name]
+
+    def handle_error(self, *_):
+        """A client that has given up on a slow reply hangs up."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self):
+        bucket, verb = self.server, self.command.replace("HEAD", "GET")
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if bucket.chance.random() < bucket.throttled_share:
+            return self.refuse(503, "SlowDown")
+        is_absent = verb == "GET" and self.path not in bucket.objects
+        if verb not in bucket.rights or (is_absent and "LIST" not in bucket.rights):
+            return self.refuse(403, "AccessDenied")
+        if is_absent:
+            return self.refuse(404, "NoSuchKey")
+        if verb == "PUT":
+            bucket.objects[self.path] = body
+        elif verb == "DELETE":
+            bucket.objects.pop(self.path, None)
+        elif self.command == "GET":
+            bucket.gets[self.path] += 1
+            time.sleep(bucket.delays.pop(self.path, 0))
+        return self.reply(200, bucket.objects.get(self.path, b"") if verb == "GET" else b"")
+
+    do_GET = do_HEAD = do_PUT = do_DELETE = answer
+
+    def do_POST(self):
+        """Only a deletion of many objects comes this way."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.refuse(403, "AccessDenied")
+
+    def refuse(self, status, code):
+        self.reply(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", '"0"')
+        self.send_header("Last-Modified", self.date_time_string())
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def serving():
+    with Bucket() as bucket:
+        threading.Thread(target=bucket.serve_forever, daemon=True).start()
+        yield bucket
+        bucket.shutdown()
