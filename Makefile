@@ -2,6 +2,7 @@
 
 BIN := .venv/bin
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+NIXL := nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
 BLOWUP := $(BIN)/python -m benches.blowup
 CLIPPY := cargo clippy --locked --workspace --all-targets -- --deny warnings
 RUST_TESTS := cargo test --locked --workspace --exclude kvcache-native
@@ -47,6 +48,7 @@ test-benches: setup
 
 # docs/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup
+	$(BIN)/python -m pip install --quiet --no-deps $(NIXL)
 	$(BIN)/pytest tests/models
 
 # docs/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.

@@ -17,11 +17,13 @@ from vllm import SamplingParams
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -32,6 +34,7 @@ from kvcache_connector import KVCacheConnector, _native, vllm_facts, vllm_versio
 from kvcache_connector.jobs import KEY_BYTES
 from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name
 from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
+from tests.simulated_workers import Executor
 
 PAGE_BYTES = LAYER_BYTES * len(LAYERS)
 """Of one rank."""
@@ -74,6 +77,8 @@ class LateWorker:
 
     def __init__(self, worker, steps):
         self._worker, self._steps, self._waiting = worker, steps, collections.deque()
+        self.is_awaited = False
+        """Its caller takes no step until the jobs have ended."""
         self.faults = {}
         """For "load" or "store": how many jobs to leave alone, and the next one's bad blocks."""
 
@@ -108,6 +113,8 @@ class LateWorker:
             start(*job)
 
     def take_outcomes(self, timeout):
+        if self.is_awaited:
+            self.tick(at_once=True)
         return self._worker.take_outcomes(0 if self._waiting else timeout)
 
 
@@ -150,13 +157,11 @@ class Simulation(SimulatedModel):
             self._start_worker(config, pages, rank, delays[rank] if delays else None)
             for rank in range(ranks)
         ]
-        infos = [worker.get_handshake_metadata() for worker in self.workers]
+        self.model_executor = Executor(self.workers, self._note_call)
         if OLDEST:
-            self.scheduler.connector.set_xfer_handshake_metadata(dict(enumerate(infos)))
+            self.scheduler.connector.set_xfer_handshake_metadata({})
         else:
-            places = (divmod(rank, ranks // stages) for rank in range(ranks))
-            by_place = dict(zip(places, infos, strict=True))
-            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(by_place)
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({})
 
     def _start_scheduler(self, config, pages, run_ahead, match_unit):
         sizes = [cache.block for cache in self._caches]
@@ -179,7 +184,9 @@ class Simulation(SimulatedModel):
 
         stage = self._stage_of[rank]
         kv_cache = describe(self._caches, pages, config, stage)
-        connector = KVCacheConnector(config, KVConnectorRole.WORKER, kv_cache)
+        is_shared = config.kv_transfer_config.kv_connector == "MultiConnector"
+        kind = MultiConnector if is_shared else KVCacheConnector
+        connector = kind(config, KVConnectorRole.WORKER, kv_cache)
         tensors = {
             layer_name(group, layer): self._registered(self.tensors[rank, layer])
             for group, cache in enumerate(self._caches)
@@ -195,6 +202,26 @@ class Simulation(SimulatedModel):
 
     def _registered(self, tensor):
         return tensor
+
+    def _note_call(self, name):
+        for late in self._late:
+            late.is_awaited = name == "finish_copies"
+
+    # These three are those of vLLM's engine core, which the connector takes this class for.
+
+    def collective_rpc(self, method):
+        return self.model_executor.collective_rpc(method)
+
+    def is_sleeping(self):
+        return self.scheduler.pause_state != PauseState.UNPAUSED
+
+    def resume_scheduler(self):
+        self.scheduler.set_pause_state(PauseState.UNPAUSED)
+
+    def pause(self):
+        """As `/pause?mode=keep` does, up to its reset."""
+        self.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        self.drain()
 
     def attached(self):
         for worker in self._natives:
@@ -217,7 +244,8 @@ class Simulation(SimulatedModel):
 
     def announce(self, tokens, max_tokens=1):
         """Adds a request and waits for its lookup, so that no later request can overtake it."""
-        connector = self.scheduler.connector
+        connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
+        (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
         connector.on_new_request(request := self.add(tokens, max_tokens))  # 0.19 would not.
         lookup = connector._scheduler._tracked[request.request_id].pending_lookup
         assert lookup is None or lookup.wait(15) is not None
@@ -256,7 +284,12 @@ class Simulation(SimulatedModel):
 
     def forget(self):
         """Also proves that no page is still held."""
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert pool.get_num_free_blocks() == len(pool.blocks) - 1
         assert self.scheduler.reset_prefix_cache()
+        self.wipe()
+
+    def wipe(self):
         self.tensors.zero_()
 
     def step_until(self, condition, timeout=30):
@@ -300,8 +333,10 @@ class Simulation(SimulatedModel):
                 tokens = requests[id_].num_computed_tokens - counts[id_] + offset
                 self.tensors[:, :, page] = self._state(id_, group, tokens)
         # vLLM 0.19 would not step again for a job that has not even started.
+        metadata = getattr(plan.kv_connector_metadata, "metadata", [plan.kv_connector_metadata])
         for late in self._late:
-            late.tick(at_once=plan.kv_connector_metadata.is_last)
+            late.is_awaited = False
+            late.tick(at_once=any(getattr(own, "is_last", False) for own in metadata))
         batch = {"req_ids": ids, "sampled_token_ids": sampled}
         if "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters:
             batch["req_id_to_index"] = {id_: position for position, id_ in enumerate(ids)}

@@ -7,7 +7,15 @@ from benches.daemon import mapped_pool
 from benches.process import frozen
 from benches.small_models import VOCABULARY
 
-__all__ = ["eventually", "fresh_prompt", "frozen", "idle_status", "mapped_pool", "same"]
+__all__ = [
+    "eventually",
+    "fresh_prompt",
+    "frozen",
+    "idle_status",
+    "mapped_pool",
+    "same",
+    "write_adapter",
+]
 
 _seeds = itertools.count()
 
@@ -15,6 +23,12 @@ _seeds = itertools.count()
 def fresh_prompt(tokens):
     """Seeded, and unlike any earlier one."""
     return random.Random(next(_seeds)).choices(range(1, VOCABULARY), k=tokens)
+
+
+def write_adapter(folder, content):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_model.safetensors").write_bytes(content)
+    return folder
 
 
 def eventually(condition, timeout=15):

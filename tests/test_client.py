@@ -65,6 +65,29 @@ def test_it_says_when_there_is_no_daemon_and_works_again_with_the_next(socket, t
         client.lookup(range(8))
 
 
+def test_a_forked_child_is_told_to_make_its_own_and_the_parents_goes_on(daemon):
+    script = f"""if True:
+        import os, sys, torch
+        from kvcache_connector.client import Client
+
+        def connect():
+            return Client({str(daemon.socket)!r}, **{NAMES!r})
+
+        client, blocks = connect(), torch.ones(2, 24)
+        client.store(range(8), blocks)
+        if os.fork() == 0:
+            try:
+                client.load(range(8), blocks)
+            except RuntimeError as error:
+                print(error)
+            client.close()
+            sys.exit(connect().load(range(8), blocks))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), client.load(range(8), blocks))
+    """
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert output == "this client was made before a fork: make a new one in the child\n8 8\n"
+
+
 def test_the_example_runs(daemon):
     example = Path(__file__).parent.parent / "docs/examples/client.py"
     output = subprocess.check_output([sys.executable, example, daemon.socket], text=True)

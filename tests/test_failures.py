@@ -45,14 +45,12 @@ def test_a_load_from_a_dead_daemon_is_recomputed(daemon, simulate, run_ahead):
     engine.forget()
 
 
-def test_under_the_fail_policy_the_connector_warns_and_obeys(daemon, simulate, warnings):
+def test_a_failed_load_is_recomputed_under_the_fail_policy_too(daemon, simulate):
     engine = simulate(delays=[3], transfer={"kv_load_failure_policy": "fail"}).attached()
-    assert "kv_load_failure_policy is 'fail'" in warnings[0]
     request = begin_reload(engine, fresh_prompt(8 * BLOCK + 5))
     daemon.stop()
     engine.drain()
-    assert request.status == RequestStatus.FINISHED_ERROR
-    assert engine.serve(fresh_prompt(BLOCK)) == 0
+    assert (request.status, engine.skipped(request)) == (RequestStatus.FINISHED_LENGTH_CAPPED, 0)
 
 
 def test_a_load_whose_tail_was_evicted_keeps_its_head(simulate, socket, tmp_path):

@@ -1,5 +1,7 @@
 """Sliding windows and recurrent states, under vLLM's hybrid KV manager."""
 
+import json
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -7,6 +9,7 @@ import vllm
 from vllm.v1.request import RequestStatus
 
 from benches.daemon import Daemon
+from benches.process import installed_program
 from tests.simulated_caches import FULL, STATE, WINDOW
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers, refused_on_oldest
 from tests.support import eventually, fresh_prompt
@@ -170,7 +173,7 @@ def test_a_failed_load_leaves_the_local_hit(daemon, simulate, caches):
 
 
 @both_hybrids
-def test_under_the_fail_policy_only_that_request_fails(daemon, simulate, caches):
+def test_a_failed_load_is_recomputed_under_the_fail_policy_too(daemon, simulate, caches):
     policy = {"kv_load_failure_policy": "fail"}
     engine = simulate(caches=caches, delays=[1], transfer=policy).attached()
     prompt = fresh_prompt(4 * BLOCK + 1)
@@ -179,7 +182,7 @@ def test_under_the_fail_policy_only_that_request_fails(daemon, simulate, caches)
     engine.fail_load(rank=0, job=1, block=0)
     request = engine.add(prompt)
     engine.drain()
-    assert request.status == RequestStatus.FINISHED_ERROR
+    assert (request.status, engine.skipped(request)) == (RequestStatus.FINISHED_LENGTH_CAPPED, 0)
     assert engine.serve(prompt) == 4 * BLOCK
 
 
@@ -239,3 +242,20 @@ def test_slow_copies_through_preemption_and_aborts(daemon, simulate, name, run_a
     engine = simulate(pages=pages, delays=[2, 7], run_ahead=run_ahead, **options).attached()
     requests = run_turmoil(engine, daemon, seed=run_ahead, count=20)
     assert replayed_fraction(simulate(**options).attached(), requests) > 0.5
+
+
+def test_a_model_that_is_only_recurrent_is_prefetched_and_pinned_by_its_state(
+    simulate, socket, tmp_path
+):
+    flags, prompt = [f"--disk={tmp_path}/disk", "--disk-size=8MiB"], fresh_prompt(4 * BLOCK + 1)
+    with Daemon(socket, "1MiB", tmp_path / "log", args=flags):
+        engine = simulate(caches=[STATE]).attached()
+        assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
+    with Daemon(socket, "1MiB", tmp_path / "log", args=flags) as daemon:
+        name = daemon.status()["models"][0]["name"].removesuffix(" (state)")
+        for command in (["prefetch"], ["pin", "--for=1h"]):
+            command += ["--model", name, "--tokens=-", "--json", "--socket", socket]
+            program = installed_program("kvcache")
+            reply = subprocess.check_output([program, *command], input=str(prompt), text=True)
+            assert json.loads(reply) == {"tokens": 4 * BLOCK}
+        assert daemon.status()["pinned_bytes"] > 0

@@ -1,33 +1,26 @@
 """Whatever changes KV keeps entries apart, and nothing else does."""
 
 import shutil
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1 import kv_cache_interface
 
 from benches import small_models
+from kvcache_connector.contents import Contents
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
 from tests.simulated_caches import FULL, STATE, WINDOW, Cache
 from tests.simulation import BLOCK, OLDEST, Simulation, make_config, make_request
-from tests.support import fresh_prompt
+from tests.support import fresh_prompt, write_adapter
 
 ROPE = {"rope_type": "default", "rope_theta": 5e5}
 HIT = 4 * BLOCK
 PROMPT = fresh_prompt(HIT + 5)
-
-
-def write_adapter(folder: Path, content: bytes) -> Path:
-    folder.mkdir(exist_ok=True)
-    (folder / "adapter_model.safetensors").write_bytes(content)
-    return folder
 
 
 def kv_dtype(name):
@@ -97,42 +90,6 @@ def test_a_reset_ends_hits_on_all_that_came_before(daemon, simulate):
     engine.weights += 1
     assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
     assert simulate().attached().serve(PROMPT) == HIT
-
-
-@pytest.mark.parametrize("method", ["reload_weights", "update_weights"])
-@pytest.mark.parametrize("resets", [True, False], ids=["with a reset", "without one"])
-def test_after_a_weight_update_old_entries_miss_and_new_ones_hit(
-    daemon, simulate, monkeypatch, method, resets
-):
-    from vllm.v1.worker.gpu_worker import Worker
-
-    monkeypatch.setattr(Worker, method, lambda worker: None)
-    engine, longer = simulate(ranks=2).attached(), PROMPT + fresh_prompt(HIT)
-    engine.serve(PROMPT)
-    getattr(Worker, method)(mock.sentinel.worker)
-    engine.weights += 1
-    assert engine.scheduler.reset_prefix_cache(reset_connector=resets)
-    hits = [engine.serve(longer) for _ in range(3)]
-    assert hits == [0, 2 * HIT if resets else 0, 2 * HIT]
-    assert simulate(ranks=2).attached().serve(longer) == HIT
-
-
-def test_old_pages_in_vllms_own_cache_are_not_stored_after_an_update(
-    daemon, simulate, monkeypatch, warnings
-):
-    from vllm.v1.worker.gpu_worker import Worker
-
-    monkeypatch.setattr(Worker, "reload_weights", lambda worker: None)
-    engine = simulate().attached()
-    engine.serve(PROMPT)
-    Worker.reload_weights(mock.sentinel.worker)
-    for _ in range(3):
-        request = engine.add(PROMPT)
-        engine.drain()
-        assert engine.skipped(request) == HIT
-    assert any("reset it, and stores resume" in warning for warning in warnings)
-    engine.weights += 1
-    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]
 
 
 def test_a_request_that_is_kept_through_a_reset_stores_nothing_more(daemon, simulate):
@@ -246,44 +203,74 @@ def test_a_link_or_folder_moved_into_place_counts_as_a_change(tmp_path):
     assert Checkpoint.scan(new.rename(tmp_path / "moved")).changed_since(moment)
 
 
+def picture(name, shade, values=BLOCK):
+    """The fields of a request whose third block has this picture."""
+    data = MultiModalKwargsItem.dummy(values)
+    data["dummy"].data.fill_(shade)
+    image = MultiModalFeatureSpec(data, "image", name, PlaceholderRange(2 * BLOCK + 3, BLOCK))
+    return {"mm_features": [image]}
+
+
+@pytest.fixture
+def seeing(daemon, simulate):
+    def start():
+        engine = simulate().attached()
+        add = engine.scheduler.add_request
+
+        def add_without_an_encoder(request):
+            # The simulated model has none, and the scheduler would wait for its budget.
+            request.__class__ = type("Request", (type(request),), {"has_encoder_inputs": False})
+            add(request)
+
+        engine.scheduler.add_request = add_without_an_encoder
+        return engine
+
+    return start
+
+
+@pytest.mark.parametrize("name", ["photo-1", "a" * 64], ids=["a uuid", "like a hash"])
+def test_a_picture_is_known_by_its_content_whatever_it_is_called(seeing, name):
+    hits = [seeing().serve(PROMPT, **picture(name, shade)) for shade in (1, 2, 1)]
+    assert hits == [0, 2 * BLOCK, HIT]
+
+
+def test_a_name_that_one_engine_has_had_for_two_pictures_is_not_cached(seeing, warnings):
+    engine = seeing()
+    assert [engine.serve(PROMPT, **picture("a", shade)) for shade in (1, 2, 1)] == [0, 0, 0]
+    assert "two different items" in warnings[0]
+    assert seeing().serve(PROMPT, **picture("a", 2)) == 2 * BLOCK
+
+
+def test_a_picture_that_is_only_described_is_not_cached(seeing, warnings):
+    assert [seeing().serve(PROMPT, **picture("a", 1, values=3)) for _ in range(2)] == [0, 0]
+    assert "did not reach the scheduler" in warnings[0]
+
+
 class TestMediaAndEmbeddings:
     @pytest.fixture
-    def engines(self, model, socket):
-        namespace = Namespace(bytes(32), "m", BLOCK, (1,))
-        return [Keys(make_config(model, socket), namespace) for _ in range(2)]
+    def keys(self, model, socket):
+        return Keys(make_config(model, socket), Namespace(bytes(32), "m", BLOCK, (1,)))
 
     @staticmethod
     def shared_blocks(first, second):
         return sum(first.keys(i, i + 1) == second.keys(i, i + 1) for i in range(len(first)))
 
-    def test_images_part_at_their_first_block(self, engines):
-        def chain(keys, name, offset=2 * BLOCK + 3):
-            image = MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, BLOCK))
-            return keys.chain(make_request(PROMPT, mm_features=[image]))
-
-        one, other = engines
-        cat, dog = "a" * 64, "b" + "a" * 63
-        assert self.shared_blocks(chain(one, cat), chain(other, cat)) == 4
-        assert self.shared_blocks(chain(one, cat), chain(one, dog)) == 2
-        assert self.shared_blocks(chain(one, cat), chain(one, cat, 2 * BLOCK + 4)) == 2
-        assert self.shared_blocks(chain(one, "photo-1"), chain(one, "photo-1")) == 4
-        assert self.shared_blocks(chain(one, "photo-1"), chain(other, "photo-1")) == 2
-
-    def test_an_identifier_that_says_more_than_the_hash_keeps_images_apart(self, engines):
-        def chain(identifier):
-            place = PlaceholderRange(2 * BLOCK, BLOCK)
+    def test_images_part_at_their_first_block_if_their_place_or_identifier_differs(self, keys):
+        def chain(identifier, offset=2 * BLOCK):
+            place = PlaceholderRange(offset, BLOCK)
             image = MultiModalFeatureSpec(None, "image", identifier, place, mm_hash="a" * 64)
-            return engines[0].chain(make_request(PROMPT, mm_features=[image]))
+            return keys.chains(make_request(PROMPT, mm_features=[image]), Contents(media=[b"x"]))[0]
 
         assert self.shared_blocks(chain("cropped"), chain("cropped")) == 4
         assert self.shared_blocks(chain("cropped"), chain("padded")) == 2
+        assert self.shared_blocks(chain("cropped"), chain("cropped", 2 * BLOCK + 1)) == 2
 
-    def test_embeddings_part_at_the_first_block_that_differs(self, engines):
+    def test_embeddings_part_at_the_first_block_that_differs(self, keys):
         original = torch.ones(HIT, 8, dtype=torch.bfloat16)
         changed = original.clone()
         changed[3 * BLOCK + 1, 5] = 2
         first, same, different = (
-            engines[0].chain(make_request(None, prompt_embeds=embeddings))
+            keys.chains(make_request(None, prompt_embeds=embeddings), Contents())[0]
             for embeddings in (original, original.clone(), changed)
         )
         assert (self.shared_blocks(first, same), self.shared_blocks(first, different)) == (4, 3)

@@ -20,6 +20,7 @@ from vllm.v1.request import Request
 
 import kvcache_connector
 from kvcache_connector import admission, block_hashes, unknown_settings, vllm_requirements
+from kvcache_connector.contents import Contents
 from tests import simulation
 from tests.simulated_caches import FULL, HAS_MANAGERS, MLA, STATE, WINDOW
 from tests.simulation import BLOCK, OLDEST, make_config, make_request
@@ -47,7 +48,7 @@ def test_keys_are_those_that_users_have_stored(daemon, simulate, monkeypatch):
         transfer = {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "w"}}
         engine = simulate(transfer=transfer, adjust=without_transformers_version, **options)
         request = make_request(list(range(HIT)), cache_salt="salt")
-        chains = engine.scheduler.connector._scheduler._keys.chains(request)
+        chains = engine.scheduler.connector._scheduler._keys.chains(request, Contents())
         return [chain.keys(3, 4).hex()[:16] for chain in chains]
 
     monkeypatch.setattr(vllm, "__version__", f"{RELEASE}.0")

@@ -265,7 +265,13 @@ def test_a_requests_hit_figures_count_only_what_arrived(daemon, simulate, run_ah
 
 @pytest.mark.parametrize(
     "params",
-    [{"kvcache_store": False}, {"kvcache_store": "?"}, {"lmcache.skip_save": True}],
+    [
+        {"kvcache_store": False},
+        {"kvcache_store": "?"},
+        {"kvcache_stor": False},
+        {"KVCache-Store": False},
+        {"lmcache.skip_save": True},
+    ],
     ids=str,
 )
 def test_a_request_that_opts_out_stores_nothing_but_still_loads(daemon, simulate, params):
@@ -273,6 +279,16 @@ def test_a_request_that_opts_out_stores_nothing_but_still_loads(daemon, simulate
     engine.serve(prompt, 2 * BLOCK, params=params)
     assert daemon.status()["stored_bytes"] == 0
     assert [engine.serve(prompt), engine.serve(prompt, params=params)] == [0, 4 * BLOCK]
+
+
+def test_an_unknown_key_is_logged_and_other_connectors_keys_are_left_alone(
+    daemon, simulate, warnings
+):
+    engine, prompt = simulate().attached(), fresh_prompt(4 * BLOCK + 1)
+    keys = ["kvcache_stor\n", "do_remote_decode", "kvcache_report"]
+    assert [engine.serve(prompt, params={key: False}) for key in keys] == [0, 0, 4 * BLOCK]
+    (warning,) = warnings
+    assert "'kvcache_stor\\n'" in warning
 
 
 def test_counts_equal_those_of_a_miss_a_half_hit_and_a_full_hit(daemon, simulate):

@@ -6,6 +6,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from benches import small_models
 from kvcache_connector import vllm_facts
+from kvcache_connector.contents import Contents
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.keys import Keys
 from tests.conftest import SHAPE
@@ -123,12 +124,12 @@ def test_media_and_embeddings_reach_back_into_the_block_before(model, socket):
 
     def with_image(name):
         image = MultiModalFeatureSpec(None, "image", name * 64, PlaceholderRange(2 * BLOCK, 4))
-        return keys.chain(make_request(prompt, mm_features=[image]))
+        return keys.chains(make_request(prompt, mm_features=[image]), Contents(media=[b"x"]))[0]
 
     def with_embedding(value):
         embeddings = torch.ones(3 * BLOCK, 8)
         embeddings[2 * BLOCK] = value
-        return keys.chain(make_request(None, prompt_embeds=embeddings))
+        return keys.chains(make_request(None, prompt_embeds=embeddings), Contents())[0]
 
     for one, other in (map(with_image, "ab"), map(with_embedding, (1, 2))):
         assert one.keys(0, 1) == other.keys(0, 1)

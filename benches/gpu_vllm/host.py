@@ -51,7 +51,7 @@ class Host:
         return list(replies.values())
 
     def reset(self) -> bool:
-        """Empties vLLM's own cache alone. It declines while a store holds pages."""
+        """Empties vLLM's own cache alone. It declines while OffloadingConnector holds pages."""
         return bool(self._llm.reset_prefix_cache())
 
     def in_worker(self, method: str) -> Any:

@@ -13,11 +13,12 @@ from vllm.lora.request import LoRARequest
 from kvcache_connector import namespace, vllm_facts, vllm_versions
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.fingerprint import Checkpoint
+from kvcache_connector.jobs import AdapterFiles
 
 
 @dataclass(frozen=True)
 class Adapter:
-    checkpoint: Checkpoint
+    files: AdapterFiles
     digest: bytes
     shareable: bool
     """False if the engine may hold other weights than these files have."""
@@ -33,19 +34,22 @@ class Adapters:
         """Raises NotCacheable, now and from now on, once the adapter may have been replaced."""
         number = lora.lora_int_id
         try:
-            checkpoint = Checkpoint.scan(_folder(lora.lora_path))
+            checkpoint = scan(lora)
         except NotCacheable:
             if number in self._known or lora.load_inplace:
                 self._distrusted.add(number)
             raise
         known = self._known.get(number)
-        if lora.load_inplace or (known is not None and known.checkpoint != checkpoint):
+        if lora.load_inplace or (known is not None and known.files.checkpoint != checkpoint):
             self._distrusted.add(number)
-        if number in self._distrusted:
-            raise NotCacheable(f"the adapter {lora.lora_name!r} was replaced in a running engine")
+        self.check_trusted(lora)
         if known is None:
             known = self._known[number] = self._fingerprint(lora, checkpoint)
         return known
+
+    def check_trusted(self, lora: LoRARequest) -> None:
+        if lora.lora_int_id in self._distrusted:
+            raise NotCacheable(f"the adapter {lora.lora_name!r} was replaced in a running engine")
 
     def _fingerprint(self, lora: LoRARequest, checkpoint: Checkpoint) -> Adapter:
         started = vllm_facts.started_ns(self._config)
@@ -56,7 +60,12 @@ class Adapters:
             "fused_experts": vllm_versions.has_fused_experts(lora),
             "number": None if shareable else lora.lora_int_id,
         }
-        return Adapter(checkpoint, namespace.digest(facts), shareable)
+        files = AdapterFiles(lora.lora_int_id, checkpoint)
+        return Adapter(files, namespace.digest(facts), shareable)
+
+
+def scan(lora: LoRARequest) -> Checkpoint:
+    return Checkpoint.scan(_folder(lora.lora_path))
 
 
 def _folder(location: str) -> Path:

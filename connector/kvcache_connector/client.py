@@ -1,10 +1,12 @@
 """Stores, looks up and loads torch tensors by token prefix. It needs a daemon, but no vLLM."""
 
+import ctypes
 import hashlib
 import itertools
 import json
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -22,10 +24,12 @@ Tensors: TypeAlias = "Tensor | Sequence[Tensor]"
 _ATTACH_S = 5.0
 # Short, so that Ctrl-C is seen.
 _WAIT_S = 0.1
+_live_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
 
 class Client:
     """One model's blocks in a daemon, in all of its tiers. Threads may share it, and take turns.
+    It does not outlast a `fork`: the child must make its own.
 
     Clients share blocks if all four keyword arguments agree. So `weights_id` must change with
     anything else that changes a block's bytes: the weights, the dtype, the layout.
@@ -45,7 +49,7 @@ class Client:
     ) -> None:
         if not (0 < block_tokens < 1 << 32 and 0 < block_bytes < 1 << 32):
             raise ValueError("block_tokens and block_bytes must be positive, and below 2**32")
-        self._socket = _native.default_socket() if socket is None else Path(socket)
+        self._socket = _native.default_socket() if socket is None else Path(socket).expanduser()
         self._block_tokens, self._block_bytes = block_tokens, block_bytes
         facts = ["kvcache client 1", model, weights_id, block_tokens, block_bytes]
         self._digest = hashlib.sha256(json.dumps(facts).encode()).digest()
@@ -59,6 +63,8 @@ class Client:
         client = _native.Client(self._socket, self._name, self._namespace, 0)
         client.check_attached(_ATTACH_S)
         self._client = client
+        self._is_inherited = False
+        _live_clients.add(self)
 
     def __enter__(self) -> "Client":
         return self
@@ -115,9 +121,17 @@ class Client:
             return loaded
 
     def _open_client(self) -> _native.Client:
+        if self._is_inherited:
+            raise RuntimeError("this client was made before a fork: make a new one in the child")
         if self._client is None:
             raise ValueError("the client is closed")
         return self._client
+
+    def _disown(self) -> None:
+        """In a forked child, which has none of the threads that these objects would wait for."""
+        for native in (self._client, *self._workers.values()):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))  # So that it is never dropped.
+        self._is_inherited, self._turn = True, threading.Lock()
 
     def _chain(self, tokens: Sequence[int], salt: str) -> _native.KeyChain:
         extras = [(0, "salt", salt.encode())] if salt else []
@@ -189,3 +203,11 @@ class Client:
         worker = self._workers[tensor.device]
         worker.check_attached(_ATTACH_S)
         return worker
+
+
+def _disown_clients() -> None:
+    for client in _live_clients:
+        client._disown()
+
+
+os.register_at_fork(after_in_child=_disown_clients)

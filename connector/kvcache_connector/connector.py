@@ -19,11 +19,18 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvcache_connector import layouts, namespace, vllm_facts, vllm_versions
+from kvcache_connector import (
+    engine_core,
+    layouts,
+    namespace,
+    vllm_facts,
+    vllm_versions,
+    worker_calls,
+)
 from kvcache_connector.affinity import on_all_process_cores
 from kvcache_connector.errors import NotCacheable, refusing_changed_internals
 from kvcache_connector.log import logger, warn_caching_is_off
-from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
+from kvcache_connector.messages import StepJobs, StoreReport
 from kvcache_connector.metrics import PromMetrics, Stats
 from kvcache_connector.scheduler import SchedulerSide
 from kvcache_connector.settings import Settings
@@ -46,8 +53,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
-        self._rank_info: RankInfo | None = None
-        self._pool: Any = None
+        self._refusal = "vLLM did not register its KV cache with the connector"
+        self._wrappers = engine_core.Wrappers()
+        self._has_started = False
         self._handled_before_step: BaseException | None = None
         self._forward_has_ended = False
 
@@ -68,6 +76,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
         """An engine that will serve uncached keeps the layout that vLLM would give it."""
+        # Connectors that ask for different layouts stop vLLM, and this one can copy any.
+        if engine_core.is_asked_by_multi_connector():
+            return None
         given = vllm_config.kv_transfer_config.kv_connector_extra_config
         with contextlib.suppress(NotCacheable), refusing_changed_internals():
             vllm_facts.check_supported(vllm_config)
@@ -92,6 +103,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         # Copies in progress keep their tensors and their pool until they end.
         self._scheduler = self._worker = None
+        self._wrappers.remove()
 
     # In each worker.
 
@@ -101,12 +113,14 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             with refusing_changed_internals(), on_all_process_cores():
                 vllm_facts.check_supported(config)
                 self._worker = WorkerSide(config, self._settings, kv_caches, self._kv_cache_config)
-            self._rank_info = self._worker.info
         except NotCacheable as reason:
-            self._rank_info = RankInfo(refusal=str(reason))
+            self._refusal = str(reason)
 
-    def get_handshake_metadata(self) -> RankInfo | None:
-        return self._rank_info
+    def worker_side(self) -> WorkerSide:
+        """For the scheduler's calls. Raises NotCacheable."""
+        if self._worker is None:
+            raise NotCacheable(self._refusal)
+        return self._worker
 
     def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -159,16 +173,12 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._pool = gpu_block_pool
+    def set_xfer_handshake_metadata(self, metadata: Any) -> None:
+        """The workers are ready. `metadata` is another connector's, if there is any."""
+        self._start_scheduler_side()
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, RankInfo]) -> None:
-        self._start_scheduler_side([metadata[rank] for rank in sorted(metadata)])
-
-    def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], RankInfo]
-    ) -> None:
-        self._start_scheduler_side([metadata[rank] for rank in sorted(metadata)])
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        self._start_scheduler_side()
 
     def on_new_request(self, request: Request) -> None:
         if self._scheduler is not None:
@@ -186,7 +196,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
         if self._scheduler is not None:
-            self._scheduler.allocated(request, blocks.blocks, num_external_tokens)
+            self._scheduler.allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
         if self._scheduler is None:
@@ -210,6 +220,8 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         params = request.kv_transfer_params
         if hits is None or not (isinstance(params, dict) and params.get("kvcache_report")):
             return False, None
+        if vllm_versions.OLD_INTERFACE and self._scheduler and self._scheduler.has_others:
+            return False, None  # That release stops if two connectors add to a reply.
         return False, {"kvcache_report": {"local_tokens": hits[0], "loaded_tokens": hits[1]}}
 
     def take_events(self) -> list[Any]:
@@ -227,13 +239,22 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.reset()
         return True
 
-    def _start_scheduler_side(self, ranks: list[RankInfo]) -> None:
-        config, settings = self._vllm_config, self._settings
+    def _start_scheduler_side(self) -> None:
+        if self._has_started:  # vLLM repeats the handshake when it restores a checkpoint.
+            return
+        config, settings, self._has_started = self._vllm_config, self._settings, True
         try:
             with refusing_changed_internals(), on_all_process_cores():
+                core = engine_core.find()
+                ranks = core.model_executor.collective_rpc(worker_calls.describe)
+                ranks = sorted(ranks, key=lambda info: info.rank)
                 parts = namespace.build(config, ranks, settings.weights_id)
-                self._scheduler = SchedulerSide(config, settings, parts, self._pool)
+                has_others = core.scheduler.connector is not self
+                side = SchedulerSide(config, settings, parts, core, has_others)
+                side.attach(self._wrappers)
+                self._scheduler = side
         except NotCacheable as reason:
+            self._wrappers.remove()
             warn_caching_is_off(reason)
             return
         logger.info("kvcache: %s", settings)
@@ -242,8 +263,3 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             amount = f"{size // space.block_tokens} bytes per token"
             amount = f"{size} bytes each" if kind.is_recurrent else amount
             logger.info("kvcache: %s in namespace %s, %s", kind, space.digest.hex()[:12], amount)
-        if self._kv_transfer_config.kv_load_failure_policy == "fail":
-            logger.warning(
-                "kvcache: kv_load_failure_policy is 'fail', so a request fails if the daemon "
-                "stops or evicts during its load; 'recompute' would serve it"
-            )

@@ -15,8 +15,8 @@ from kvcache_connector.announcements import STORAGE, Block, announce
 from kvcache_connector.jobs import KEY_BYTES
 from kvcache_connector.log import warn_once
 from kvcache_connector.parts import Part
+from kvcache_connector.resets import Resets
 from kvcache_connector.tracked import Tracked
-from kvcache_connector.weight_updates import OwnResets
 
 _BLOCKS_MAX = 1 << 18
 # These bound what one step of the engine pays.
@@ -29,7 +29,7 @@ _AWAKE_S = 10.0
 
 class Events:
     def __init__(
-        self, client: _native.Client, part: Part, hash_tokens: int, own_resets: OwnResets
+        self, client: _native.Client, part: Part, hash_tokens: int, own_resets: Resets
     ) -> None:
         self._client, self._part = client, part
         self._namespace = _native.Namespace(*part.namespace)
@@ -50,7 +50,7 @@ class Events:
 
     @classmethod
     def if_wanted(
-        cls, config: VllmConfig, client: _native.Client, part: Part, pool: Any, resets: OwnResets
+        cls, config: VllmConfig, client: _native.Client, part: Part, pool: Any, resets: Resets
     ) -> "Events | None":
         if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
             return None

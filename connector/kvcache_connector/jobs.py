@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from kvcache_connector.fingerprint import Checkpoint
+
 KEY_BYTES = 32
 
 
@@ -23,11 +25,19 @@ class Route(NamedTuple):
     is_sparse: bool
 
 
+class AdapterFiles(NamedTuple):
+    """What a job's keys take an adapter to be. A worker that has read other files refuses it."""
+
+    number: int
+    checkpoint: Checkpoint
+
+
 class Load(NamedTuple):
     request_id: str
     keys: bytes
     pages: list[int]
     part: int = 0
+    adapter: AdapterFiles | None = None
 
 
 class Store(NamedTuple):
@@ -36,3 +46,4 @@ class Store(NamedTuple):
     keys: bytes
     pages: list[int]
     part: int = 0
+    adapter: AdapterFiles | None = None

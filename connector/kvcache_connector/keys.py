@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import struct
 from collections.abc import Iterator
 
@@ -11,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from kvcache_connector import _native, block_hashes, vllm_facts, vllm_versions
-from kvcache_connector.adapters import Adapters
+from kvcache_connector.contents import Contents
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import Namespace
 from kvcache_connector.log import logger
@@ -20,18 +19,15 @@ Extra = tuple[int, str, bytes]
 """A block, a tag, and what besides tokens changes that block's KV."""
 
 _SCOPE_BYTES = 32
-_CONTENT_HASH = re.compile(r"[0-9a-f]{64,}")
 
 
 class Keys:
     def __init__(self, config: VllmConfig, *namespaces: Namespace, hash_tokens: int = 0) -> None:
         """`hash_tokens` are those of one of vLLM's block hashes, if they are not a block's."""
         self._namespaces = namespaces
-        self._adapters = Adapters(config)
         # Confines a chain to this engine, where its keys would mean something else to another.
         self._scope = os.urandom(_SCOPE_BYTES)
         self._always_scoped = vllm_facts.may_update_weights(config)
-        self._media_is_numbered = vllm_facts.numbers_media(config)
         # A block's key also covers this many tokens after it, as its draft layers' KV does.
         self._lookahead = vllm_versions.lookahead_tokens(config)
         self._hash_tokens = hash_tokens or config.cache_config.block_size
@@ -42,13 +38,9 @@ class Keys:
         self._scope = os.urandom(_SCOPE_BYTES)
         self._always_scoped = True
 
-    def chain(self, request: Request) -> _native.KeyChain:
-        """In the first namespace."""
-        return self.chains(request)[0]
-
-    def chains(self, request: Request) -> list[_native.KeyChain]:
+    def chains(self, request: Request, contents: Contents) -> list[_native.KeyChain]:
         """The keys of the request's tokens in each namespace. Raises NotCacheable."""
-        common = list(self._extras_of_all_blocks(request))
+        common = list(self._extras_of_all_blocks(request, contents))
         if request.resumable:
             raise NotCacheable("streaming input can rewrite a request's tokens")
         # Then no copy of a long list is needed.
@@ -61,7 +53,8 @@ class Keys:
                 first, tokens = tokens[: self._lookahead], tokens[self._lookahead :]
                 common.append((0, "first_tokens", struct.pack(f"<{len(first)}I", *first)))
             for digest, _, size, *_ in self._namespaces:
-                extras = [*common, *self._media(request, size), *self._embeddings(request, size)]
+                extras = [*common, *self._media(request, contents, size)]
+                extras += self._embeddings(request, size)
                 chains.append(_native.KeyChain(digest, size, extras))
             self._extend(request, chains, tokens)
         except (OverflowError, struct.error) as error:
@@ -91,34 +84,27 @@ class Keys:
             for block in range(first, blocks)
         ]
 
-    def check_still_valid(self, request: Request) -> None:
-        """Raises NotCacheable if what the keys stand for has changed since `chains`."""
-        if request.lora_request is not None:
-            self._adapters.identify(request.lora_request)
-
-    def _extras_of_all_blocks(self, request: Request) -> Iterator[Extra]:
+    def _extras_of_all_blocks(self, request: Request, contents: Contents) -> Iterator[Extra]:
         scoped = self._always_scoped
         if request.cache_salt:
             yield 0, "salt", _encode(request.cache_salt)
-        if request.lora_request is not None:
-            adapter = self._adapters.identify(request.lora_request)
-            scoped |= not adapter.shareable
-            yield 0, "lora", adapter.digest
+        if contents.adapter is not None:
+            scoped |= not contents.adapter.shareable
+            yield 0, "lora", contents.adapter.digest
         if scoped:
             yield 0, "scope", self._scope
 
-    def _media(self, request: Request, size: int) -> Iterator[Extra]:
-        for item in request.mm_features:
+    def _media(self, request: Request, contents: Contents, size: int) -> Iterator[Extra]:
+        for item, digest in zip(request.mm_features, contents.media, strict=True):
             place, name = item.mm_position, item.mm_hash or item.identifier
             block = max(0, place.offset - self._lookahead) // size
-            yield block, "media", _encode(f"{item.modality} {place.offset} {place.length} {name}")
+            description = f"{item.modality} {place.offset} {place.length} {name}"
+            yield block, "media", _encode(description)
+            yield block, "media", digest
             # vLLM hashes the identifier, which is known to add nothing but the adapter.
             is_adapted = request.lora_request is not None and item.identifier.endswith(f":{name}")
             if item.identifier != name and not is_adapted:
                 yield block, "media", _encode(item.identifier)
-            # A caller may name an image "1", and another engine's caller another image.
-            if self._media_is_numbered or not _CONTENT_HASH.fullmatch(name):
-                yield block, "scope", self._scope
 
     def _embeddings(self, request: Request, size: int) -> Iterator[Extra]:
         if (embeddings := request.prompt_embeds) is None:

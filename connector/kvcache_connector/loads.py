@@ -37,13 +37,15 @@ class Loads:
 
     def start(self, tracked: Tracked, tokens: int) -> None:
         loading = tracked.loading = range(tracked.local_tokens, tracked.local_tokens + tokens)
-        tracked.load_started = time.monotonic()
+        tracked.load_started, tracked.loading_pages = time.monotonic(), []
         for index, part in enumerate(self._parts):
             size = part.kind.block_tokens
             stop = loading.stop // size
             start, pages = tracked.held_pages(part.groups, loading.start // size, stop)
             keys = tracked.chains[index].keys(start, stop)
-            self._planned.append(Load(tracked.request.request_id, keys, pages, index))
+            request_id, adapter = tracked.request.request_id, tracked.adapter_files
+            self._planned.append(Load(request_id, keys, pages, index, adapter))
+            tracked.loading_pages += pages
         if self._merge:
             self._leaders.setdefault(self._key(tracked, loading.start), tracked)
 

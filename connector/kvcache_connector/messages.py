@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
@@ -16,7 +15,7 @@ from kvcache_connector.parts import Part, Share
 
 
 @dataclass
-class RankInfo(KVConnectorHandshakeMetadata):
+class RankInfo:
     """What only a worker knows. Sent once."""
 
     refusal: str | None = None
@@ -25,6 +24,7 @@ class RankInfo(KVConnectorHandshakeMetadata):
     facts: dict[str, Any] = field(default_factory=dict)
     numa_node: int | None = None
     host: str = ""
+    rank: int = 0
 
 
 @dataclass
@@ -38,10 +38,6 @@ class StepJobs(KVConnectorMetadata):
     is_last: bool = False
     """No step may follow, so a load that ends is no reason to stop waiting."""
     runs_model: bool = True
-    resets: int = 0
-    """How often the keys have started afresh."""
-    own_resets: int = 0
-    """How often vLLM's own cache has been reset."""
 
 
 @dataclass
@@ -50,12 +46,12 @@ class StoreReport(KVConnectorWorkerMetadata):
     """By store id."""
     incomplete: set[int] = field(default_factory=set)
     """Stores of which some rank did not get every block into the pool."""
-    resets_needed: int = 0
-    """The weights have changed, so jobs are refused until `StepJobs.resets` reaches this."""
+    weights_are_updated: bool = False
+    """Jobs are refused until the scheduler's side has had the weights checked."""
 
     def aggregate(self, other: "StoreReport") -> "StoreReport":
         return StoreReport(
             self.ranks_done + other.ranks_done,
             self.incomplete | other.incomplete,
-            max(self.resets_needed, other.resets_needed),
+            self.weights_are_updated or other.weights_are_updated,
         )

@@ -19,8 +19,6 @@ _LABEL_CHARACTERS = 200
 
 def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None) -> list[Part]:
     for rank in ranks:
-        if not isinstance(rank, RankInfo):
-            raise NotCacheable("another connector took the handshake; list this one first")
         if rank.refusal is not None:
             raise NotCacheable(rank.refusal)
     if len({rank.host for rank in ranks}) > 1:
@@ -40,7 +38,7 @@ def build(config: VllmConfig, ranks: Sequence[RankInfo], weights_id: str | None)
         shards, owners = parts.deal_shards(shares)
         space = Namespace(
             digest([whole, groups]),
-            f"{name} ({kind})" if found else name,
+            f"{name} ({kind})" if found or kind.is_sparse else name,
             kind.block_tokens,
             tuple(sum(share.page_bytes for share in shares[rank]) for rank in owners),
             tuple(ranks[rank].numa_node for rank in owners),

@@ -37,6 +37,15 @@ class Stores:
     def any_in_flight(self) -> bool:
         return bool(self._in_flight)
 
+    def holds_pages(self) -> bool:
+        return any(store.pages for store in self._in_flight.values())
+
+    def release_pages(self) -> None:
+        """Only once every rank's copies have ended."""
+        for store in self._in_flight.values():
+            self._pins.unpin(store.pages)
+            store.pages = []
+
     def will_free_pages(self) -> bool:
         return self._pins.is_last_holder()
 
@@ -71,7 +80,8 @@ class Stores:
             parent = (
                 self._anchor(tracked, part, stop) if part.kind.is_sparse else chain.parent(start)
             )
-            self._planned.append(Store(store, parent, chain.keys(start, stop), pages, index))
+            keys = chain.keys(start, stop)
+            self._planned.append(Store(store, parent, keys, pages, index, tracked.adapter_files))
 
     def _anchor(self, tracked: Tracked, part: Part, stop: int) -> bytes:
         """The block of full attention that sparse blocks are of no use without, if there is one."""

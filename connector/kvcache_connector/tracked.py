@@ -10,6 +10,8 @@ from typing import Any
 from vllm.v1.request import Request
 
 from kvcache_connector import _native
+from kvcache_connector.contents import Contents
+from kvcache_connector.jobs import AdapterFiles
 from kvcache_connector.keys import Keys
 from kvcache_connector.wishes import Wishes
 
@@ -22,6 +24,7 @@ class Tracked:
     """The keys of each part."""
     hashed_tokens: int
     wishes: Wishes = field(default_factory=Wishes)
+    contents: Contents = field(default_factory=Contents)
     retired: bool = False
     """Its keys no longer stand for its KV, so it neither loads nor stores."""
     tables: Sequence[Sequence[Any]] = ()
@@ -44,6 +47,7 @@ class Tracked:
     """In vLLM's own cache, when it last asked."""
     loading: range | None = None
     """Tokens, from the start of a load until the request is admitted. Empty if it all failed."""
+    loading_pages: list[int] = field(default_factory=list)
     load_started: float = 0.0
     follow_until: float | None = None
     followed: tuple[int, Tracked] | None = None
@@ -51,6 +55,8 @@ class Tracked:
     first_hits: tuple[int, int] | None = None
     """The tokens that came from vLLM's own cache and from a load, when it was first admitted."""
 
+    admitted_tokens: int | None = None
+    """Those whose KV was in place when it was admitted. Kept until its first step."""
     stored_blocks: list[int] | None = None
     """For each part, the first block that may need a store. None if the daemon has not said."""
     store_attempts: list[int] = field(init=False)
@@ -60,6 +66,18 @@ class Tracked:
 
     def __post_init__(self) -> None:
         self.store_attempts = [0] * len(self.chains)
+
+    @property
+    def adapter_files(self) -> AdapterFiles | None:
+        return self.contents.adapter.files if self.contents.adapter else None
+
+    def take_new_keys(self) -> None:
+        """For a request that has no KV yet. What the daemon said of its old keys is forgotten."""
+        self.chains = self.keys.chains(self.request, self.contents)
+        self.hashed_tokens = self.request.num_tokens
+        self.pending_lookup = self.stored_blocks = self.followed = None
+        self.hit_tokens = self.shared_tokens = self.announced_blocks = 0
+        self.deferred = self.waiting_for_room = False
 
     def key(self, block: int) -> bytes:
         """In the first part."""

@@ -139,13 +139,6 @@ def may_swap_adapters() -> bool:
     return bool(envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
 
 
-def numbers_media(config: VllmConfig) -> bool:
-    """With both of its caches off, vLLM names media by a counter instead of their content."""
-    media = config.model_config.multimodal_config
-    caches_media = media is None or media.mm_processor_cache_gb != 0
-    return not (caches_media or config.cache_config.enable_prefix_caching)
-
-
 def memo_folder() -> Path:
     return Path(envs.VLLM_CACHE_ROOT) / "kvcache" / "fingerprints"
 

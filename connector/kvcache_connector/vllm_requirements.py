@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 _BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CONNECTOR = f"{_BASE}:KVConnectorBase_V1"
 _REQUEST = "vllm.v1.request:Request"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _PAGE = "vllm.v1.core.kv_cache_utils:KVCacheBlock"
 _STEP = "vllm.v1.core.sched.output:SchedulerOutput"
 _LORA = "vllm.lora.request:LoRARequest"
@@ -30,7 +31,7 @@ class Interface(NamedTuple):
 
 _COMMON = Interface(
     """
-    register_kv_caches get_handshake_metadata bind_connector_metadata wait_for_save
+    register_kv_caches bind_connector_metadata wait_for_save
     get_block_ids_with_load_errors build_connector_worker_meta
     get_num_new_matched_tokens update_state_after_alloc build_connector_meta
     update_connector_output request_finished reset_cache
@@ -43,18 +44,22 @@ _COMMON = Interface(
             num_output_tokens num_computed_tokens num_preemptions block_hashes _block_hasher
         """,
         "vllm.v1.request:RequestStatus": """
-            RUNNING FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ABORTED
+            RUNNING WAITING_FOR_REMOTE_KVS FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ABORTED
         """,
         "vllm.v1.core.block_pool:BlockPool": """
             blocks touch free_blocks reset_prefix_cache hash_block_size
         """,
+        _SCHEDULER: "requests running failed_recving_kv_req_ids",
+        "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks free",
         "vllm.v1.core.kv_cache_manager:KVCacheBlocks": "blocks",
         _PAGE: "block_id is_null ref_cnt",
         "vllm.v1.core.kv_cache_utils": "generate_block_hash_extra_keys maybe_convert_block_hash",
         _STEP: "num_scheduled_tokens",
         "vllm.v1.outputs:KVConnectorOutput": "kv_connector_worker_meta invalid_block_ids",
         _LORA: "lora_name lora_int_id lora_path load_inplace name adapter_id",
-        "vllm.multimodal.inputs:MultiModalFeatureSpec": "modality identifier mm_hash mm_position",
+        "vllm.multimodal.inputs:MultiModalFeatureSpec": """
+            data modality identifier mm_hash mm_position
+        """,
         "vllm.multimodal.inputs:PlaceholderRange": "offset length",
         "vllm.distributed.kv_events:BlockStored": """
             block_hashes parent_block_hash token_ids block_size medium extra_keys
@@ -69,7 +74,7 @@ _COMMON = Interface(
 _CURRENT = Interface(
     """
     get_transfer_results set_xfer_handshake_metadata_pp_aware has_pending_push_work
-    has_pending_block_frees bind_gpu_block_pool
+    has_pending_block_frees
     """,
     {
         f"{_BASE}:KVConnectorTransferResults": "finished_recving failed_recving",
@@ -108,9 +113,6 @@ def problems() -> list[str]:
                     found.append(f"lacks {owner.rpartition(':')[2]}.{choices[0]}")
         uncalled = (h for h in hooks.split() if has(CONNECTOR, h) and h not in _connector_calls())
         found += [f"never calls the connector's {hook}" for hook in uncalled]
-    # 0.19 calls this hook without declaring it.
-    if has_old_interface() and "bind_gpu_block_pool" not in _connector_calls():
-        found.append("never calls the connector's bind_gpu_block_pool")
     return found
 
 

@@ -115,10 +115,10 @@ def correct_hit_figures(request: Request, local_tokens: int, loaded_tokens: int)
         request.prefill_stats.set(request.num_prompt_tokens, local_tokens, loaded_tokens)
 
 
-def close_hit_figures(request: Request) -> None:
-    """0.19 leaves -1 for a request that fails in its load, which kills its API server."""
-    if OLD_INTERFACE:
-        request.num_cached_tokens = max(request.num_cached_tokens, 0)
+def recount_queued_work(scheduler: Any, request: Request) -> None:
+    """Later releases keep a sum of the tokens that waiting requests have yet to compute."""
+    if hasattr(scheduler, "_refresh_queued_workload"):
+        scheduler._refresh_queued_workload(request)
 
 
 def transfer_results(loaded: set[str], failed: set[str]) -> Any:

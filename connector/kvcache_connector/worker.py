@@ -6,34 +6,39 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 
-from kvcache_connector import vllm_facts, vllm_groups, vllm_versions, weight_updates
+from kvcache_connector import vllm_facts, vllm_groups, vllm_versions
 from kvcache_connector.copies import Copies
 from kvcache_connector.errors import NotCacheable
 from kvcache_connector.jobs import KEY_BYTES, Load, Store
+from kvcache_connector.live_weights import LiveWeights
 from kvcache_connector.log import warn_once
 from kvcache_connector.messages import RankInfo, StepJobs, StoreReport
 from kvcache_connector.parts import Part, Share
 from kvcache_connector.settings import DEFAULT_TIMEOUT_MS, Settings
 from kvcache_connector.vllm_groups import Group
 
+# Only a long load from a slow tier comes near this, since a stalled copy is given up sooner.
+_FINISH_PATIENCE_S = 60.0
+
 
 class WorkerSide:
+    weights: LiveWeights | None = None
+    """Set by the scheduler's first call, which comes before any job."""
+
     def __init__(
         self, config: VllmConfig, settings: Settings, tensors: Mapping[str, Any], kv_cache: Any
     ) -> None:
         groups = vllm_groups.groups(kv_cache)
-        weight_updates.watch()
         self._rank = vllm_facts.rank()
         layers = vllm_versions.paged_tensors(tensors)
         by_group = _tensors_by_group(groups, layers)
         name = f"{vllm_facts.engine_name(config)} rank {self._rank}"
         first = next(filter(None, by_group), [])
         self._copies = Copies(settings, name, self._rank, first, kv_cache.num_blocks, by_group)
-        # Under the other policy a load that is given up would fail its request.
-        if config.kv_transfer_config.kv_load_failure_policy == "recompute":
-            self._copies.set_patience(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
+        self._copies.set_patience(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
         self.info = self._describe(config, groups, layers)
         self.writes_drafts = vllm_facts.writes_draft_kv(config, self._rank)
         # Only then can vLLM keep the pages that came before a bad one.
@@ -55,9 +60,6 @@ class WorkerSide:
         self._failed_requests: set[str] = set()
         self._bad_pages: set[int] = set()
         self._report = StoreReport()
-        self._weight_updates = weight_updates.count()
-        self._resets_needed = self._own_resets_needed = 0
-        self._has_own_cache = config.cache_config.enable_prefix_caching
 
     def _describe(
         self, config: VllmConfig, groups: list[Group], layers: Mapping[str, list[Any]]
@@ -73,7 +75,7 @@ class WorkerSide:
         facts["runs"] = [layout and layout.run_bytes for layout in self._copies.layouts]
         # To torch an AMD GPU is "cuda" too, and FP8 has an encoding for each kind.
         facts["gpu"] = self._copies.layout.gpu_name
-        return RankInfo(None, shares, facts, self._copies.layout.numa_node, _host())
+        return RankInfo(None, shares, facts, self._copies.layout.numa_node, _host(), self._rank)
 
     def begin_step(self, jobs: StepJobs) -> None:
         """Loads start before the forward pass, which uses none of their pages."""
@@ -82,13 +84,7 @@ class WorkerSide:
         if self._step.stores:  # vLLM gave up on the last step without a word.
             self.note_failed_step()
             self.start_stores()
-        if self._weight_updates != weight_updates.count():
-            self._weight_updates = weight_updates.count()
-            self._resets_needed = self._report.resets_needed = self._step.resets + 1
-            if self._has_own_cache:
-                self._own_resets_needed = self._step.own_resets + 1
-            if self._gets_idle_pages:  # An update can give the pages new memory, and zero it.
-                self._copies.let_loads_overtake()
+        self._report.weights_are_updated = self.weights is not None and self.weights.is_updated
         self._step = jobs
         self._copies.begin_serving()
         if jobs.loads:
@@ -107,6 +103,25 @@ class WorkerSide:
         """For good: later steps build on pages that were never written."""
         warn_once("a forward pass did not finish, so this engine stores nothing more")
         self._has_failed = True
+
+    def check_weights(self) -> bool:
+        """Whether they have changed since the last check."""
+        if self._gets_idle_pages:  # An update can give the pages new memory, and zero it.
+            self._copies.let_loads_overtake()
+        return self.weights is None or self.weights.check()
+
+    def finish_copies(self, jobs: StepJobs) -> bool:
+        """Starts `jobs` too. Returns whether nothing touches a page any more."""
+        self.begin_step(jobs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        deadline = time.monotonic() + _FINISH_PATIENCE_S
+        while self._copies.any_running():
+            if (patience := deadline - time.monotonic()) <= 0:
+                return False
+            for job, blocks in self._copies.take_ended(patience):
+                self._record(job, blocks)
+        return True
 
     def take_loaded_requests(self) -> set[str]:
         """Those whose loads have ended. Also collects what the other `take_` methods return."""
@@ -132,20 +147,23 @@ class WorkerSide:
         return pages
 
     def take_store_report(self) -> StoreReport | None:
-        if not (self._report.ranks_done or self._report.resets_needed):
+        if not (self._report.ranks_done or self._report.weights_are_updated):
             return None
         report, self._report = self._report, StoreReport()
         return report
 
     def _start(self, jobs: Sequence[Load | Store]) -> None:
+        allowed = []
+        for job in jobs:
+            if self._allows(job):
+                allowed.append(job)
+            else:
+                self._record(job, 0)
         for index, part in enumerate(self._step.parts):
-            if not (own := [job for job in jobs if job.part == index]):
+            if not (own := [job for job in allowed if job.part == index]):
                 continue
             route = part.route(self._rank)
-            if not self._allows(own[0]):
-                for job in own:
-                    self._record(job, 0)
-            elif route is None or (isinstance(own[0], Store) and not part.is_stored_by(self._rank)):
+            if route is None or (isinstance(own[0], Store) and not part.is_stored_by(self._rank)):
                 for job in own:
                     self._record(job, len(job.keys) // KEY_BYTES)
             else:
@@ -154,14 +172,12 @@ class WorkerSide:
                 self._copies.start(part.namespace, own, route)
 
     def _allows(self, job: Load | Store) -> bool:
-        if self._step.resets < self._resets_needed:
+        if self.weights is None or self.weights.is_updated:
             return False
-        if isinstance(job, Load):
-            return True
-        if self._step.own_resets < self._own_resets_needed:
-            warn_once("vLLM's own cache has KV of the old weights; reset it, and stores resume")
+        if job.adapter is not None and not self.weights.has_only(job.adapter):
+            warn_once("an adapter is not cached: vLLM has not read it from its request's files")
             return False
-        return not self._has_failed
+        return isinstance(job, Load) or not self._has_failed
 
     def _record(self, job: Load | Store, blocks: int) -> None:
         is_complete = blocks * KEY_BYTES == len(job.keys)

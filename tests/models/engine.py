@@ -113,6 +113,18 @@ class ForkedEngine:
         prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
         return [Reply(*reply) for reply in self._request("generate_together", prompts, max_tokens)]
 
+    def ask_through_a_pause(self, prompts, after_s):
+        prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+        return [
+            Reply(*own) for own in self._request("generate_through_a_pause", prompts, 8, after_s)
+        ]
+
+    def ask_with(self, transfer, prompt, max_tokens):
+        """`transfer` is the request's `kv_transfer_params`. It also returns the reply's."""
+        fields = {"prompt_token_ids": prompt}
+        reply, params = self._request("generate", fields, max_tokens, transfer=transfer)
+        return Reply(*reply), params
+
     def call(self, method, *args, **options):
         """A method of vLLM's `AsyncLLM`."""
         return self._request("call", method, *args, **options)
@@ -124,7 +136,7 @@ class ForkedEngine:
         return self._request("counter", name, **labels)
 
     def forget(self, connector=False):
-        """Empties vLLM's own cache, which it declines while any page is held."""
+        """Empties vLLM's own cache, which it declines while another connector holds a page."""
         eventually(lambda: self._request("reset_prefix_cache", connector))
         self.in_workers("wipe_pages")
 

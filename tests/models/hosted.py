@@ -38,10 +38,11 @@ class Host:
         self._vllm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
         self._ids = itertools.count()
 
-    async def generate(self, prompt, max_tokens, lora=None, replica=None):
+    async def generate(self, prompt, max_tokens, lora=None, replica=None, transfer=None):
         if "prompt_embeds" in prompt:
             prompt["prompt_embeds"] = torch.from_numpy(prompt["prompt_embeds"])
         sampling = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0)
+        sampling.extra_args = transfer and {"kv_transfer_params": transfer}
         outputs = self._vllm.generate(
             prompt,
             sampling,
@@ -53,10 +54,18 @@ class Host:
         assert last.outputs[0].finish_reason == "length", "the request failed"
         tokens, logprobs = last.outputs[0].token_ids, last.outputs[0].logprobs
         chosen = [step[token].logprob for token, step in zip(tokens, logprobs, strict=True)]
-        return list(tokens), chosen, last.num_cached_tokens
+        reply = list(tokens), chosen, last.num_cached_tokens
+        return (reply, last.kv_transfer_params) if transfer else reply
 
     async def generate_together(self, prompts, max_tokens):
         return await asyncio.gather(*(self.generate(prompt, max_tokens) for prompt in prompts))
+
+    async def generate_through_a_pause(self, prompts, max_tokens, after_s):
+        replies = asyncio.ensure_future(self.generate_together(prompts, max_tokens))
+        await asyncio.sleep(after_s)
+        await self._vllm.pause_generation(mode="keep")
+        await self._vllm.resume_generation()
+        return await replies
 
     async def call(self, method, *args, **options):
         return await getattr(self._vllm, method)(*args, **options)

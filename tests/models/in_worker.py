@@ -39,6 +39,13 @@ class WorkerExtension:
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
                 tensor.zero_()
 
+    def retrain(self, by_loader):
+        """As a training framework does, with none of vLLM's methods for updates."""
+        model, name = self.get_model(), "model.layers.0.input_layernorm.weight"
+        weights = model.get_parameter(name).data
+        new = weights * torch.linspace(0.5, 1.5, len(weights))
+        model.load_weights([(name, new)]) if by_loader else weights.copy_(new)
+
     def describe_groups(self):
         return [
             {

@@ -130,3 +130,17 @@ def test_another_engine_hits_the_same_image(seeing, llava, tmp_path):
     local = seeing.warm(prompt, **image)
     with attached(llava, seeing.daemon, tmp_path / "vllm.log", skip_tokenizer_init=False) as other:
         other.assert_reloads(prompt, local, **image)
+
+
+@pytest.mark.parametrize("uuid", ["photo", "f" * 64], ids=["hashed by vLLM", "like a hash"])
+def test_a_uuid_that_names_another_picture_after_a_restart_misses(seeing, llava, tmp_path, uuid):
+    prompt, named = prompt_with_image(seeing), {"multi_modal_uuids": {"image": [uuid]}}
+    if uuid == "photo":
+        named["mm_processor_kwargs"] = {"do_normalize": True}
+    old, new = ({"multi_modal_data": {"image": picture(seed)}} | named for seed in (4, 5))
+    local = seeing.warm(prompt, **old)
+    with attached(llava, seeing.daemon, tmp_path / "vllm.log", skip_tokenizer_init=False) as other:
+        reply = other.reload(prompt, **new)
+        assert reply.cached_tokens == 2 * seeing.block
+        assert same(reply, other.compute(prompt, cache_salt="reference", **new))
+        assert not same(reply, local)

@@ -53,6 +53,32 @@ def test_after_an_update_old_entries_miss_and_new_ones_hit(start, retrained, app
     unchanged.assert_reloads(prompt, old)
 
 
+@pytest.mark.parametrize("by_loader", [True, False], ids=["load_weights", "in place"])
+def test_weights_that_the_users_code_changes_miss_and_never_reach_another_engine(start, by_loader):
+    rig, unchanged = start(), start()
+    prompt = rig.prompt()
+    old, longer = rig.warm(prompt), prompt + rig.prompt()
+    rig.engine.in_workers("retrain", by_loader=by_loader)
+    new = rig.warm(prompt)
+    assert not same(new, old)
+    rig.assert_reloads(prompt, new)
+
+    rig.ask_afresh(longer)
+    expected = unchanged.compute(longer, cache_salt="reference")
+    reply = unchanged.reload(longer)
+    assert reply.cached_tokens == old.cached_tokens
+    assert same(reply, expected)
+
+
+def test_a_pause_that_keeps_its_requests_succeeds_while_they_load(start):
+    rig = start()
+    for after_s in (0, 0.002, 0.005, 0.01, 0.02, 0.05):
+        prompts = [rig.prompt() for _ in range(5)]
+        expected = [rig.compute(prompt) for prompt in prompts]
+        rig.engine.forget()
+        assert all(map(same, rig.engine.ask_through_a_pause(prompts, after_s), expected))
+
+
 def test_hits_outlast_a_sleep_that_keeps_the_cache_and_resume_after_one_that_clears_it(start):
     rig = start()
     prompt = rig.prompt()
