@@ -126,8 +126,12 @@ class Engine(Process):
             with self._request("POST", path) as response:
                 return bool(json.load(response)["success"])
 
-        # vLLM declines, with status 200, while an asynchronous store still holds pages.
+        # vLLM declines, with status 200, while a request or a peer's store still holds pages.
         self.wait_until(reset, "a successful prefix cache reset", _RESET_TIMEOUT_S)
+
+    def post(self, path: str, body: dict[str, Any] | None = None) -> None:
+        with self._request("POST", path, json.dumps(body).encode() if body else None):
+            pass
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series called `name` that have `labels`. A counter needs no `_total`."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from benches.errors import BenchError
 from benches.process import Process, frozen
 from benches.soak.rig import POOL_BYTES, Rig
+from benches.soak.tier_faults import TierFaults
 from benches.soak.traffic import Traffic
 
 Fault = Callable[[], bool]
@@ -17,6 +18,7 @@ _LONG_OUTAGE_S = 60
 # Each side of the 2 s after which a client gives up its session.
 _FREEZES_S = (3.0, 0.3, 1.5, 8.0)
 _CATCH_ATTEMPTS = 100
+_RESET = "/reset_prefix_cache?reset_running_requests=true"
 
 
 class Faults:
@@ -27,11 +29,16 @@ class Faults:
         self._freezes_s = itertools.cycle(_FREEZES_S)
         self.sparing_the_daemon: list[Fault] = [
             self.freeze_the_daemon,
+            self.reset_the_cache,
+            self.update_weights,
+            self.pause_the_engines,
             self.freeze_a_worker,
             self.kill_a_worker,
             self.fill_the_pool,
         ]
+        tiers = TierFaults(rig, traffic)
         self.all = [self.kill_the_daemon, *self.sparing_the_daemon, self.restart_the_daemon]
+        self.all += [tiers.fill_the_disk, tiers.restart_the_store]
 
     def kill_the_daemon(self) -> bool:
         self._rig.daemon.kill()
@@ -49,6 +56,37 @@ class Faults:
     def freeze_the_daemon(self) -> bool:
         with frozen(self._rig.daemon):
             self._traffic.watch(next(self._freezes_s))
+        return True
+
+    def reset_the_cache(self) -> bool:
+        """With requests running, which vLLM refuses with an error if any page stays held."""
+        for _ in range(5):
+            self._rig.survivor.post(_RESET)
+            self._traffic.watch(self._rng.uniform(0, 0.3))
+        return True
+
+    def pause_the_engines(self) -> bool:
+        """Only the victim's pause clears the connector's cache, after which it shares no blocks."""
+        rig = self._rig
+        victim = [(rig.victim, "true")] if rig.victim_serves.is_set() else []
+        for engine, clears in [(rig.survivor, "false"), *victim]:
+            engine.post(f"/pause?mode=keep&clear_cache={clears}")
+            engine.post(_RESET)
+            self._traffic.watch(self._rng.uniform(0, 1))
+            engine.post("/resume")
+        return True
+
+    def update_weights(self) -> bool:
+        """The victim serves the survivor's prompts with other weights, and then its own again."""
+        rig = self._rig
+        if not rig.victim_serves.is_set():
+            return False
+        rig.victim_updates += 1
+        for factor, seconds in (("2", 4), ("0.5", 0)):
+            rig.victim.post("/collective_rpc", {"method": "scale_weights", "args": [factor]})
+            rig.victim.post(_RESET)
+            self._traffic.watch(seconds)
+        rig.victim_updates += 1
         return True
 
     def freeze_a_worker(self) -> bool:

@@ -44,7 +44,9 @@ def at_rest(rig: Rig, engines: int) -> dict[str, Holdings]:
         return bool(status["leases"] == 0 and len(status["clients"]) == 2 * engines)
 
     rig.daemon.wait_until(is_clean, "every lease and dead session to end", 15)
-    rig.survivor.reset_prefix_cache()  # vLLM declines while any page is held.
+    usage = "vllm:kv_cache_usage_perc"
+    rig.survivor.wait_until(lambda: rig.survivor.metric(usage) == 0, "every page to be freed", 15)
+    rig.survivor.reset_prefix_cache()
     processes = {
         "daemon": psutil.Process(rig.daemon.pid),
         "scheduler": rig.survivor.processes("EngineCore")[0],

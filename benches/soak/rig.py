@@ -26,6 +26,7 @@ _ENGINE_ARGS = (
     f"--max-num-batched-tokens={STEP_TOKENS}",
     "--max-num-seqs=96",
     "--disable-uvicorn-access-log",
+    "--worker-extension-cls=benches.soak.in_worker.Retraining",
 )
 
 
@@ -38,13 +39,16 @@ class Rig(contextlib.ExitStack):
         self.survivor = self._start_engine("survivor")
         self.victim = self._start_engine("victim")
         self.victim_serves = threading.Event()
+        self.victim_updates = 0
+        """How often its weights have changed. While it is odd they are not the reference's."""
         self.daemon: Daemon
 
     def log(self, name: str) -> Path:
         return self.folder / f"{next(self._logs):03}-{name}.log"
 
-    def start_daemon(self) -> None:
-        self.daemon = self.enter_context(Daemon(self.socket, f"{POOL_BYTES}B", self.log("daemon")))
+    def start_daemon(self, *flags: str) -> None:
+        daemon = Daemon(self.socket, f"{POOL_BYTES}B", self.log("daemon"), args=flags)
+        self.daemon = self.enter_context(daemon)
 
     def replace_victim(self) -> None:
         self.victim.kill()
@@ -66,8 +70,8 @@ class Rig(contextlib.ExitStack):
             str(self._model),
             self.log(name),
             args=_ENGINE_ARGS,
-            connector=connector_config(self.socket),
-            env={"OMP_NUM_THREADS": "1"},
+            connector=connector_config(self.socket) | {"kv_load_failure_policy": "fail"},
+            env={"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])},
             wait=False,
         )
         return self.enter_context(engine)

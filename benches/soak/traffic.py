@@ -76,7 +76,10 @@ class Traffic:
             engine.abandon(case.prompt, 200, after=10 ** rng.uniform(-3, 0.5))
             outcome = "requests aborted"
         else:
+            updates = self._rig.victim_updates
             reply = ask(engine, case.prompt)
+            if name == "victim" and (updates % 2 or updates != self._rig.victim_updates):
+                return
             if not case.agrees_with(reply):
                 self._problems.append(f"wrong output on the {name}: {reply}, not {case.expected}")
             outcome = f"replies checked on the {name}"
