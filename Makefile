@@ -93,7 +93,7 @@ gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
 gpu-rehearsal: setup gpu-bundle
 	@DEVICE=cpu PYTHON=$(BIN)/python sh scripts/gpu-test.sh $(PARTS)
 
-# Every figure in docs/benchmarks.md. Takes about 45 minutes, and needs the host to itself.
+# Every figure in docs/benchmarks.md. Takes about an hour, and needs the host to itself.
 bench: setup
 	$(BIN)/kvcache bench bandwidth --samples 100
 	$(BIN)/kvcache bench lookup

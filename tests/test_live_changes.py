@@ -130,6 +130,8 @@ def test_the_checksum_sees_changes_that_cancel_in_a_sum(dtype):
 @pytest.mark.parametrize("caches", [[FULL], [FULL, WINDOW, STATE]][: 1 if OLDEST else 2], ids=len)
 @pytest.mark.parametrize("pauses", [False, True], ids=["running", "paused"])
 def test_a_reset_succeeds_whatever_is_in_flight(daemon, simulate, run_ahead, caches, pauses):
+    if OLDEST and run_ahead and pauses:
+        pytest.skip("vLLM 0.19 hangs a request that is paused at its last token, connector or not")
     options = {"caches": caches, "pages": 256, "run_ahead": run_ahead}
     engine = simulate(ranks=2, delays=[1, 4], **options).attached()
     states = set()
