@@ -106,9 +106,10 @@ class WorkerSide:
 
     def check_weights(self) -> bool:
         """Whether they have changed since the last check."""
-        if self._gets_idle_pages:  # An update can give the pages new memory, and zero it.
-            self._copies.let_loads_overtake()
-        return self.weights is None or self.weights.check()
+        have_changed = self.weights is None or self.weights.check()
+        if have_changed and self._gets_idle_pages:
+            self._copies.let_loads_overtake()  # An update can give the pages new, zeroed memory.
+        return have_changed
 
     def finish_copies(self, jobs: StepJobs) -> bool:
         """Starts `jobs` too. Returns whether nothing touches a page any more."""
