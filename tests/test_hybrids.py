@@ -44,8 +44,8 @@ def test_every_length_hits_up_to_its_last_boundary(daemon, simulate, caches, run
     for length in (1, BLOCK, BLOCK + 1, 4 * BLOCK - 1, 4 * BLOCK, 4 * BLOCK + 1, 20 * BLOCK + 5):
         prompt = fresh_prompt(length)
         assert engine.serve(prompt, 2) == 0
-        if vllm.__version__.startswith("0.30."):
-            # That release does not always leave a state there, even for its own cache.
+        if vllm.__version__.startswith(("0.30.", "0.31.")):
+            # Those releases do not always leave a state there, even for their own cache.
             assert engine.serve(prompt, 2) >= hit_without_the_daemon(engine, length)
         else:
             assert engine.serve(prompt, 2) == (length - 1) // BLOCK * BLOCK

@@ -86,7 +86,7 @@ def test_followers_load_for_themselves_once_their_leader_is_aborted(daemon, simu
     engine, prompt = simulate(delays=[5]).attached(), fresh_prompt(8 * BLOCK + 5)
     engine.serve(prompt)
     engine.forget()
-    leader, follower = engine.add(prompt), engine.add(prompt)
+    leader, follower = engine.announce(prompt), engine.add(prompt)
     engine.step_until(lambda: leader.status == LOADING)
     assert follower.status == RequestStatus.WAITING
     engine.abort(leader)
