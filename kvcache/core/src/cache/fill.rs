@@ -122,8 +122,10 @@ impl Cache {
         now: Duration,
     ) -> Vec<Fill> {
         // Those that were read ahead must outlast a slow block before them, or be read again.
-        for key in keys.iter().take(if self.transit.is_empty() { 0 } else { keys.len() }) {
-            self.index.find(&transit_key(key)).inspect(|&id| self.transit.renew(id, now));
+        if !self.transit.is_empty() {
+            for id in keys.iter().filter_map(|key| self.index.find(&transit_key(key))) {
+                self.transit.renew(id, now);
+            }
         }
         let wanted: Vec<_> = keys.iter().filter(|key| !self.is_at_hand(key)).collect();
         if wanted.is_empty() || !self.admits(namespace) {

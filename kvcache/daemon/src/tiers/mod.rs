@@ -131,10 +131,11 @@ pub(crate) async fn run(state: &Arc<State>) {
         let mut ticks = tokio::time::interval(TICK);
         // A process that was stopped for a while must not take its tiers for hung.
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut had_disk = state.tiers.disk.as_ref().is_none_or(Lower::can_read);
+        let can_read_disk = || state.tiers.disk.as_ref().is_none_or(Lower::can_read);
+        let mut had_disk = can_read_disk();
         loop {
             ticks.tick().await;
-            let has_disk = state.tiers.disk.as_ref().is_none_or(Lower::can_read);
+            let has_disk = can_read_disk();
             if std::mem::replace(&mut had_disk, has_disk) != has_disk {
                 journal::forget(state);
             }

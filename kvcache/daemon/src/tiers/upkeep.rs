@@ -105,7 +105,7 @@ async fn check_prefix(
     for (digest, mut keys) in chain.into_iter().chain(visit.windows) {
         keys.retain(|key| checked.insert(*key));
         count += keys.len() as u64;
-        let lost = remote.refresh(&digest, &keys).await.unwrap_or_default();
+        let lost = remote.refresh(&digest, &keys).await;
         if visit.repairs && tier.can_write() {
             tier.enqueue(&mut state.cache.lock(), &lost);
         }

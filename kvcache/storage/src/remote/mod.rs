@@ -199,16 +199,18 @@ impl Remote {
         count
     }
 
-    /// Counts as a use of these blocks of a chain. Returns those to send again, unless it fails.
-    pub async fn refresh(&self, digest: &Key, keys: &[Key]) -> Option<Vec<Key>> {
+    /// Counts as a use of these blocks of a chain. Returns those to send again, or none on failure.
+    pub async fn refresh(&self, digest: &Key, keys: &[Key]) -> Vec<Key> {
         if self.address.is_s3() {
             // A bucket drops objects by their age, so those after a lost one are next to go.
-            let kept = self.count_leading(Purpose::Refresh, digest, keys).await.ok()?;
-            return Some(keys[kept..].to_vec());
+            let kept = self.count_leading(Purpose::Refresh, digest, keys).await;
+            return kept.map_or_else(|_| Vec::new(), |kept| keys[kept..].to_vec());
         }
         let present = self.ask(Purpose::Refresh, digest, keys).await;
-        let lost = keys.iter().zip(&present).filter(|(_, present)| !**present);
-        (present.len() == keys.len()).then(|| lost.map(|(key, _)| *key).collect())
+        if present.len() != keys.len() {
+            return Vec::new();
+        }
+        keys.iter().zip(present).filter(|(_, present)| !present).map(|(key, _)| *key).collect()
     }
 
     /// The answers end early if a call fails.
