@@ -46,26 +46,26 @@ test-python: setup
 test-benches: setup
 	$(BIN)/pytest tests/benches
 
-# docs/compatibility.md. Each kind of model and feature, on real engines.
+# docs/reference/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup
 	$(BIN)/python -m pip install --quiet --no-deps $(NIXL)
 	$(BIN)/pytest tests/models
 
-# docs/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.
+# docs/reference/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.
 compat: setup
 	sh scripts/compat.sh $(RELEASES)
 
-# docs/faults.md. A million simulated steps, then real vLLM under faults for MINUTES.
+# docs/benchmarks.md. A million simulated steps, then real vLLM under faults for MINUTES.
 MINUTES := 20
 soak: setup
 	cargo test --locked --release -p kvcache-core --test simulation -- --ignored --nocapture
 	$(BIN)/python -m benches.soak --minutes $(MINUTES) $(ARGS)
 
-# docs/deploy.md. The wheel, the sdist and the plain binary.
+# docs/guides/deploy.md. The wheel, the sdist and the plain binary.
 dist:
 	@sh scripts/dist.sh
 
-# docs/deploy.md. All of deploy/, with the real tools. Running the chart's commands needs root.
+# docs/guides/deploy.md. All of deploy/, with the real tools. Running the chart's commands needs root.
 test-deploy: setup
 	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_install.py
 
@@ -85,7 +85,7 @@ gpu-bundle:
 	install -s $(RELEASE)/lib_native.so dist/gpu/kvcache_connector/_native.abi3.so
 	install -s $(RELEASE)/kvcache dist/gpu/
 
-# docs/gpu.md. It builds the bundle if there is none. PARTS names some of the parts.
+# docs/guides/gpu.md. It builds the bundle if there is none. PARTS names some of the parts.
 gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
 	@sh scripts/gpu-test.sh $(PARTS)
 
@@ -101,7 +101,7 @@ bench: setup
 	$(BIN)/python -m benches.side_by_side --json results/side-by-side.json
 	$(BIN)/python -m benches.outage --json results/outage.json
 
-# docs/tiers.md. About ten minutes, and needs the host to itself.
+# docs/benchmarks.md. About ten minutes, and needs the host to itself.
 bench-tiers: setup
 	$(BIN)/python -m benches.tiers $(ARGS)
 
@@ -125,7 +125,7 @@ blowup-full: setup
 	$(FULL) --model wide --only published,controlled,interference,load $(ARGS)
 	$(FULL) --model wide $(OVERFLOW) $(ARGS)
 
-# docs/planner.md. About half an hour on two cores, which it needs to itself.
+# docs/benchmarks.md. About half an hour on two cores, which it needs to itself.
 gpu-mem-sweep: setup
 	$(BIN)/python -m benches.sweep $(ARGS)
 

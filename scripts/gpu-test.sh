@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the parts that are named, or all of them, from the bundle in dist/gpu. docs/gpu.md lists them.
+# Runs the parts that are named, or all of them, from the bundle in dist/gpu. docs/guides/gpu.md lists them.
 # It needs torch and no network. Every part runs even if one fails, and writes to $OUT as it goes.
 # DEVICE=cpu rehearses the parts that can run without a GPU.
 set -u

@@ -1,4 +1,4 @@
-"""`make bench-tiers`. docs/tiers.md has the method."""
+"""`make bench-tiers`. docs/benchmarks.md has the method."""
 
 import argparse
 import contextlib

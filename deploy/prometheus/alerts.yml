@@ -1,4 +1,4 @@
-# Alerts for kvcache daemons. docs/observe.md says what to do about each.
+# Alerts for kvcache daemons. docs/reference/monitoring.md says what to do about each.
 # None is critical: vLLM serves without its cache, only more slowly.
 groups:
   - name: kvcache

@@ -156,5 +156,5 @@ def test_the_rules_load_and_fire(site, prometheus):
 
 
 def test_the_manual_names_every_alert():
-    manual = (DEPLOY.parent / "docs/observe.md").read_text()
+    manual = (DEPLOY.parent / "docs/reference/monitoring.md").read_text()
     assert set(re.findall(r"^\| `(KVCache\w+)`", manual, re.MULTILINE)) == set(RULES)

@@ -10,7 +10,7 @@ image:
 
 # Sizes are read as kvcache reads them: 64G, 64Gi and 64 GiB are powers of two, and 64GB is not.
 dram: 16GiB
-# On each GPU. The daemon must be given the engine's GPUs: see docs/deploy.md.
+# On each GPU. The daemon must be given the engine's GPUs: see docs/guides/deploy.md.
 hbm: ""
 # Added to the memory limit that is derived from the tiers, such as to resize the pool later.
 extraMemory: ""

@@ -1,4 +1,4 @@
-//! The status, in Prometheus's text format. docs/observe.md lists the families.
+//! The status, in Prometheus's text format. docs/reference/monitoring.md lists the families.
 
 use std::fmt::Display;
 

@@ -1,4 +1,4 @@
-//! Predicts hit rates and times to first token. docs/planner.md describes the model.
+//! Predicts hit rates and times to first token. docs/guides/sizing.md describes the model.
 
 mod calibration;
 mod clairvoyant;

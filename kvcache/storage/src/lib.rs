@@ -1,5 +1,5 @@
 //! The tiers below DRAM. Each moves whole blocks to and from spans of the pool, and checks a sum
-//! on the way back. docs/tiers.md gives their formats.
+//! on the way back. docs/guides/tiers.md gives their formats.
 
 pub mod disk;
 pub mod remote;

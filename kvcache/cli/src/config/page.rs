@@ -33,9 +33,9 @@ const RULES: &str = "\
 - An empty variable, string or array sets nothing. A relative path starts at the working directory.
 - An unknown key stops the daemon, as does a variable that is a slip or two from a real one. The error
   suggests the right name. Other `KVCACHE_*` variables, such as those that Kubernetes sets, are ignored.
-- The file has no tables, and at most 64 KiB. It may instead be [LMCache's YAML](migrate.md).
+- The file has no tables, and at most 64 KiB. It may instead be [LMCache's YAML](reference/commands.md#from-lmcache).
 - `kvcache status` and the other commands that ask a daemon also find `socket` through `KVCACHE_CONFIG`.
-  vLLM does not read the file: give it [the socket](configuration.md#the-connector), or use `kvcache run`.
+  vLLM does not read the file: give it [the socket](reference/connector.md#the-connector), or use `kvcache run`.
 - Other users of a host can read a command line, so keep a URL with a password in the variable or the file.";
 
 pub fn markdown() -> String {

@@ -13,9 +13,9 @@ use super::{Given, key, names, near_miss};
 const PREFIX: &str = "KVCACHE_";
 /// Those that have no flag or key, and what each is for.
 pub const OTHERS: [(&str, &str); 3] = [
-    (TOKEN_VARIABLE, "The [token](security.md#http) for HTTP, unless a file gives it"),
+    (TOKEN_VARIABLE, "The [token](guides/deploy.md#http) for HTTP, unless a file gives it"),
     (PASSWORD_VARIABLE, "The password for Valkey or Redis, unless the URL has one"),
-    (DRIVER_VARIABLE, "Another file for [the GPU's driver](gpu.md)"),
+    (DRIVER_VARIABLE, "Another file for [the GPU's driver](guides/gpu.md)"),
 ];
 
 pub fn name(setting: &str) -> String {

@@ -108,7 +108,8 @@ fn hostile_and_repeated_names_stay_labels_of_their_own_series() {
 fn the_manual_names_every_family() {
     let place = Place::new();
     let _daemon = place.start(&mut serve(&place, "0"));
-    let (text, manual) = (body(&place, "metrics"), include_str!("../../../../docs/observe.md"));
+    let (text, manual) =
+        (body(&place, "metrics"), include_str!("../../../../docs/reference/monitoring.md"));
     let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     assert!(families.clone().count() > 30);
     let missing: Vec<_> = families.filter(|name| !manual.contains(&format!("`{name}`"))).collect();

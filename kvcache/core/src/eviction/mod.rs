@@ -1,4 +1,4 @@
-//! What the blocks in the pool are worth keeping. docs/eviction.md gives the method.
+//! What the blocks in the pool are worth keeping. docs/guides/sizing.md gives the method.
 
 mod advisor;
 mod habits;

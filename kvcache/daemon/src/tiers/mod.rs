@@ -1,4 +1,4 @@
-//! Movement between DRAM and the tiers below it. docs/tiers.md describes it.
+//! Movement between DRAM and the tiers below it. docs/guides/tiers.md describes it.
 
 mod fetch;
 mod grants;
