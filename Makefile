@@ -42,9 +42,9 @@ test-vendor: setup
 test-python: setup
 	$(BIN)/pytest
 
-# The blowup benchmark's experiments, briefly, on two real engines.
+# The tests of the benchmarks and of the demo. Some start real engines.
 test-benches: setup
-	$(BIN)/pytest tests/benches
+	$(BIN)/pytest benches/tests
 
 # docs/reference/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup
@@ -80,8 +80,8 @@ ptx: setup
 # All that gpu-test needs beside this checkout and torch.
 gpu-bundle:
 	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --locked --release -p kvcache -p kvcache-native
-	rm -rf dist/gpu && mkdir -p dist/gpu/kvcache_connector
-	cp connector/kvcache_connector/*.py dist/gpu/kvcache_connector/
+	rm -rf dist/gpu && mkdir -p dist/gpu
+	cd connector && find kvcache_connector -name '*.py' -exec cp --parents -t ../dist/gpu {} +
 	install -s $(RELEASE)/lib_native.so dist/gpu/kvcache_connector/_native.abi3.so
 	install -s $(RELEASE)/kvcache dist/gpu/
 

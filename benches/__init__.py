@@ -1,1 +1,1 @@
-"""Benchmarks that drive a real vLLM, and the harness that the tests and the demo share."""
+"""The demo, the benchmarks and the soak. Their own tests are in tests/, under this folder."""

@@ -10,10 +10,10 @@ from huggingface_hub import snapshot_download
 
 from benches import peers
 from benches.backend import POOL_GIB, Backend
-from benches.daemon import Daemon, connector_config
-from benches.engine import Engine
 from benches.errors import BenchError
-from benches.process import Process
+from harness.daemon import Daemon, connector_config
+from harness.engine import Engine
+from harness.process import Process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("float32", "bfloat16")

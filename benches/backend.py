@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from benches.process import Process
+from harness.process import Process
 
 POOL_GIB = 2
 """Every cache gets the same amount of DRAM."""

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benches import arms, demo_document, host, report
-from benches.daemon import Daemon
-from benches.engine import Completion, Engine, EngineError
 from benches.errors import BenchError
-from benches.process import ProcessError, installed_program
+from harness.daemon import Daemon
+from harness.engine import Completion, Engine, EngineError
+from harness.process import ProcessError, installed_program
 
 _PAGE_TOKENS = 128
 _ANSWER_TOKENS = 20

@@ -40,7 +40,7 @@ def fastest_dtype() -> str:
 def kvcache_build() -> str:
     """Changes with the code of the connector or the daemon, where the version does not."""
     folder = Path(kvcache_connector.__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.glob("*.so")])
+    files = sorted([*folder.rglob("*.py"), *folder.glob("*.so")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

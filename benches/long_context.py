@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benches.backend import Backend
-from benches.engine import Engine
 from benches.sampling import wait_for_quiet
+from harness.engine import Engine
 
 _CONFIG = {
     "architectures": ["LlamaForCausalLM"],

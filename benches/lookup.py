@@ -17,9 +17,9 @@ from typing import Protocol
 from benches import stats
 from benches.arms import random_prompt
 from benches.errors import BenchError
-from benches.process import Process
 from benches.report import Figure
 from benches.sampling import Sample, Samples, alternate, wait_for_quiet
+from harness.process import Process
 
 # Mooncake has no arm: it does no hashing of its own, but reuses vLLM's block hashes.
 ARMS = ("kvcache", "lmcache")

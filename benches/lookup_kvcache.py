@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benches import arms, long_context
-from benches.daemon import Daemon
 from benches.errors import BenchError
 from benches.lookup import LookupClient
-from benches.process import Process
+from harness.daemon import Daemon
+from harness.process import Process
 from kvcache_connector import _native
 
 _REPLY_TIMEOUT_S = 30

@@ -12,7 +12,7 @@ import zmq
 from benches import long_context, peers
 from benches.backend import Backend
 from benches.lookup import LookupClient
-from benches.process import Process
+from harness.process import Process
 
 _ENGINE_PAGE_TOKENS = 128
 _REPLY_TIMEOUT_S = 30

@@ -14,13 +14,14 @@ from pathlib import Path
 from socket import AF_UNIX
 from socket import socket as Socket
 
-from benches import host, report, small_models, stats
-from benches.daemon import Daemon, connector_config
-from benches.engine import Engine, EngineError
+from benches import host, report, stats
 from benches.errors import BenchError
-from benches.process import ProcessError, frozen
 from benches.report import Figure
 from benches.sampling import Sample, Samples, alternate, wait_for_quiet
+from harness import small_models
+from harness.daemon import Daemon, connector_config
+from harness.engine import Engine, EngineError
+from harness.process import ProcessError, frozen
 
 SAMPLES = 10
 

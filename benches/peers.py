@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benches.backend import POOL_GIB, Backend
 from benches.errors import BenchError
-from benches.isolation import is_isolated
-from benches.process import Process, free_port, is_listening
+from harness.isolation import is_isolated
+from harness.process import Process, free_port, is_listening
 
 FOLDER = Path(__file__).resolve().parent.parent / ".peers"
 NAMES = ("lmcache", "mooncake")

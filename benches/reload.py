@@ -7,10 +7,10 @@ from tqdm import tqdm
 
 from benches import stats
 from benches.arms import Arm, random_prompt
-from benches.engine import Completion, Engine
 from benches.errors import BenchError
 from benches.report import Figure
 from benches.sampling import Sample, Samples, alternate, wait_for_quiet
+from harness.engine import Completion, Engine
 
 ARMS = ("kvcache", "lmcache", "mooncake", "none")
 SAMPLES = 40

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tqdm import tqdm
 
 from benches.errors import BenchError
-from benches.process import Process
+from harness.process import Process
 
 Sample = dict[str, float]
 """What one arm measured in one round, by name."""

@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from benches import arms, host, isolation, lookup, peers, reload, report, throughput
-from benches.engine import EngineError
+from benches import arms, host, lookup, peers, reload, report, throughput
 from benches.errors import BenchError
-from benches.process import ProcessError
 from benches.sampling import Samples
+from harness import isolation
+from harness.engine import EngineError
+from harness.process import ProcessError
 
 _MODULE = "benches.side_by_side"
 _ARMS = {"reload": reload.ARMS, "throughput": throughput.ARMS, "lookup": lookup.ARMS}

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benches import stats
 from benches.arms import Arm, random_prompt
-from benches.daemon import Daemon
-from benches.engine import Completion
 from benches.errors import BenchError
 from benches.report import Figure
 from benches.sampling import Sample, Samples, alternate, wait_for_quiet
+from harness.daemon import Daemon
+from harness.engine import Completion
 
 # The peers join only on request: each further arm moves the two halves of a pair apart.
 ARMS = ("kvcache", "none")

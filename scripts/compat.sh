@@ -45,7 +45,7 @@ check_oldest() {
 check_official() {
     install "vllm==$1" &&
         VLLM_TARGET_DEVICE=cpu $ENV/bin/pytest $SIMULATED &&
-        $ENV/bin/pytest tests/compat/test_gpu_settings.py
+        $ENV/bin/pytest benches/tests/compat
 }
 
 rm -rf .compat

@@ -1,35 +1,21 @@
 import contextlib
-import os
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from benches import small_models
-from benches.daemon import Daemon
-from benches.stores import Valkey
+from harness import small_models
+from harness.daemon import Daemon
+from harness.stores import Valkey
 from kvcache_connector import log
 from kvcache_connector.client import Client
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=4096, hidden=128)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _private_vllm_cache(tmp_path_factory):
-    os.environ["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("vllm-cache"))
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return small_models.write(tmp_path_factory.mktemp("model"), SHAPE)
-
-
-@pytest.fixture
-def socket():
-    # Not under tmp_path, which can be too long for a socket's name.
-    with tempfile.TemporaryDirectory() as folder:
-        yield Path(folder) / "kvcache.sock"
 
 
 @pytest.fixture

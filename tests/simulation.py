@@ -29,7 +29,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-from benches.daemon import connector_config
+from harness.daemon import connector_config
 from kvcache_connector import KVCacheConnector, _native, vllm_facts, vllm_versions
 from kvcache_connector.jobs import KEY_BYTES
 from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name

@@ -3,9 +3,9 @@ import math
 import random
 import time
 
-from benches.daemon import mapped_pool
-from benches.process import frozen
-from benches.small_models import VOCABULARY
+from harness.daemon import mapped_pool
+from harness.process import frozen
+from harness.small_models import VOCABULARY
 
 __all__ = [
     "eventually",

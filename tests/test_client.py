@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benches.daemon import Daemon
+from harness.daemon import Daemon
 from kvcache_connector.client import Client, DaemonError
 from tests.support import eventually, fresh_prompt
 

@@ -8,8 +8,8 @@ import pytest
 from vllm.config import KVEventsConfig
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from benches.daemon import Daemon
-from benches.process import installed_program
+from harness.daemon import Daemon
+from harness.process import installed_program
 from kvcache_connector import events
 from tests.router import Router
 from tests.simulation import BLOCK, PAGE_BYTES

@@ -6,7 +6,7 @@ import time
 import pytest
 from vllm.v1.request import RequestStatus
 
-from benches.daemon import Daemon, connector_config
+from harness.daemon import Daemon, connector_config
 from kvcache_connector import vllm_versions
 from tests.simulation import BLOCK, OLDEST, PAGE_BYTES
 from tests.support import eventually, fresh_prompt, frozen

@@ -15,8 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from benches import gpu_worker
-from benches.daemon import Daemon
+from harness.daemon import Daemon
 from kvcache_connector import KVCacheConnector
 from kvcache_connector.copies import Copies
 from kvcache_connector.jobs import Load, Namespace, Store
@@ -223,10 +222,3 @@ def test_a_gpu_is_asked_to_keep_a_pages_layers_together_if_its_backend_can(
 )
 def test_an_engine_that_will_not_be_cached_keeps_its_own_layout(model, socket, change):
     assert layout_asked_for(model, socket, **change) is None
-
-
-def test_the_hardware_check_runs_on_cpu_tensors(capfd):
-    assert gpu_worker.main(["--device=cpu", "--tokens=64", "--samples=2"]) is None
-    printed = capfd.readouterr().out
-    assert "check_layouts: passed" in printed
-    assert "DRAM: 64 tokens" in printed

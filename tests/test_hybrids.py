@@ -8,8 +8,8 @@ import pytest
 import vllm
 from vllm.v1.request import RequestStatus
 
-from benches.daemon import Daemon
-from benches.process import installed_program
+from harness.daemon import Daemon
+from harness.process import installed_program
 from tests.simulated_caches import FULL, STATE, WINDOW
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers, refused_on_oldest
 from tests.support import eventually, fresh_prompt

@@ -8,7 +8,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1 import kv_cache_interface
 
-from benches import small_models
+from harness import small_models
 from kvcache_connector.contents import Contents
 from kvcache_connector.fingerprint import Checkpoint
 from kvcache_connector.jobs import Namespace

@@ -4,7 +4,7 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.request import RequestStatus
 
-from benches.daemon import connector_config
+from harness.daemon import connector_config
 from kvcache_connector import KVCacheConnector, layouts
 from tests.other_connector import LAYOUT
 from tests.simulation import BLOCK, OLDEST, make_config

@@ -10,7 +10,7 @@ import re
 
 import pytest
 
-from benches.daemon import Daemon
+from harness.daemon import Daemon
 from kvcache_connector import log
 from tests.simulation import BLOCK
 from tests.support import eventually, frozen

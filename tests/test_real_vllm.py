@@ -14,11 +14,11 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
-from benches.daemon import Daemon, connector_config
-from benches.engine import Engine
-from benches.process import installed_program
-from benches.small_models import word
-from benches.stores import Valkey
+from harness.daemon import Daemon, connector_config
+from harness.engine import Engine
+from harness.process import installed_program
+from harness.small_models import word
+from harness.stores import Valkey
 from tests.conftest import SHAPE
 from tests.router import Router
 from tests.support import eventually, fresh_prompt, frozen, idle_status, mapped_pool, same

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benches.daemon import Daemon, connector_config
-from benches.process import free_port, installed_program
-from benches.stores import Seaweed, Valkey, join_cluster
+from harness.daemon import Daemon, connector_config
+from harness.process import free_port, installed_program
+from harness.stores import Seaweed, Valkey, join_cluster
 from kvcache_connector.client import Client
 from tests.hosts import BLOCK, BLOCK_BYTES, NAMES, Host, contents
 from tests.support import eventually, fresh_prompt, frozen

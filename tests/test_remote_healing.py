@@ -4,8 +4,8 @@ import collections
 
 import pytest
 
-from benches.process import free_port
-from benches.stores import Valkey, join_cluster
+from harness.process import free_port
+from harness.stores import Valkey, join_cluster
 from tests import mock_s3
 from tests.hosts import BLOCK, BLOCK_BYTES, contents
 from tests.support import eventually, fresh_prompt

@@ -3,7 +3,7 @@
 import pytest
 from vllm.v1.request import RequestStatus
 
-from benches.daemon import connector_config
+from harness.daemon import connector_config
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers
 from tests.support import eventually, fresh_prompt, frozen
 from tests.turmoil import replayed_fraction, run_turmoil

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from benches.daemon import connector_config
+from harness.daemon import connector_config
 from kvcache_connector import log
 from kvcache_connector.settings import Settings
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from benches import small_models
+from harness import small_models
 from kvcache_connector import vllm_facts
 from kvcache_connector.contents import Contents
 from kvcache_connector.jobs import Namespace

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benches.blowup import options, page, run, summary
 from benches.blowup.results import Results
 from benches.errors import BenchError
-from benches.process import ProcessError
+from harness.process import ProcessError
 
 
 def main(arguments: Sequence[str]) -> str | None:

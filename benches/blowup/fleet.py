@@ -20,10 +20,10 @@ from benches.blowup import probe
 from benches.blowup.models import Model
 from benches.blowup.server import Server
 from benches.blowup.target import ENGINE, HBM, HOLD, KVCACHE, LMCACHE, Target
-from benches.daemon import Daemon, connector_config
-from benches.engine import Engine
 from benches.errors import BenchError
-from benches.process import Process
+from harness.daemon import Daemon, connector_config
+from harness.engine import Engine
+from harness.process import Process
 
 CPU = "cpu"
 # vLLM refuses ROCM_ATTN, its own first choice, beside any connector.

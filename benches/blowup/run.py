@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benches import host, isolation, peers
+from benches import host, peers
 from benches.blowup import components, fleet, models, reference, rounds
 from benches.blowup.experiments import SERVED
 from benches.blowup.fleet import CPU, Fleet, Setup
@@ -22,6 +22,7 @@ from benches.blowup.results import Results
 from benches.blowup.rounds import Round
 from benches.blowup.target import HBM, LMCACHE, OFFLOADER, STARTABLE_ARMS
 from benches.errors import BenchError
+from harness import isolation
 
 _GPU_MEM = 0.85
 _POOL_PROMPTS = 4

@@ -12,9 +12,9 @@ import msgspec
 from benches.blowup.client import Client, Prompt
 from benches.blowup.records import Batch, Tokens
 from benches.blowup.server import Server
-from benches.daemon import Daemon
 from benches.errors import BenchError
-from benches.process import ProcessError
+from harness.daemon import Daemon
+from harness.process import ProcessError
 
 Drive = Callable[[Client], Awaitable[None]]
 """Sends the requests of one batch."""

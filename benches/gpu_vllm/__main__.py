@@ -11,7 +11,7 @@ import torch
 from benches.errors import BenchError
 from benches.gpu_vllm import decode, exact, reload
 from benches.gpu_vllm.setup import Setup
-from benches.process import ProcessError
+from harness.process import ProcessError
 
 _PARTS = {"exact": exact.run, "reload": reload.run, "decode": decode.run}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benches.errors import BenchError
-from benches.process import Process
+from harness.process import Process
 
 _START_TIMEOUT_S = 240
 _CALL_TIMEOUT_S = 120

@@ -7,10 +7,10 @@ they read were stored, and in the last check also loaded, while the engine was b
 import math
 from typing import Any
 
-from benches import small_models
 from benches.errors import BenchError
 from benches.gpu_vllm.engine import Engine, Reply
 from benches.gpu_vllm.setup import Setup
+from harness import small_models
 
 _TOLERANCE = 1e-4
 _ANSWER_TOKENS = 170

@@ -12,7 +12,7 @@ from benches import report, stats
 from benches.errors import BenchError
 from benches.gpu_vllm.engine import Engine
 from benches.gpu_vllm.setup import OFFLOADER, Setup
-from benches.process import ProcessError
+from harness.process import ProcessError
 
 _REQUESTS = 32
 _GPU_SHARE = 0.42

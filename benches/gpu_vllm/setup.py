@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benches import gpu_worker, small_models
-from benches.daemon import connector_config
+from benches import gpu_worker
 from benches.errors import BenchError
 from benches.gpu_vllm.engine import Engine
 from benches.sampling import WARM_UP_ROUNDS, rotated
+from harness import small_models
+from harness.daemon import connector_config
 
 OFFLOADER = "OffloadingConnector"
 # Sampling stops here, which leaves a minute of the eight for the last round and the report.

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benches import report
-from benches.daemon import mapped_pool
-from benches.engine import Completion, EngineError
 from benches.errors import BenchError
-from benches.process import ProcessError
 from benches.soak import leaks, references
 from benches.soak.faults import Fault, Faults
 from benches.soak.references import Case, ask
 from benches.soak.rig import BLOCK, BLOCK_BYTES, Rig
 from benches.soak.traffic import Traffic
+from harness.daemon import mapped_pool
+from harness.engine import Completion, EngineError
+from harness.process import ProcessError
 
 _RESUME_S = 45
 # Shares of the run. In the last part one daemon lives on, so that a leak in it would show.

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 
 from benches.errors import BenchError
-from benches.process import Process, frozen
 from benches.soak.rig import POOL_BYTES, Rig
 from benches.soak.tier_faults import TierFaults
 from benches.soak.traffic import Traffic
+from harness.process import Process, frozen
 
 Fault = Callable[[], bool]
 """Returns whether it could strike."""

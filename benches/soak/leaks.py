@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from benches.engine import Engine
 from benches.errors import BenchError
 from benches.soak.rig import STEP_TOKENS, Rig
+from harness.engine import Engine
 
 _POOL_FILE = "memfd:kvcache-pool"
 # For allocators that keep what a larger batch once needed.

@@ -4,10 +4,10 @@ import math
 import random
 from dataclasses import dataclass
 
-from benches.engine import Completion, Engine
 from benches.errors import BenchError
-from benches.small_models import VOCABULARY
 from benches.soak.rig import BLOCK, WORKING_SET_BLOCKS
+from harness.engine import Completion, Engine
+from harness.small_models import VOCABULARY
 
 _TOLERANCE = 1e-4
 _OUTPUT_TOKENS = 12

@@ -5,10 +5,10 @@ import itertools
 import threading
 from pathlib import Path
 
-from benches import small_models
-from benches.daemon import Daemon, connector_config
-from benches.engine import Engine
 from benches.errors import BenchError
+from harness import small_models
+from harness.daemon import Daemon, connector_config
+from harness.engine import Engine
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=2048, hidden=128)
 BLOCK = 128

@@ -10,7 +10,7 @@ import psutil
 from benches.errors import BenchError
 from benches.soak.rig import BLOCK_BYTES, POOL_BYTES, Rig
 from benches.soak.traffic import Traffic
-from benches.stores import Valkey
+from harness.stores import Valkey
 
 _HEAL_S = 45
 

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 
-from benches.engine import Engine, EngineError
 from benches.errors import BenchError
 from benches.soak.references import Case, ask
 from benches.soak.rig import Rig
+from harness.engine import Engine, EngineError
 
 _HANG_S = 60
 _ABORTED_SHARE = 0.15

@@ -14,8 +14,8 @@ from benches import host
 from benches.blowup.results import Results
 from benches.errors import BenchError
 from benches.flags import listed, number, size
-from benches.process import ProcessError
 from benches.sweep import compare, grid, measure, plot
+from harness.process import ProcessError
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

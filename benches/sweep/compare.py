@@ -13,9 +13,9 @@ from benches.blowup.records import Batch, Section
 from benches.blowup.results import Results
 from benches.blowup.target import KVCACHE
 from benches.errors import BenchError
-from benches.process import installed_program
 from benches.sweep import grid, measure, workload
 from benches.sweep.grid import Grid
+from harness.process import installed_program
 
 HIT_POINTS_MAX = 2
 TTFT_ERROR_MAX = 0.2

@@ -14,10 +14,10 @@ from benches.blowup.records import Batch, Section
 from benches.blowup.results import Results
 from benches.blowup.target import KVCACHE, Target
 from benches.blowup.trace import BLOCK_TOKENS
-from benches.daemon import Daemon
 from benches.errors import BenchError
 from benches.sweep import grid, workload
 from benches.sweep.grid import Grid
+from harness.daemon import Daemon
 
 _CALIBRATION_ROUNDS = 3
 _CALIBRATION_LENGTHS = 4

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from benches import host, stats
 from benches.errors import BenchError
-from benches.process import ProcessError
 from benches.sampling import Samples
 from benches.tiers import interference, reads, restarts
+from harness.process import ProcessError
 
 _EXPERIMENTS = ("disk", "valkey", "interference", "restart", "takeover")
 _BLOCK_SIZES = (32 << 10, 256 << 10, 4 << 20)

@@ -5,11 +5,11 @@ import statistics
 import time
 from pathlib import Path
 
-from benches.daemon import Daemon
 from benches.errors import BenchError
 from benches.sampling import Sample, Samples, alternate
-from benches.stores import Valkey
 from benches.tiers.rig import Rig
+from harness.daemon import Daemon
+from harness.stores import Valkey
 
 _BLOCK_BYTES = 256 << 10
 _BACKLOG_BLOCKS = 6144

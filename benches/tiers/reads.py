@@ -8,12 +8,12 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benches.daemon import Daemon
 from benches.errors import BenchError
 from benches.sampling import Samples, alternate
-from benches.stores import Valkey
 from benches.tiers.rig import Rig
-from benches.tools import tool
+from harness.daemon import Daemon
+from harness.stores import Valkey
+from harness.tools import tool
 
 QUEUE_DEPTH = 32
 CONNECTIONS = 8

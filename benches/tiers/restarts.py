@@ -5,9 +5,9 @@ import os
 import time
 from pathlib import Path
 
-from benches.daemon import Daemon
 from benches.errors import BenchError
 from benches.tiers.rig import Rig
+from harness.daemon import Daemon
 from kvcache_connector import _native
 
 _BLOCK_BYTES = 4096

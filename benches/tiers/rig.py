@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from benches.daemon import Daemon
 from benches.errors import BenchError
-from benches.process import installed_program
+from harness.daemon import Daemon
+from harness.process import installed_program
 from kvcache_connector import _native
 
 _PATIENCE_S = 120.0

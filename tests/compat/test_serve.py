@@ -1,7 +1,7 @@
 """The installed wheel as a user runs it: `kvcache run -- vllm serve`."""
 
-from benches.engine import Engine
-from benches.process import installed_program
+from harness.engine import Engine
+from harness.process import installed_program
 from tests.conftest import SHAPE
 from tests.support import eventually, fresh_prompt, idle_status, same
 

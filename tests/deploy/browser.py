@@ -10,7 +10,7 @@ from pathlib import Path
 import requests
 from websockets.sync.client import connect
 
-from benches.process import Process, free_port, is_listening
+from harness.process import Process, free_port, is_listening
 
 _FLAGS = [
     "--headless",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benches.tools import tool
+from harness.tools import tool
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy/helm/kvcache"

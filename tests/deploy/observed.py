@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from benches.daemon import Daemon
-from benches.process import Process, free_port, is_listening
-from benches.tools import tool
+from harness.daemon import Daemon
+from harness.process import Process, free_port, is_listening
+from harness.tools import tool
 from kvcache_connector.client import Client
 
 BLOCK_TOKENS = 16

@@ -12,9 +12,9 @@ import urllib.request
 from pathlib import Path
 
 import kvcache_connector
-from benches import engine
-from benches.process import Process, installed_program
-from benches.tools import tool
+from harness import engine
+from harness.process import Process, installed_program
+from harness.tools import tool
 from tests.deploy.chart import containers, named
 
 SHM_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benches.daemon import connector_config
+from harness.daemon import connector_config
 from tests.deploy.chart import CHART, ROOT, Refused, containers, helm, named, pod, render
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40

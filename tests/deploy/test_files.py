@@ -13,9 +13,9 @@ from socket import socket as Socket
 import psutil
 import pytest
 
-from benches.daemon import connector_config
-from benches.process import Process, free_port, installed_program
-from benches.tools import tool
+from harness.daemon import connector_config
+from harness.process import Process, free_port, installed_program
+from harness.tools import tool
 from tests.deploy.chart import ROOT
 
 SYSTEMD = ROOT / "deploy/systemd"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from benches.process import Process
+from harness.process import Process
 from tests.deploy.chart import ROOT
 
 GLIBC = (2, 28)

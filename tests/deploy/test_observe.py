@@ -9,8 +9,8 @@ import pytest
 import requests
 import yaml
 
-from benches.process import Process, free_port, installed_program, is_listening
-from benches.tools import tool
+from harness.process import Process, free_port, installed_program, is_listening
+from harness.tools import tool
 from tests.deploy.observed import HOSTILE, Site, load, prompt, store
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from benches.process import frozen
+from harness.process import frozen
 from tests.deploy.browser import open_tab
 from tests.deploy.observed import HOSTILE, TOKEN, Site, load, prompt, store
 

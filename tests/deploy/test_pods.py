@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benches.process import Process, free_port, is_listening
-from benches.tools import tool
+from harness.process import Process, free_port, is_listening
+from harness.tools import tool
 from tests.deploy.chart import pod, render
 from tests.deploy.pod import SHM_BYTES, Pod, PodEngine
 from tests.support import eventually, fresh_prompt, same

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from benches.process import frozen, installed_program
+from harness.process import frozen, installed_program
 
 ENTER = b"\x1b[?1049h\x1b[?25l\x1b[?7l"
 LEAVE = b"\x1b[?7h\x1b[?25h\x1b[?1049l"

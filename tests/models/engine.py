@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
-from benches.engine import EngineError
+from harness.engine import EngineError
 from tests.support import eventually
 
 _TIMEOUT_S = 180

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benches import small_models
+from harness import small_models
 from tests.conftest import SHAPE
 from tests.models import zoo
 from tests.models.engine import with_torch

@@ -5,7 +5,7 @@ import math
 import tempfile
 from pathlib import Path
 
-from benches.daemon import Daemon, connector_config
+from harness.daemon import Daemon, connector_config
 from tests.models.engine import ForkedEngine
 from tests.support import eventually, fresh_prompt, idle_status, same
 

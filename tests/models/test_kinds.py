@@ -2,7 +2,7 @@
 
 import pytest
 
-from benches.daemon import Daemon
+from harness.daemon import Daemon
 from tests.models.kinds import KINDS
 from tests.models.rig import DRAM, attached, running_daemon
 from tests.support import fresh_prompt, mapped_pool, same

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benches import isolation
-from benches.daemon import connector_config
-from benches.process import free_port
+from harness import isolation
+from harness.daemon import connector_config
+from harness.process import free_port
 from tests.models.kinds import ON_OLDEST_VLLM
 from tests.models.rig import Rig, refusals, running_daemon, with_connector
 from tests.support import same

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from benches import small_models
+from harness import small_models
 from tests.conftest import SHAPE
 from tests.models.kinds import KINDS
 from tests.support import same

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benches import small_models
+from harness import small_models
 from tests.conftest import SHAPE
 from tests.models.kinds import ON_OLDEST_VLLM
 from tests.support import same

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from benches.small_models import VOCABULARY
+from harness.small_models import VOCABULARY
 
 IMAGE_TOKEN = VOCABULARY
 IMAGE_PIXELS = 48

@@ -6,8 +6,8 @@ import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from benches.process import Process, free_port, is_listening
-from benches.tools import tool
+from harness.process import Process, free_port, is_listening
+from harness.tools import tool
 
 
 class Valkey(Process):

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from benches.errors import BenchError
+from harness.process import ProcessError
 
 # Holds the identity of the namespace that was left, so that a stray copy of it proves nothing.
 _OUTER_NAMESPACE = "KVCACHE_BENCH_OUTER_NETNS"
@@ -35,7 +35,7 @@ def is_isolated() -> bool:
 def reexecute_isolated(python_args: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Replace this process with `python *python_args` in a new network namespace."""
     if _OUTER_NAMESPACE in os.environ:
-        raise BenchError(f"{_OUTER_NAMESPACE} is set, but this network is not loopback alone")
+        raise ProcessError(f"{_OUTER_NAMESPACE} is set, but this network is not loopback alone")
     command = [*_unshare_command(), sys.executable, *python_args]
     sys.stdout.flush()
     os.execve(command[0], command, {**os.environ, **env, _OUTER_NAMESPACE: _namespace()})
@@ -54,7 +54,7 @@ def _unshare_command() -> list[str]:
             if probe.returncode == 0:
                 return command
             problem = probe.stderr.strip()
-    raise BenchError(
+    raise ProcessError(
         f"LMCache and Mooncake run only in a network namespace, and none can be made: {problem}. "
         "Run as root or with user namespaces allowed, or leave them out of --arms"
     )

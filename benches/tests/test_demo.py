@@ -13,7 +13,7 @@ def test_the_demo_reloads_twice_and_leaves_no_process():
     marker = f"demo-{os.getpid()}"
     result = subprocess.run(
         [sys.executable, "-m", "benches.demo"],
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         env={**os.environ, "KVCACHE_TEST_MARKER": marker},
         capture_output=True,
         text=True,

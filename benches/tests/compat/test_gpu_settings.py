@@ -65,8 +65,8 @@ def test_each_part_of_gpu_test_gets_graphs_and_a_layout_that_the_backend_takes(
     from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
 
-    from benches.daemon import connector_config
     from benches.gpu_vllm import decode, exact, reload
+    from harness.daemon import connector_config
     from kvcache_connector import KVCacheConnector
 
     arguments = {"exact": exact, "reload": reload, "decode": decode}[part].arguments(setup)

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from benches.process import ProcessError
+from harness.process import ProcessError
 
 _FOLDER = Path(__file__).resolve().parent.parent / ".tools"
 

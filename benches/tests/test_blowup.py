@@ -16,7 +16,7 @@ from benches.blowup.client import split_events
 from benches.blowup.models import Model
 from benches.blowup.records import Batch, Request, Section
 from benches.blowup.results import Results
-from tests import mock_server
+from benches.tests import mock_server
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benches.process import Process, free_port, installed_program
+from harness.process import Process, free_port, installed_program
 
 _START_TIMEOUT_S = 600
 _REQUEST_TIMEOUT_S = 600

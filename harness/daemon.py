@@ -11,7 +11,7 @@ from socket import AF_UNIX, MSG_WAITALL, recv_fds
 from socket import socket as Socket
 from typing import Any
 
-from benches.process import Process, ProcessError, installed_program
+from harness.process import Process, ProcessError, installed_program
 
 _START_TIMEOUT_S = 300
 _STATUS_TIMEOUT_S = 30

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: small models, and real engines, daemons and stores."""
