@@ -103,12 +103,12 @@ bench: setup
 
 # docs/benchmarks.md. About ten minutes, and needs the host to itself.
 bench-tiers: setup
-	$(BIN)/python -m benches.tiers $(ARGS)
+	$(BIN)/python -m benches.micro.tiers $(ARGS)
 
 # The same disk reads with the foyer crate beside them.
 bench-foyer: setup
-	cargo build --locked --release --manifest-path benches/foyer/Cargo.toml --target-dir benches/foyer/target
-	$(BIN)/python -m benches.tiers --only disk --foyer benches/foyer/target/release/foyer-reads $(ARGS)
+	cargo build --locked --release --manifest-path benches/micro/foyer/Cargo.toml --target-dir benches/micro/foyer/target
+	$(BIN)/python -m benches.micro.tiers --only disk --foyer benches/micro/foyer/target/release/foyer-reads $(ARGS)
 
 # docs/blowup.md. Within an hour on two cores, or five minutes with ARGS=--quick.
 blowup: setup
@@ -127,7 +127,7 @@ blowup-full: setup
 
 # docs/benchmarks.md. About half an hour on two cores, which it needs to itself.
 gpu-mem-sweep: setup
-	$(BIN)/python -m benches.sweep $(ARGS)
+	$(BIN)/python -m benches.serving.sweep $(ARGS)
 
 format: setup
 	cargo fmt --all

@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from benches import report, stats
-from benches.errors import BenchError
-from benches.gpu_worker import Rank, random_kv, require_equal, serving
+from benches.common import report, stats
+from benches.common.errors import BenchError
+from benches.gpu.worker import Rank, random_kv, require_equal, serving
 from kvcache_connector import _native
 
 _SIZES = {"L": 8, "B": 64, "H": 4, "N": 16, "C": 256}
@@ -58,7 +58,7 @@ def check_killed_workers(options: argparse.Namespace) -> None:
         for kill in range(options.kills):
             stage = _STAGES[kill % len(_STAGES)]
             arguments = [daemon.socket, options.device, _COPIER_BYTES, 600 * (stage == "idle")]
-            command = [sys.executable, "-m", "benches.copier", *map(str, arguments)]
+            command = [sys.executable, "-m", "benches.gpu.copier", *map(str, arguments)]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as copier:
                 reached = f"{stage}\n" in (copier.stdout or ())
                 copier.kill()

@@ -14,10 +14,10 @@ from pathlib import Path
 from socket import AF_UNIX
 from socket import socket as Socket
 
-from benches import host, report, stats
-from benches.errors import BenchError
-from benches.report import Figure
-from benches.sampling import Sample, Samples, alternate, wait_for_quiet
+from benches.common import host, report, stats
+from benches.common.errors import BenchError
+from benches.common.report import Figure
+from benches.common.sampling import Sample, Samples, alternate, wait_for_quiet
 from harness import small_models
 from harness.daemon import Daemon, connector_config
 from harness.engine import Engine, EngineError

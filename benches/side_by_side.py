@@ -11,11 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from benches import arms, host, lookup, peers, reload, report, throughput
-from benches.errors import BenchError
-from benches.sampling import Samples
+from benches.common import arms, host, peers, report
+from benches.common.errors import BenchError
+from benches.common.sampling import Samples
+from benches.micro import lookup
+from benches.serving import reload, throughput
 from harness import isolation
 from harness.engine import EngineError
+from harness.native import NativeError
 from harness.process import ProcessError
 
 _MODULE = "benches.side_by_side"
@@ -32,7 +35,7 @@ def main() -> None:
         plan = _plan(options.only, options.arms)
         _prepare(plan)
         _measure(plan, options.samples, options.dtype, options.json)
-    except (BenchError, EngineError, ProcessError) as error:
+    except (BenchError, EngineError, NativeError, ProcessError) as error:
         sys.exit(f"side_by_side: {error}")
     except KeyboardInterrupt:
         sys.exit("side_by_side: interrupted")

@@ -37,7 +37,7 @@ on_gpu() { if [ "$DEVICE" = cuda ]; then run "$@"; else skip "it needs a GPU"; f
 
 with_vllm() {
     if "$PYTHON" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("vllm"))'; then
-        bench gpu_vllm --out "$OUT" "$part"
+        bench gpu.vllm --out "$OUT" "$part"
     else
         skip "$PYTHON cannot import vLLM"
     fi
@@ -59,7 +59,7 @@ for part in ${*:-$ALL}; do
     case $part in
         # With no PATH, since the parts that run vLLM check it themselves.
         doctor) on_gpu env PATH=/nonexistent "$BUNDLE/kvcache" doctor --gpu ;;
-        worker) bench gpu_worker --tokens $tokens ;;
+        worker) bench gpu.worker --tokens $tokens ;;
         exact | reload | decode) with_vllm ;;
         pinning) bench gpu_faults --only pinning --pool $pool ;;
         bandwidth) on_gpu "$BUNDLE/kvcache" bench bandwidth --gpu --working-set 256MiB \

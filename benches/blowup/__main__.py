@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benches.blowup import options, page, run, summary
 from benches.blowup.results import Results
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 from harness.process import ProcessError
 
 

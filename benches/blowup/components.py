@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from tqdm import tqdm
 
-from benches import demo_document
 from benches.blowup import models, reference
 from benches.blowup.client import split_events
 from benches.blowup.findings import Findings, Table, number, spread
 from benches.blowup.records import Section
-from benches.errors import BenchError
+from benches.common.errors import BenchError
+from benches.demo import document
 from kvcache_connector import _native
 
 _LENGTHS = (1_000, 8_000, 32_000, 100_000)
@@ -64,10 +64,10 @@ def _milliseconds(work: Callable[[], object]) -> float:
 
 
 def _pieces(tokenizer: Tokenizer) -> Iterator[Piece]:
-    # A day's entry has over ten words.
-    document = tokenizer.encode(demo_document.prompt(days=max(_LENGTHS) // 10, seed=0)).ids
+    # Each day's entry in the document has over ten words, so this gives enough tokens.
+    encoded = tokenizer.encode(document.prompt(days=max(_LENGTHS) // 10, seed=0)).ids
     for length in _LENGTHS:
-        ids = document[:length]
+        ids = encoded[:length]
         text, size = tokenizer.decode(ids), f"{len(ids):,} tokens"
         yield f"tokenizer encode, {size}", functools.partial(tokenizer.encode, text), 1
         yield f"tokenizer decode, {size}", functools.partial(tokenizer.decode, ids), 1

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benches import stats
 from benches.blowup.records import Batch, Section
-from benches.report import Figure
+from benches.common import stats
+from benches.common.report import Figure
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from typing import Any
 
 import psutil
 
-from benches import peers
-from benches.backend import Backend
 from benches.blowup import probe
 from benches.blowup.models import Model
 from benches.blowup.server import Server
 from benches.blowup.target import ENGINE, HBM, HOLD, KVCACHE, LMCACHE, Target
-from benches.errors import BenchError
+from benches.common import peers
+from benches.common.backend import Backend
+from benches.common.errors import BenchError
 from harness.daemon import Daemon, connector_config
 from harness.engine import Engine
 from harness.process import Process

@@ -14,7 +14,7 @@ from benches.blowup.prompts import REUSED
 from benches.blowup.records import Batch, Section
 from benches.blowup.rounds import Round, Turn
 from benches.blowup.target import ENGINE, HOLD, KVCACHE
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 SETTINGS = ()
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benches import host
-from benches.errors import BenchError
+from benches.common import host
+from benches.common.errors import BenchError
 from harness import small_models
 
 _CONTEXT = 262_144

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benches import arms, flags
 from benches.blowup import reference
 from benches.blowup.target import ENGINE, KVCACHE, STARTABLE_ARMS, UNNAMED
+from benches.common import arms, flags
 
 MODULE = "benches.blowup"
 EXPERIMENTS = (

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from benches.blowup.server import Server
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 # Past the special and single-byte tokens of most vocabularies, and inside the smallest.
 _CANDIDATES = range(300, 1000)

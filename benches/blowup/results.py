@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from benches.blowup.records import Section
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 _FORMAT = 1
 

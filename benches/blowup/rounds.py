@@ -10,7 +10,7 @@ from benches.blowup.prompts import Prompts
 from benches.blowup.records import ABANDONED, Batch, Section
 from benches.blowup.results import Results
 from benches.blowup.target import Target
-from benches.sampling import rotated, wait_for_quiet
+from benches.common.sampling import rotated, wait_for_quiet
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benches import host, peers
 from benches.blowup import components, fleet, models, reference, rounds
 from benches.blowup.experiments import SERVED
 from benches.blowup.fleet import CPU, Fleet, Setup
@@ -21,7 +20,8 @@ from benches.blowup.records import Section
 from benches.blowup.results import Results
 from benches.blowup.rounds import Round
 from benches.blowup.target import HBM, LMCACHE, OFFLOADER, STARTABLE_ARMS
-from benches.errors import BenchError
+from benches.common import host, peers
+from benches.common.errors import BenchError
 from harness import isolation
 
 _GPU_MEM = 0.85

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from benches.blowup.records import Tokens
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 _TIMEOUT_S = 120
 _RESET_TIMEOUT_S = 60

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benches import report
 from benches.blowup.experiments import FINDINGS
 from benches.blowup.findings import Findings, Plot, Table, batch_table
 from benches.blowup.records import Section
+from benches.common import report
 
 _STAND_IN = (
     "This ran without a GPU: vLLM's CPU pool stands in for HBM, so both tiers are the same DRAM. "

@@ -12,7 +12,7 @@ import msgspec
 from benches.blowup.client import Client, Prompt
 from benches.blowup.records import Batch, Tokens
 from benches.blowup.server import Server
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 from harness.daemon import Daemon
 from harness.process import ProcessError
 

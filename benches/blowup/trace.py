@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 BLOCK_TOKENS = 512
 _LINE_MAX = 1 << 20

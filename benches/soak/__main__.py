@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from benches import report
-from benches.errors import BenchError
+from benches.common import report
+from benches.common.errors import BenchError
 from benches.soak import leaks, references
+from benches.soak.deployment import BLOCK, BLOCK_BYTES, Deployment
 from benches.soak.faults import Fault, Faults
 from benches.soak.references import Case, ask
-from benches.soak.rig import BLOCK, BLOCK_BYTES, Rig
 from benches.soak.traffic import Traffic
 from harness.daemon import mapped_pool
 from harness.engine import Completion, EngineError
@@ -38,8 +38,8 @@ def main() -> str | None:
     folder = Path(tempfile.mkdtemp(prefix="kvcache-soak-"))
     _say(f"starting two engines; the logs, kept if the run fails, are in {folder}")
     try:
-        with Rig(folder) as rig:
-            _soak(rig, options.minutes * 60, options.clients, random.Random(options.seed))
+        with Deployment(folder) as deployment:
+            _soak(deployment, options.minutes * 60, options.clients, random.Random(options.seed))
     except (BenchError, EngineError, ProcessError) as error:
         return f"soak: FAILED: {error}"
     except KeyboardInterrupt:
@@ -49,29 +49,29 @@ def main() -> str | None:
     return None
 
 
-def _soak(rig: Rig, seconds: float, clients: int, rng: random.Random) -> None:
-    rig.survivor.wait_until_serving()
+def _soak(deployment: Deployment, seconds: float, clients: int, rng: random.Random) -> None:
+    deployment.survivor.wait_until_serving()
     _say("computing the references, with no daemon")
-    cases = references.compute(rig.survivor, rng)
-    leaks.warm_up(rig.survivor)
-    rig.victim.wait_until_serving()
-    rig.start_daemon()
-    traffic = Traffic(rig, cases, clients, rng)
-    faults = Faults(rig, traffic, rng, seconds)
+    cases = references.compute(deployment.survivor, rng)
+    leaks.warm_up(deployment.survivor)
+    deployment.victim.wait_until_serving()
+    deployment.start_daemon()
+    traffic = Traffic(deployment, cases, clients, rng)
+    faults = Faults(deployment, traffic, rng, seconds)
     with traffic.flowing():
         traffic.watch(seconds * _WARM_UP)
-    before = leaks.at_rest(rig, engines=2)
+    before = leaks.at_rest(deployment, engines=2)
 
     with traffic.flowing():
-        struck = _strike(rig, traffic, faults.all, seconds * _WITH_RESTARTS)
+        struck = _strike(deployment, traffic, faults.all, seconds * _WITH_RESTARTS)
         rest = seconds * (1 - _WARM_UP - _WITH_RESTARTS)
-        struck += _strike(rig, traffic, faults.sparing_the_daemon, rest, at_least_once=False)
-    rig.victim.kill()
-    after = leaks.at_rest(rig, engines=1)
+        struck += _strike(deployment, traffic, faults.sparing_the_daemon, rest, at_least_once=False)
+    deployment.victim.kill()
+    after = leaks.at_rest(deployment, engines=1)
 
-    totals = {**traffic.counts, **struck, "tokens reloaded": int(rig.reloaded_tokens())}
-    totals["preemptions"] = int(rig.survivor.metric("vllm:num_preemptions"))
-    totals["blocks evicted by the last daemon"] = rig.daemon.status()["evicted_blocks"]
+    totals = {**traffic.counts, **struck, "tokens reloaded": int(deployment.reloaded_tokens())}
+    totals["preemptions"] = int(deployment.survivor.metric("vllm:num_preemptions"))
+    totals["blocks evicted by the last daemon"] = deployment.daemon.status()["evicted_blocks"]
     rows = [(name.replace("_", " "), f"{count:,}") for name, count in totals.items()]
     rows.append(("slowest request", f"{traffic.slowest_s:.1f} s"))
     rows += [(name, f"{before[name]} -> {after[name]}") for name in before]
@@ -80,11 +80,15 @@ def _soak(rig: Rig, seconds: float, clients: int, rng: random.Random) -> None:
     expected = [*totals, *(fault.__name__ for fault in faults.all), "replies checked on the victim"]
     if missing := [name for name in expected if not totals.get(name)]:
         raise BenchError(f"the run proves too little, since it had no {', '.join(missing)}")
-    _check_that_corruption_shows(rig, cases[0])
+    _check_that_corruption_shows(deployment, cases[0])
 
 
 def _strike(
-    rig: Rig, traffic: Traffic, faults: Sequence[Fault], seconds: float, at_least_once: bool = True
+    deployment: Deployment,
+    traffic: Traffic,
+    faults: Sequence[Fault],
+    seconds: float,
+    at_least_once: bool = True,
 ) -> Counter[str]:
     """Takes `faults` in turn. After each one, the survivor must reload again."""
     struck: Counter[str] = Counter()
@@ -92,35 +96,35 @@ def _strike(
     for turn, fault in enumerate(itertools.cycle(faults)):
         if time.monotonic() > end and (turn >= len(faults) or not at_least_once):
             break
-        rig.admit_victim()
+        deployment.admit_victim()
         if fault():
             struck[fault.__name__] += 1
-            _wait_for_reloads(rig, traffic, fault.__name__.replace("_", " "))
+            _wait_for_reloads(deployment, traffic, fault.__name__.replace("_", " "))
     return struck
 
 
-def _wait_for_reloads(rig: Rig, traffic: Traffic, fault: str) -> None:
-    reloaded, start = rig.reloaded_tokens(), time.monotonic()
-    while rig.reloaded_tokens() < reloaded + 32 * BLOCK:
+def _wait_for_reloads(deployment: Deployment, traffic: Traffic, fault: str) -> None:
+    reloaded, start = deployment.reloaded_tokens(), time.monotonic()
+    while deployment.reloaded_tokens() < reloaded + 32 * BLOCK:
         if time.monotonic() - start > _RESUME_S:
             raise BenchError(f"hits had not resumed {_RESUME_S} s after: {fault}")
         traffic.watch(1)
     _say(f"{fault}: hits resumed; {traffic.counts.total():,} requests so far")
 
 
-def _check_that_corruption_shows(rig: Rig, case: Case) -> None:
+def _check_that_corruption_shows(deployment: Deployment, case: Case) -> None:
     """A comparison that passes wrong KV would have proved nothing."""
-    engine = rig.survivor
+    engine = deployment.survivor
 
     def reload() -> Completion | None:
         engine.reset_prefix_cache()
         reply = ask(engine, case.prompt)
         return reply if reply.cached_tokens == (len(case.prompt) - 1) // BLOCK * BLOCK else None
 
-    rig.daemon.stop()
-    rig.start_daemon()
+    deployment.daemon.stop()
+    deployment.start_daemon()
     engine.wait_until(reload, "a reload")
-    with mapped_pool(rig.daemon) as pool:
+    with mapped_pool(deployment.daemon) as pool:
         pool[:BLOCK_BYTES] = pool[BLOCK_BYTES : 2 * BLOCK_BYTES]
     if (reply := reload()) is None or case.agrees_with(reply):
         raise BenchError("a corrupted page went unnoticed")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from benches.errors import BenchError
-from benches.soak.rig import STEP_TOKENS, Rig
+from benches.common.errors import BenchError
+from benches.soak.deployment import STEP_TOKENS, Deployment
 from harness.engine import Engine
 
 _POOL_FILE = "memfd:kvcache-pool"
@@ -36,21 +36,23 @@ def warm_up(engine: Engine) -> None:
         engine.complete([tokens] * tokens, 1)
 
 
-def at_rest(rig: Rig, engines: int) -> dict[str, Holdings]:
+def at_rest(deployment: Deployment, engines: int) -> dict[str, Holdings]:
     """Call with no traffic. Fails if a lease, a session or a page is still held."""
 
     def is_clean() -> bool:
-        status = rig.daemon.status()
+        status = deployment.daemon.status()
         return bool(status["leases"] == 0 and len(status["clients"]) == 2 * engines)
 
-    rig.daemon.wait_until(is_clean, "every lease and dead session to end", 15)
+    deployment.daemon.wait_until(is_clean, "every lease and dead session to end", 15)
     usage = "vllm:kv_cache_usage_perc"
-    rig.survivor.wait_until(lambda: rig.survivor.metric(usage) == 0, "every page to be freed", 15)
-    rig.survivor.reset_prefix_cache()
+    deployment.survivor.wait_until(
+        lambda: deployment.survivor.metric(usage) == 0, "every page to be freed", 15
+    )
+    deployment.survivor.reset_prefix_cache()
     processes = {
-        "daemon": psutil.Process(rig.daemon.pid),
-        "scheduler": rig.survivor.processes("EngineCore")[0],
-        "worker": rig.survivor.processes("Worker")[0],
+        "daemon": psutil.Process(deployment.daemon.pid),
+        "scheduler": deployment.survivor.processes("EngineCore")[0],
+        "worker": deployment.survivor.processes("Worker")[0],
     }
     time.sleep(1)  # For the last status call's connection to close.
     held = {name: Holdings.of(process) for name, process in processes.items()}

@@ -4,8 +4,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from benches.errors import BenchError
-from benches.soak.rig import BLOCK, WORKING_SET_BLOCKS
+from benches.common.errors import BenchError
+from benches.soak.deployment import BLOCK, WORKING_SET_BLOCKS
 from harness.engine import Completion, Engine
 from harness.small_models import VOCABULARY
 

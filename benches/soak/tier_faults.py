@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
-from benches.errors import BenchError
-from benches.soak.rig import BLOCK_BYTES, POOL_BYTES, Rig
+from benches.common.errors import BenchError
+from benches.soak.deployment import BLOCK_BYTES, POOL_BYTES, Deployment
 from benches.soak.traffic import Traffic
 from harness.stores import Valkey
 
@@ -16,14 +16,14 @@ _HEAL_S = 45
 
 
 class TierFaults:
-    def __init__(self, rig: Rig, traffic: Traffic) -> None:
-        self._rig, self._traffic = rig, traffic
+    def __init__(self, deployment: Deployment, traffic: Traffic) -> None:
+        self._deployment, self._traffic = deployment, traffic
 
     def fill_the_disk(self) -> bool:
         """A limit on the size of files refuses writes as a full disk does, and needs no root."""
-        self._restart_daemon(f"--disk={self._rig.folder}/disk", f"--disk-size={POOL_BYTES}B")
+        self._restart_daemon(f"--disk={self._deployment.folder}/disk", f"--disk-size={POOL_BYTES}B")
         self._wait_for("disk", "writes", lambda tier: tier["stored_bytes"] > 0)
-        daemon = psutil.Process(self._rig.daemon.pid)
+        daemon = psutil.Process(self._deployment.daemon.pid)
         usual = daemon.rlimit(resource.RLIMIT_FSIZE)
         daemon.rlimit(resource.RLIMIT_FSIZE, (BLOCK_BYTES // 2, usual[1]))
         self._wait_for("disk", "a fault", lambda tier: tier["fault"])
@@ -33,7 +33,7 @@ class TierFaults:
         return True
 
     def restart_the_store(self) -> bool:
-        folder = self._rig.folder / "valkey"
+        folder = self._deployment.folder / "valkey"
         with Valkey(folder) as store:
             self._restart_daemon(f"--remote={store.url}")
             self._wait_for("remote", "writes", lambda tier: tier["stored_bytes"] > 0)
@@ -45,7 +45,7 @@ class TierFaults:
 
     def _wait_until_healed(self, name: str) -> None:
         """Until it is written and read again. A daemon without it then takes over the run."""
-        old = self._rig.daemon.status()["tiers"][name]
+        old = self._deployment.daemon.status()["tiers"][name]
 
         def is_healed(tier: dict[str, Any]) -> bool:
             figures = ("stored_bytes", "loaded_bytes")
@@ -56,11 +56,11 @@ class TierFaults:
 
     def _wait_for(self, name: str, what: str, test: Callable[[dict[str, Any]], Any]) -> None:
         deadline = time.monotonic() + _HEAL_S
-        while not test(self._rig.daemon.status()["tiers"][name]):
+        while not test(self._deployment.daemon.status()["tiers"][name]):
             if time.monotonic() > deadline:
                 raise BenchError(f"the {name} tier had no {what} within {_HEAL_S} s")
             self._traffic.watch(0.3)
 
     def _restart_daemon(self, *flags: str) -> None:
-        self._rig.daemon.stop()
-        self._rig.start_daemon(*flags)
+        self._deployment.daemon.stop()
+        self._deployment.start_daemon(*flags)

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 
-from benches.errors import BenchError
+from benches.common.errors import BenchError
+from benches.soak.deployment import Deployment
 from benches.soak.references import Case, ask
-from benches.soak.rig import Rig
 from harness.engine import Engine, EngineError
 
 _HANG_S = 60
@@ -19,8 +19,10 @@ _VICTIM_CLIENTS = 2
 
 
 class Traffic:
-    def __init__(self, rig: Rig, cases: Sequence[Case], clients: int, rng: random.Random) -> None:
-        self._rig, self._cases, self._clients, self._rng = rig, cases, clients, rng
+    def __init__(
+        self, deployment: Deployment, cases: Sequence[Case], clients: int, rng: random.Random
+    ) -> None:
+        self._deployment, self._cases, self._clients, self._rng = deployment, cases, clients, rng
         self._lock = threading.Lock()
         self._sent_at: dict[threading.Thread, float] = {}
         self._problems: list[str] = []
@@ -55,16 +57,20 @@ class Traffic:
             raise BenchError(f"a hang: a request has had no reply for {_HANG_S} s")
 
     def _run_client(self, to_victim: bool, rng: random.Random, stop: threading.Event) -> None:
-        rig, name = self._rig, "victim" if to_victim else "survivor"
+        deployment, name = self._deployment, "victim" if to_victim else "survivor"
         while not stop.is_set():
             self._sent_at[threading.current_thread()] = time.monotonic()
-            engine = rig.victim if to_victim else rig.survivor
-            if to_victim and not (rig.victim_serves.wait(0.2) and engine is rig.victim):
+            engine = deployment.victim if to_victim else deployment.survivor
+            if to_victim and not (
+                deployment.victim_serves.wait(0.2) and engine is deployment.victim
+            ):
                 continue
             try:
                 self._send(name, engine, rng)
             except (EngineError, HTTPException, OSError, ValueError) as error:
-                killed = to_victim and not (rig.victim_serves.is_set() and engine is rig.victim)
+                killed = to_victim and not (
+                    deployment.victim_serves.is_set() and engine is deployment.victim
+                )
                 if not killed:
                     self._problems.append(f"a request failed on the {name}: {error!r}")
                     return
@@ -76,9 +82,9 @@ class Traffic:
             engine.abandon(case.prompt, 200, after=10 ** rng.uniform(-3, 0.5))
             outcome = "requests aborted"
         else:
-            updates = self._rig.victim_updates
+            updates = self._deployment.victim_updates
             reply = ask(engine, case.prompt)
-            if name == "victim" and (updates % 2 or updates != self._rig.victim_updates):
+            if name == "victim" and (updates % 2 or updates != self._deployment.victim_updates):
                 return
             if not case.agrees_with(reply):
                 self._problems.append(f"wrong output on the {name}: {reply}, not {case.expected}")

@@ -8,9 +8,9 @@ import pytest
 from benches.blowup.records import Batch, Request, Tokens
 from benches.blowup.results import Results
 from benches.blowup.target import KVCACHE
-from benches.errors import BenchError
-from benches.sweep import compare, grid, plot
-from benches.sweep.__main__ import parse
+from benches.common.errors import BenchError
+from benches.serving.sweep import compare, grid, plot
+from benches.serving.sweep.__main__ import parse
 
 
 def batch(case, ttft_ms, computed, hbm=0, loaded=0):

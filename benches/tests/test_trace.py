@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from benches.blowup import trace
-from benches.errors import BenchError
+from benches.common.errors import BenchError
 
 EARLY = '{"timestamp": 0, "input_length": 513, "output_length": 1, "hash_ids": [1, 2]}'
 LATE = '{"timestamp": 9.5, "input_length": 5, "output_length": 0, "hash_ids": [3], "other": 1}'

@@ -43,7 +43,7 @@ def gpu(request, monkeypatch, platform):
 def configure(arguments):
     from vllm.engine.arg_utils import EngineArgs
 
-    from benches.gpu_vllm.engine import vllm_arguments
+    from benches.gpu.vllm.engine import vllm_arguments
 
     # vLLM takes Triton for absent where it finds no GPU.
     with mock.patch("vllm.config.vllm.HAS_TRITON", True, create=True):
@@ -52,7 +52,7 @@ def configure(arguments):
 
 @pytest.fixture
 def setup(tmp_path):
-    from benches.gpu_vllm.setup import Setup
+    from benches.gpu.vllm.setup import Setup
 
     return Setup("cuda", tmp_path, tmp_path, rounds=1)
 
@@ -65,7 +65,7 @@ def test_each_part_of_gpu_test_gets_graphs_and_a_layout_that_the_backend_takes(
     from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
 
-    from benches.gpu_vllm import decode, exact, reload
+    from benches.gpu.vllm import decode, exact, reload
     from harness.daemon import connector_config
     from kvcache_connector import KVCacheConnector
 
@@ -82,7 +82,7 @@ def test_each_part_of_gpu_test_gets_graphs_and_a_layout_that_the_backend_takes(
 
 
 def test_the_peer_is_vllms_own_offloader_with_a_pool_of_the_same_size(gpu, setup):
-    from benches.gpu_vllm import reload
+    from benches.gpu.vllm import reload
 
     transfer = configure(reload.offloader_arguments(setup)).kv_transfer_config
     assert transfer.kv_connector == "OffloadingConnector"

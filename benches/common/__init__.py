@@ -1,0 +1,1 @@
+"""What the benchmarks share: the systems compared, sampling, statistics and reports."""

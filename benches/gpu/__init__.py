@@ -1,0 +1,1 @@
+"""The checks and benchmarks that `make gpu-test` runs on a GPU."""

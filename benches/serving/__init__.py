@@ -1,0 +1,1 @@
+"""Benchmarks of whole requests to a real vLLM on a CPU."""

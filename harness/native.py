@@ -1,0 +1,50 @@
+"""The native module's lookups, stores and loads, with no connector around them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kvcache_connector import _native
+
+TIMEOUT_S = 120.0
+
+
+class NativeError(RuntimeError):
+    """A call got no answer in time, or a copy did not move every block."""
+
+
+class NativeScheduler:
+    """Looks prompts up with the call that the connector's scheduler side makes."""
+
+    def __init__(self, socket: Path, namespace: _native.Namespace) -> None:
+        self._namespaces = [namespace]
+        self._client = _native.Client(socket, "bench", namespace, 0)
+        self._client.check_attached(TIMEOUT_S)
+
+    def cached_tokens(self, chain: _native.KeyChain, max_tokens: int) -> int:
+        search = self._client.search([(chain, None)], self._namespaces, max_tokens, False)
+        if (hit := search.wait(TIMEOUT_S)) is None:
+            raise NativeError("the daemon did not answer a lookup")
+        return hit[0]
+
+
+class NativeWorker:
+    """Copies the pages of one tensor, a row for each page. Each call waits for its copy to end."""
+
+    def __init__(self, socket: Path, namespace: _native.Namespace, tensor: Any) -> None:
+        self._namespace = namespace
+        self._worker = _native.Worker(socket, "bench", _native.Layout([tensor], len(tensor)), 0)
+        self._worker.check_attached(TIMEOUT_S)
+
+    def store(self, parent: bytes, keys: bytes, pages: Sequence[int]) -> None:
+        self._worker.store(0, self._namespace, parent, keys, pages)
+        self._wait_for(len(pages))
+
+    def load(self, keys: bytes, pages: Sequence[int]) -> None:
+        self._worker.load(0, self._namespace, keys, pages)
+        self._wait_for(len(pages))
+
+    def _wait_for(self, blocks: int) -> None:
+        outcomes = self._worker.take_outcomes(TIMEOUT_S)
+        if outcomes != [(0, blocks, None)]:
+            raise NativeError(f"a copy of {blocks} blocks ended as {outcomes}")
