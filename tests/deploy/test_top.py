@@ -30,7 +30,7 @@ def test_it_redraws_and_gives_the_terminal_back(daemon, ending):
     try:
         shown = read_until(b"0 B/s")
         assert shown.startswith(ENTER)
-        assert shown.count(b"\x1b[H") == 2
+        assert shown.count(b"\x1b[1;1H") == 2
         top.send_signal(signal.SIGTSTP)
         read_until(LEAVE)
         os.waitpid(top.pid, os.WUNTRACED)

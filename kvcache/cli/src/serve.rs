@@ -47,7 +47,7 @@ pub fn serve(mut options: Options, sources: &Sources) -> anyhow::Result<()> {
     let DaemonFlags { dram, policy, .. } = options.daemon;
     let takeover = options.takeover.then_some(Takeover { dram, policy });
     let daemon = Daemon::bind(&Settings { takeover, ..options.daemon.settings() })?;
-    Ok(log::queued(|| runtime.block_on(daemon.serve(shutdown)))??)
+    Ok(log::queued(|| runtime.block_on(daemon.serve(shutdown)))?)
 }
 
 async fn stdin_closed() {

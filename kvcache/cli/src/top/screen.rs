@@ -1,15 +1,13 @@
-//! The terminal's alternate screen, which is given back however `top` ends.
+//! The terminal's alternate screen. The usual screen is restored however `top` ends.
 
-use std::io::{self, Write};
+use std::io;
 
-/// Also hides the cursor, and cuts long lines off.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
-const HOME: &str = "\x1b[H";
-const ERASE_LINE: &str = "\x1b[2K";
-const ERASE_BELOW: &str = "\x1b[J";
-/// Unlike a newline it never scrolls, so a short window keeps the top of the frame.
-const NEXT_LINE: &str = "\x1b[E";
+use crossterm::cursor::{Hide, MoveTo, MoveToNextLine, Show};
+use crossterm::style::Print;
+use crossterm::terminal::{
+    Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen, LeaveAlternateScreen,
+};
+use crossterm::{execute, queue};
 
 #[derive(Default)]
 pub struct Screen {
@@ -18,16 +16,22 @@ pub struct Screen {
 
 impl Screen {
     pub fn show(&mut self, frame: &str) -> io::Result<()> {
-        let enter = if std::mem::replace(&mut self.is_entered, true) { "" } else { ENTER };
-        let lines: String =
-            frame.lines().map(|line| [ERASE_LINE, line, NEXT_LINE].concat()).collect();
-        send(&[enter, HOME, &lines, ERASE_BELOW].concat())
+        let mut terminal = io::BufWriter::new(io::stdout().lock());
+        if !std::mem::replace(&mut self.is_entered, true) {
+            queue!(terminal, EnterAlternateScreen, Hide, DisableLineWrap)?;
+        }
+        queue!(terminal, MoveTo(0, 0))?;
+        for line in frame.lines() {
+            // A newline would scroll the top of the frame out of a short window.
+            queue!(terminal, Clear(ClearType::CurrentLine), Print(line), MoveToNextLine(1))?;
+        }
+        execute!(terminal, Clear(ClearType::FromCursorDown))
     }
 
     pub fn leave(&mut self) {
         if std::mem::take(&mut self.is_entered) {
-            // It fails only if the terminal is gone.
-            let _ = send(LEAVE);
+            // This fails only if the terminal is gone.
+            let _ = execute!(io::stdout(), EnableLineWrap, Show, LeaveAlternateScreen);
         }
     }
 }
@@ -36,9 +40,4 @@ impl Drop for Screen {
     fn drop(&mut self) {
         self.leave();
     }
-}
-
-fn send(text: &str) -> io::Result<()> {
-    let mut terminal = io::stdout().lock();
-    terminal.write_all(text.as_bytes()).and_then(|()| terminal.flush())
 }

@@ -107,11 +107,17 @@ fn hostile_and_repeated_names_stay_labels_of_their_own_series() {
 #[test]
 fn the_manual_names_every_family() {
     let place = Place::new();
-    let _daemon = place.start(&mut serve(&place, "0"));
+    // A family appears only if it has a series, so the daemon gets a disk, a model and a quota.
+    let mut command = serve(&place, "0");
+    let _daemon = place.start(command.args(["--disk-size=1GiB", "--disk"]).arg(place.file("disk")));
+    let _engine = script(&place);
+    assert!(
+        place.command(&["quota", "--model=m", "--dram=1MiB"]).output().unwrap().status.success()
+    );
     let (text, manual) =
         (body(&place, "metrics"), include_str!("../../../../docs/reference/monitoring.md"));
     let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
-    assert!(families.clone().count() > 30);
+    assert!(families.clone().count() >= 37);
     let missing: Vec<_> = families.filter(|name| !manual.contains(&format!("`{name}`"))).collect();
     assert!(missing.is_empty(), "{missing:?}");
 }
