@@ -27,7 +27,7 @@ pub use spill::{Held, Hold};
 
 use crate::allocator::append_slot;
 use crate::arenas::Arenas;
-use crate::eviction::Advisor;
+use crate::eviction::Scorer;
 use crate::hbm::{GpuId, Hbm, HbmUsage, Use};
 use crate::hints::Hints;
 use crate::index::{Block, BlockId, Index};
@@ -89,7 +89,7 @@ impl Usage {
 #[derive(Debug)]
 pub struct Cache {
     index: Index,
-    advisor: Advisor,
+    scorer: Scorer,
     allocator: Arenas,
     gpus: Vec<Hbm>,
     namespaces: Namespaces,
@@ -116,12 +116,12 @@ impl Default for Cache {
 
 impl Cache {
     pub fn new(policy: Policy) -> Self {
-        let (index, advisor) = (Index::new(policy), Advisor::new(policy));
+        let (index, scorer) = (Index::new(policy), Scorer::new(policy));
         let (allocator, gpus, namespaces, leases, hints, counters) = Default::default();
         let (pins, quotas, hidden, transit, filling_bytes, completed, changes) = Default::default();
         Self {
             index,
-            advisor,
+            scorer,
             allocator,
             gpus,
             namespaces,
@@ -141,7 +141,7 @@ impl Cache {
     /// The same, but it also works out what half, twice and four times its pool would hit.
     pub fn with_estimates(policy: Policy) -> Self {
         let mut cache = Self::new(policy);
-        cache.advisor.try_other_sizes();
+        cache.scorer.estimate_other_sizes();
         cache
     }
 
@@ -293,19 +293,19 @@ impl Cache {
             counters: self.counters,
             namespaces: self.namespaces.usage(),
             gpus: self.gpus.iter().map(Hbm::usage).collect(),
-            policy: self.advisor.policy(),
-            leader: self.advisor.leader(),
-            remembered_blocks: self.advisor.remembered_blocks() as u64,
-            estimates: self.advisor.estimates(),
+            policy: self.scorer.policy(),
+            leader: self.scorer.leader(),
+            remembered_blocks: self.scorer.remembered_blocks() as u64,
+            estimates: self.scorer.estimates(),
         }
     }
 
     fn observe(&mut self, keys: &[Key], now: Duration) {
-        self.advisor.observe(keys, now);
+        self.scorer.observe(keys, now);
         if let Some((held, tip)) = self.index.longest_prefix(keys, |_| true) {
-            self.index.get_mut(tip).place = self.advisor.place_of_last(&keys[..held]);
+            self.index.get_mut(tip).history_node = self.scorer.node_of_last(&keys[..held]);
         }
-        self.index.rank(&self.advisor, 0);
+        self.index.rank(&self.scorer, 0);
     }
 
     fn refresh_prefix(&mut self, keys: &[Key], now: Duration) -> usize {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::Policy;
-use crate::eviction::{Rank, Ranking, Worth};
+use crate::eviction::{Rank, Ranking, Score};
 use crate::index::BlockId;
 use crate::namespace::NamespaceId;
 
@@ -11,8 +11,8 @@ use crate::namespace::NamespaceId;
 pub(crate) struct Candidates {
     policy: Policy,
     by_recency: BTreeSet<(u64, BlockId)>,
-    by_worth: Ranking,
-    /// Most of them are held again before their worth is needed.
+    by_score: Ranking,
+    /// Most of them are held again before their score is needed.
     unranked: BTreeSet<BlockId>,
     /// Kept only once a quota needs it.
     by_namespace: Option<BTreeSet<(NamespaceId, u64, BlockId)>>,
@@ -20,8 +20,8 @@ pub(crate) struct Candidates {
 
 impl Candidates {
     pub fn new(policy: Policy) -> Self {
-        let (by_recency, by_worth, unranked) = Default::default();
-        Self { policy, by_recency, by_worth, unranked, by_namespace: None }
+        let (by_recency, by_score, unranked) = Default::default();
+        Self { policy, by_recency, by_score, unranked, by_namespace: None }
     }
 
     pub fn insert(&mut self, id: BlockId, namespace: NamespaceId, last_used: u64) {
@@ -40,7 +40,7 @@ impl Candidates {
         }
         self.by_recency.remove(&(last_used, id));
         if !self.unranked.remove(&id) {
-            self.by_worth.remove(id);
+            self.by_score.remove(id);
         }
     }
 
@@ -57,17 +57,17 @@ impl Candidates {
 
     /// Ranks the new ones, and `others` of the rest.
     pub fn rank(&mut self, others: usize, rank_of: impl Fn(BlockId) -> Rank) {
-        self.by_worth.refresh(others, &rank_of);
+        self.by_score.refresh(others, &rank_of);
         while let Some(id) = self.unranked.pop_first() {
-            self.by_worth.set(id, rank_of(id));
+            self.by_score.set(id, rank_of(id));
         }
     }
 
-    /// The next to go, of those that are ranked. To LRU none is worth anything.
-    pub fn first(&self, order: Policy) -> Option<(Worth, BlockId)> {
+    /// The next to go, of those that are ranked. Under LRU every score is zero.
+    pub fn first(&self, order: Policy) -> Option<(Score, BlockId)> {
         match order {
-            Policy::Learned => self.by_worth.lowest().map(|(rank, id)| (rank.worth, id)),
-            Policy::Lru => self.by_recency.first().map(|&(_, id)| (Worth::default(), id)),
+            Policy::Learned => self.by_score.lowest().map(|(rank, id)| (rank.score, id)),
+            Policy::Lru => self.by_recency.first().map(|&(_, id)| (Score::default(), id)),
         }
     }
 }

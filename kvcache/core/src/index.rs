@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::allocator::Slot;
 use crate::candidates::Candidates;
-use crate::eviction::{Advisor, Place, Rank, Worth};
+use crate::eviction::{NodeId, Rank, Score, Scorer};
 use crate::namespace::NamespaceId;
 use crate::{Key, Policy};
 
@@ -61,7 +61,7 @@ pub(crate) struct Block {
     pub committed: Shards,
     pub writing: Shards,
     /// Where the history has it. Kept right only for a leaf, which passes it up as it goes.
-    pub place: Place,
+    pub history_node: NodeId,
     /// Children, leases and hints. A block with none is evictable.
     holds: u32,
     pub last_used: u64,
@@ -80,7 +80,7 @@ impl Block {
             slots: SmallVec::new(),
             committed: Shards::default(),
             writing: Shards::default(),
-            place: Place::default(),
+            history_node: NodeId::default(),
             holds: 1,
             last_used: 0,
         }
@@ -213,10 +213,13 @@ impl Index {
         parent: Option<BlockId>,
         namespace: NamespaceId,
         slots: SmallVec<[Slot; 1]>,
-        place: Place,
+        history_node: NodeId,
     ) -> BlockId {
-        let id =
-            self.insert_unlisted(Block { slots, place, ..Block::held(key, parent, namespace) });
+        let id = self.insert_unlisted(Block {
+            slots,
+            history_node,
+            ..Block::held(key, parent, namespace)
+        });
         self.list(id, &key);
         id
     }
@@ -282,26 +285,27 @@ impl Index {
     }
 
     /// Ranks the blocks that have become evictable, and `others` of the rest.
-    pub fn rank(&mut self, advisor: &Advisor, others: usize) {
+    pub fn rank(&mut self, scorer: &Scorer, others: usize) {
         self.evictable.rank(others, |id| {
             let block = &self.blocks[id as usize];
-            Rank { worth: advisor.worth(block.place), used: block.last_used }
+            Rank { score: scorer.score(block.history_node), last_used: block.last_used }
         });
     }
 
-    pub fn next_victim(&mut self, advisor: &Advisor) -> Option<(Worth, BlockId)> {
-        self.rank(advisor, 0);
-        self.evictable.first(advisor.leader())
+    pub fn next_victim(&mut self, scorer: &Scorer) -> Option<(Score, BlockId)> {
+        self.rank(scorer, 0);
+        self.evictable.first(scorer.leader())
     }
 
     /// Whether `parent`, which only the caller holds, ranks as its last child did.
     pub fn goes_with(&self, parent: BlockId, child: &Block) -> bool {
         let parent = self.get(parent);
-        (parent.holds, parent.last_used, parent.place) == (1, child.last_used, child.place)
+        (parent.holds, parent.last_used, parent.history_node)
+            == (1, child.last_used, child.history_node)
     }
 
     /// Removes a block that only the caller holds. Its hold on its parent becomes the caller's.
-    pub fn remove_held(&mut self, id: BlockId, advisor: &Advisor) -> Block {
+    pub fn remove_held(&mut self, id: BlockId, scorer: &Scorer) -> Block {
         let block = self.blocks.remove(id as usize);
         debug_assert_eq!(block.holds, 1);
         self.sparse_blocks -= usize::from(block.is_sparse);
@@ -310,7 +314,8 @@ impl Index {
             // Every use of a child was a use of its parent too.
             let parent = self.get_mut(parent);
             parent.last_used = block.last_used.max(parent.last_used);
-            parent.place = advisor.place_before(block.place, &block.key).unwrap_or(parent.place);
+            parent.history_node =
+                scorer.node_before(block.history_node, &block.key).unwrap_or(parent.history_node);
         }
         block
     }

@@ -1,4 +1,4 @@
-//! The learned policy against LRU, on seeded workloads.
+//! Compares the learned policy with LRU on seeded workloads.
 #![cfg(test)]
 
 mod common;
@@ -20,7 +20,7 @@ fn model() -> Namespace {
     namespace(1, &[BLOCK_BYTES])
 }
 
-/// The first `blocks` of a text that shares nothing with any other.
+/// The first `blocks` blocks of a text that shares no prefix with any other text.
 fn prompt(text: u32, blocks: usize) -> Prompt {
     keys(&model(), std::iter::repeat_n(text, blocks))
 }
@@ -46,7 +46,7 @@ fn cycle(texts: u32, blocks: usize, passes: u32) -> Vec<Prompt> {
     (0..texts * passes).map(|turn| prompt(turn % texts, blocks)).collect()
 }
 
-/// Documents of which a few are popular.
+/// Requests for documents, of which a few are far more popular than the rest.
 fn skewed(random: &mut Rng) -> Vec<Prompt> {
     let texts = (0..3000).map(|_| 2000f64.powf(random.f64()) as u32);
     texts.map(|text| prompt(text, 4 + text as usize % 24)).collect()
@@ -67,7 +67,7 @@ fn chats(random: &mut Rng) -> Vec<Prompt> {
     (100..3100).map(&mut turn).collect()
 }
 
-/// A small working set that moves on, which is the best case for LRU.
+/// A small working set that drifts over time, which is the best case for LRU.
 fn moving(random: &mut Rng) -> Vec<Prompt> {
     (0..3000).map(|turn| prompt(turn / 8 + random.u32(..12), 16)).collect()
 }
@@ -83,7 +83,7 @@ fn a_cycle_of_twice_the_pool_hits_where_lru_never_does() {
 }
 
 #[test]
-fn it_is_never_half_a_point_below_lru() {
+fn the_learned_policy_is_never_half_a_point_below_lru() {
     for (number, workload) in [skewed, chats, moving].into_iter().enumerate() {
         let prompts = workload(&mut Rng::with_seed(7));
         for pool in [256, 1024, 4096, 32_768] {
@@ -95,7 +95,7 @@ fn it_is_never_half_a_point_below_lru() {
 }
 
 #[test]
-fn it_keeps_conversations_over_prompts_that_never_return() {
+fn conversations_are_kept_over_prompts_that_never_return() {
     let prompts = chats(&mut Rng::with_seed(7));
     let [lru, learned] =
         [Policy::Lru, Policy::Learned].map(|policy| hit_percent(policy, 1024, &prompts));
@@ -103,7 +103,7 @@ fn it_keeps_conversations_over_prompts_that_never_return() {
 }
 
 #[test]
-fn it_gives_up_a_working_set_that_has_ended() {
+fn a_working_set_that_has_ended_is_evicted() {
     let mut prompts = cycle(64, 16, 20);
     let before = serve(Cache::default(), 512, &prompts).usage().counters.hit_blocks;
     prompts.extend((0..800).map(|turn| prompt(1000 + turn % 16, 16)));
@@ -142,7 +142,7 @@ fn estimates_allow_for_the_room_that_sparse_blocks_take() {
 }
 
 #[test]
-fn asking_again_teaches_nothing() {
+fn a_repeated_lookup_is_not_recorded_in_the_history() {
     let mut cache = serve(Cache::with_estimates(Policy::Learned), 64, &[prompt(0, 8)]);
     let before = cache.usage().estimates;
     assert_eq!(cache.lookup_again(&prompt(0, 8), GAP), 8);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Cache;
 use super::room::RANKS_REFRESHED;
 use super::transit::{Way, transit_key};
-use crate::eviction::{Place, Worth};
+use crate::eviction::{NodeId, Score};
 use crate::index::{Block, BlockId, Shards};
 use crate::{Extent, Key, Namespace};
 
@@ -67,17 +67,20 @@ impl Cache {
             return Vec::new();
         }
         base.inspect(|&base| self.index.hold(base));
-        self.advisor.set_pool_blocks(self.pool_blocks(namespace));
-        let parent = base.map(|base| self.index.get(base)).map(|block| (block.place, &block.key));
-        let places = self.advisor.places(parent, keys);
-        self.index.rank(&self.advisor, RANKS_REFRESHED);
-        let bid = |cache: &Self, place| if insists { Worth::MAX } else { cache.advisor.bid(place) };
-        self.make_room(namespace, keys.len(), bid(self, places[0]));
+        self.scorer.set_pool_blocks(self.pool_blocks(namespace));
+        let parent =
+            base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
+        let nodes = self.scorer.record_store(parent, keys);
+        self.index.rank(&self.scorer, RANKS_REFRESHED);
+        let score_of = |cache: &Self, node| {
+            if insists { Score::MAX } else { cache.scorer.admission_score(node) }
+        };
+        self.make_room(namespace, keys.len(), score_of(self, nodes[0]));
 
         let (mut tip, mut fills) = (base, Vec::new());
-        for (key, place) in keys.iter().zip(places) {
-            let (is_new, worth) = (self.index.find(key).is_none(), bid(self, place));
-            let created = is_new.then(|| self.create_block(*key, namespace, tip, place, worth));
+        for (key, node) in keys.iter().zip(nodes) {
+            let (is_new, score) = (self.index.find(key).is_none(), score_of(self, node));
+            let created = is_new.then(|| self.create_block(*key, namespace, tip, node, score));
             let Some(id) = created.flatten() else { break };
             // The fill's own hold. The first becomes the next block's.
             self.index.hold(id);
@@ -102,7 +105,7 @@ impl Cache {
         for key in keys {
             if fills.len() < room && self.index.find(key).is_none() && !self.is_at_hand(key) {
                 let Some(id) =
-                    self.create_block(*key, namespace, None, Place::default(), Worth::MAX)
+                    self.create_block(*key, namespace, None, NodeId::default(), Score::MAX)
                 else {
                     break;
                 };

@@ -1,15 +1,15 @@
-//! Finds room for the blocks of a store, by evicting those that are worth less.
+//! Finds room for the blocks of a store, by evicting those with a lower score.
 
 use smallvec::SmallVec;
 
 use super::Cache;
 use crate::allocator::Slot;
 use crate::arenas::Preference;
-use crate::eviction::{Place, Worth};
+use crate::eviction::{NodeId, Score};
 use crate::index::{Block, BlockId};
 use crate::{Key, Namespace};
 
-/// A block's worth changes with its age, so each store looks at some of them again.
+/// A block's score changes with its age, so each store looks at some of them again.
 pub(super) const RANKS_REFRESHED: usize = 32;
 
 impl Cache {
@@ -23,27 +23,28 @@ impl Cache {
         keys: &[Key],
     ) -> (Option<BlockId>, usize) {
         base.inspect(|&base| self.index.hold(base));
-        self.advisor.set_pool_blocks(self.pool_blocks(namespace));
-        let parent = base.map(|base| self.index.get(base)).map(|block| (block.place, &block.key));
-        let places = self.advisor.places(parent, keys);
-        self.index.rank(&self.advisor, RANKS_REFRESHED);
+        self.scorer.set_pool_blocks(self.pool_blocks(namespace));
+        let parent =
+            base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
+        let nodes = self.scorer.record_store(parent, keys);
+        self.index.rank(&self.scorer, RANKS_REFRESHED);
 
         let mut tip = base;
-        let (mut room_for, mut worth) = (None, Worth::MAX);
-        for (claimed, (key, &place)) in keys.iter().zip(&places).enumerate() {
+        let (mut room_for, mut score) = (None, Score::MAX);
+        for (claimed, (key, &node)) in keys.iter().zip(&nodes).enumerate() {
             let block = match self.index.find(key) {
                 Some(existing) => self.join_block(existing, namespace, shard, tip),
                 None if self.is_on_its_way_down(key) => None,
                 None => {
-                    // Evicting for a whole stretch at once lets the freed slots merge.
-                    if room_for.replace(place) != Some(place) {
-                        let alike = places[claimed..].iter().take_while(|&&other| other == place);
-                        worth = self.advisor.bid(place);
-                        self.make_room(namespace, alike.count(), worth);
+                    // Evicting for a whole history node at once lets the freed slots merge.
+                    if room_for.replace(node) != Some(node) {
+                        let alike = nodes[claimed..].iter().take_while(|&&other| other == node);
+                        score = self.scorer.admission_score(node);
+                        self.make_room(namespace, alike.count(), score);
                     }
-                    let block = self.create_block(*key, namespace, tip, place, worth);
+                    let block = self.create_block(*key, namespace, tip, node, score);
                     if block.is_none() {
-                        self.count_declined(keys.len() - claimed, shard, worth);
+                        self.count_declined(keys.len() - claimed, shard, score);
                     }
                     block
                 }
@@ -64,16 +65,16 @@ impl Cache {
         anchor: Option<BlockId>,
         keys: &[Key],
     ) -> (Vec<(u32, BlockId)>, usize) {
-        let place = anchor.map(|anchor| self.index.get(anchor).place);
+        let node = anchor.map(|anchor| self.index.get(anchor).history_node);
         let found = keys.iter().filter_map(|key| self.index.find(key));
         let present: Vec<_> = anchor.into_iter().chain(found).collect();
         // Making room must take neither the anchor nor blocks of this store.
         present.iter().for_each(|&id| self.index.hold(id));
         // Each sparse block is a candidate of its own, so ranks go stale as fast as they come.
-        self.index.rank(&self.advisor, RANKS_REFRESHED + 2 * keys.len());
-        let worth = self.advisor.bid(place.unwrap_or_default());
+        self.index.rank(&self.scorer, RANKS_REFRESHED + 2 * keys.len());
+        let score = self.scorer.admission_score(node.unwrap_or_default());
         let absent = keys.len() + usize::from(anchor.is_some()) - present.len();
-        self.make_room(namespace, absent, worth);
+        self.make_room(namespace, absent, score);
 
         let (mut claimed, mut reached) = (Vec::new(), 0);
         for key in keys {
@@ -81,8 +82,8 @@ impl Cache {
                 Some(existing) => self.join_block(existing, namespace, shard, None),
                 None if self.is_on_its_way_down(key) => break,
                 None => {
-                    let place = place.unwrap_or_default();
-                    let Some(new) = self.create_block(*key, namespace, None, place, worth) else {
+                    let node = node.unwrap_or_default();
+                    let Some(new) = self.create_block(*key, namespace, None, node, score) else {
                         break;
                     };
                     Some(new)
@@ -91,7 +92,7 @@ impl Cache {
             if let Some(id) = block {
                 let block = self.index.get_mut(id);
                 block.writing.insert(shard);
-                block.place = place.unwrap_or(block.place);
+                block.history_node = node.unwrap_or(block.history_node);
                 self.index.mark_sparse(id);
                 self.index.touch(id);
                 claimed.push((reached as u32, id));
@@ -99,7 +100,7 @@ impl Cache {
             reached += 1;
         }
         if reached < keys.len() {
-            self.count_declined(keys.len() - reached, shard, worth);
+            self.count_declined(keys.len() - reached, shard, score);
         }
         for id in present {
             self.index.touch(id);
@@ -111,7 +112,7 @@ impl Cache {
     /// Removes a block that only the caller holds, who then holds its parent instead.
     pub(super) fn remove_held(&mut self, id: BlockId) -> Block {
         self.note_change(id, false);
-        let block = self.index.remove_held(id, &self.advisor);
+        let block = self.index.remove_held(id, &self.scorer);
         block.slots.iter().for_each(|slot| self.allocator.free(slot));
         for hbm in &mut self.gpus {
             (0..block.slots.len()).for_each(|shard| hbm.forget(id, shard));
@@ -161,13 +162,13 @@ impl Cache {
         key: Key,
         namespace: &Namespace,
         parent: Option<BlockId>,
-        place: Place,
-        worth: Worth,
+        node: NodeId,
+        score: Score,
     ) -> Option<BlockId> {
         if self.fit_quota(namespace, 1) == 0 {
             return None;
         }
-        self.create_block_past_quota(key, namespace, parent, place, worth)
+        self.create_block_past_quota(key, namespace, parent, node, score)
     }
 
     pub(super) fn create_block_past_quota(
@@ -175,22 +176,22 @@ impl Cache {
         key: Key,
         namespace: &Namespace,
         parent: Option<BlockId>,
-        place: Place,
-        worth: Worth,
+        node: NodeId,
+        score: Score,
     ) -> Option<BlockId> {
-        if !self.can_hold(namespace) || (self.index.is_full() && !self.evict(0, worth)) {
+        if !self.can_hold(namespace) || (self.index.is_full() && !self.evict(0, score)) {
             return None;
         }
-        let slots = self.allocate_slots(namespace, worth)?;
+        let slots = self.allocate_slots(namespace, score)?;
         let namespace = self.namespaces.add_block(namespace);
-        Some(self.index.insert_held(key, parent, namespace, slots, place))
+        Some(self.index.insert_held(key, parent, namespace, slots, node))
     }
 
     /// Takes the slots of all shards at once, so that every rank finds room or none does.
     pub(super) fn allocate_slots(
         &mut self,
         namespace: &Namespace,
-        worth: Worth,
+        score: Score,
     ) -> Option<SmallVec<[Slot; 1]>> {
         let mut slots = SmallVec::<[Slot; 1]>::with_capacity(namespace.shard_bytes.len());
         while let Some(&bytes) = namespace.shard_bytes.get(slots.len()) {
@@ -198,7 +199,7 @@ impl Cache {
                 self.allocator.allocate(bytes, Preference::of(namespace, slots.len()))
             {
                 slots.push(slot);
-            } else if !self.evict(0, worth) {
+            } else if !self.evict(0, score) {
                 slots.iter().for_each(|slot| self.allocator.free(slot));
                 return None;
             }
@@ -211,25 +212,25 @@ impl Cache {
         namespace.block_footprint() <= self.allocator.total_bytes()
     }
 
-    pub(super) fn make_room(&mut self, namespace: &Namespace, blocks: usize, worth: Worth) {
+    pub(super) fn make_room(&mut self, namespace: &Namespace, blocks: usize, score: Score) {
         if self.can_hold(namespace) {
             let blocks = self.fit_quota(namespace, blocks);
             let wanted = namespace.block_footprint().saturating_mul(blocks as u64);
-            while self.allocator.free_bytes() < wanted && self.evict(wanted, worth) {}
+            while self.allocator.free_bytes() < wanted && self.evict(wanted, score) {}
         }
     }
 
     /// For blocks that found no room: counts them if that was the policy's choice.
-    fn count_declined(&mut self, blocks: usize, shard: usize, worth: Worth) {
-        if shard == 0 && self.index.next_victim(&self.advisor).is_some_and(|(own, _)| own > worth) {
+    fn count_declined(&mut self, blocks: usize, shard: usize, score: Score) {
+        if shard == 0 && self.index.next_victim(&self.scorer).is_some_and(|(own, _)| own > score) {
             self.counters.declined_blocks += blocks as u64;
         }
     }
 
-    /// Evicts a block, if one is worth no more than `worth`, and then those before it that rank
+    /// Evicts a block, if one scores no more than `score`, and then those before it that rank
     /// alike, until `wanted` bytes are free.
-    fn evict(&mut self, wanted: u64, worth: Worth) -> bool {
-        let victim = self.index.next_victim(&self.advisor).filter(|&(own, _)| own <= worth);
+    fn evict(&mut self, wanted: u64, score: Score) -> bool {
+        let victim = self.index.next_victim(&self.scorer).filter(|&(own, _)| own <= score);
         let Some((_, mut victim)) = victim else { return false };
         self.index.hold(victim);
         loop {

@@ -1,7 +1,7 @@
 //! Shrinking the pool: segments are closed, and their blocks move into the others.
 
 use super::Cache;
-use crate::eviction::Worth;
+use crate::eviction::Score;
 use crate::index::BlockId;
 use crate::{Extent, LeaseId, Namespace};
 
@@ -55,7 +55,7 @@ impl Cache {
             };
             let fits = self.can_hold(whole);
             self.index.hold(id);
-            if let Some(slots) = fits.then(|| self.allocate_slots(&leaving, Worth::MAX)).flatten() {
+            if let Some(slots) = fits.then(|| self.allocate_slots(&leaving, Score::MAX)).flatten() {
                 for (shard, new) in shards.into_iter().zip(slots) {
                     copy(&self.index.get(id).slots[shard], &new);
                     let old = std::mem::replace(&mut self.index.get_mut(id).slots[shard], new);

@@ -297,7 +297,7 @@ impl Cache {
         used.sort_unstable_by_key(|extent: &Extent| extent.address());
         self.allocator.occupy(&used)?;
         // The history knows none of these blocks, so the learned order would take them first.
-        self.advisor.miss_a_prompt();
+        self.scorer.fall_back_to_lru();
         Some(keys.len() as BlockId)
     }
 }

@@ -69,7 +69,7 @@ impl Cache {
         let Some(first) = parts.first() else { return Match::default() };
         let chain = first.reach_tokens.is_none().then_some(first.keys);
         match chain {
-            None => self.advisor.miss_a_prompt(),
+            None => self.scorer.fall_back_to_lru(),
             Some(keys) if !repeated => self.observe(keys, now),
             Some(_) => {}
         }
@@ -82,7 +82,7 @@ impl Cache {
             longest_with_windows(parts, &blocks, max_tokens, |_, key| self.hit(key).is_some());
 
         let hit = (tokens / first.size()) as usize;
-        let place = chain.map(|keys| self.advisor.place_of_last(&keys[..hit]));
+        let node = chain.map(|keys| self.scorer.node_of_last(&keys[..hit]));
         for (part, blocks) in
             parts.iter().zip(&mut blocks).filter(|(p, _)| p.reach_tokens.is_some())
         {
@@ -90,7 +90,7 @@ impl Cache {
             *blocks = window.end;
             let needed: Vec<_> = part.keys[window].iter().filter_map(|k| self.hit(k)).collect();
             for &id in &needed {
-                place.inspect(|&place| self.index.get_mut(id).place = place);
+                node.inspect(|&node| self.index.get_mut(id).history_node = node);
                 self.index.touch(id);
             }
             self.hints.add_sparse(&mut self.index, needed, now);

@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use super::Cache;
-use crate::eviction::{Place, Worth};
+use crate::eviction::{NodeId, Score};
 use crate::index::{BlockId, Shards};
 use crate::lease::{Access, Lease};
 use crate::{ClientId, Error, Grant, Key, Namespace};
@@ -162,8 +162,8 @@ impl Cache {
         if !self.has_window_for(way, namespace, 1) {
             return None;
         }
-        let (key, place) = (transit_key(key), Place::default());
-        let id = self.create_block_past_quota(key, namespace, None, place, Worth::MAX)?;
+        let (key, node) = (transit_key(key), NodeId::default());
+        let id = self.create_block_past_quota(key, namespace, None, node, Score::MAX)?;
         self.index.mark_sparse(id);
         self.enter_transit(id, way, parent, now);
         Some(id)

@@ -1,7 +1,7 @@
-//! The prompts that were asked for lately, whether or not the pool still has them.
+//! A radix tree of recently looked-up prompts, whether or not the pool still holds their blocks.
 //!
-//! It is a radix tree of 8-byte prints of keys. It only advises: a collision, or keys that are not
-//! a chain, can cost hits but never change what a hit returns.
+//! It stores an 8-byte fingerprint of each key. The tree only informs eviction, so a collision, or
+//! keys that do not form a chain, can cost hits but never change what a hit returns.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -11,106 +11,108 @@ use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::habits::Habits;
+use super::features::Features;
 use crate::Key;
 
-type Print = u64;
-pub(super) type StretchId = u32;
+type Fingerprint = u64;
+/// A node's slot in the tree, which is reused once the node is removed.
+pub(super) type NodeIndex = u32;
 
-/// Seeded alike everywhere, so that a replay gives the same result each time.
-fn print(key: &Key) -> Print {
+/// The seed is fixed, so that replaying a trace gives the same result each time.
+fn fingerprint(key: &Key) -> Fingerprint {
     FixedState::default().hash_one(key)
 }
 
-/// Names a stretch for as long as it is remembered, and nothing after that.
+/// A weak reference to a node: once the node is removed it resolves to nothing, even if its slot is
+/// reused. The default refers to no node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Place {
-    id: StretchId,
-    /// Never zero for a real stretch.
-    serial: u32,
+pub(crate) struct NodeId {
+    index: NodeIndex,
+    /// Tells apart the nodes that have used one slot. It is never zero for a real node.
+    generation: u32,
 }
 
-/// Consecutive blocks that have been used together.
+/// A run of consecutive blocks that prompts have used together.
 #[derive(Debug)]
-pub(super) struct Stretch {
-    /// Never empty.
-    prints: Vec<Print>,
-    pub parent: Option<StretchId>,
+pub(super) struct RadixNode {
+    /// One for each block. A node has at least one.
+    fingerprints: Vec<Fingerprint>,
+    pub parent: Option<NodeIndex>,
     pub children: u32,
-    serial: u32,
-    used: u64,
-    pub habits: Habits,
+    generation: u32,
+    last_used: u64,
+    pub features: Features,
 }
 
-impl Stretch {
+impl RadixNode {
     pub fn len(&self) -> usize {
-        self.prints.len()
+        self.fingerprints.len()
     }
 
-    pub fn used(&self) -> u64 {
-        self.used
+    pub fn last_used(&self) -> u64 {
+        self.last_used
     }
 
     pub fn starts_with(&self, key: &Key) -> bool {
-        self.prints.first() == Some(&print(key))
+        self.fingerprints.first() == Some(&fingerprint(key))
     }
 
     pub fn ends_with(&self, key: &Key) -> bool {
-        self.prints.last() == Some(&print(key))
+        self.fingerprints.last() == Some(&fingerprint(key))
     }
 }
 
 #[derive(Debug, Default)]
 pub(super) struct History {
-    stretches: Slab<Stretch>,
-    by_first_print: HashMap<Print, StretchId>,
-    /// Stretches without children, least recently used first.
-    leaves: BTreeSet<(u64, StretchId)>,
+    nodes: Slab<RadixNode>,
+    by_first_block: HashMap<Fingerprint, NodeIndex>,
+    /// The nodes without children, least recently used first.
+    leaves: BTreeSet<(u64, NodeIndex)>,
     blocks: usize,
-    last_serial: u32,
+    last_generation: u32,
 }
 
 impl History {
-    pub fn stretches(&self) -> usize {
-        self.stretches.len()
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
-    pub fn blocks(&self) -> usize {
+    pub fn block_count(&self) -> usize {
         self.blocks
     }
 
-    pub fn place(&self, id: StretchId) -> Place {
-        Place { id, serial: self[id].serial }
+    pub fn id(&self, index: NodeIndex) -> NodeId {
+        NodeId { index, generation: self[index].generation }
     }
 
-    pub fn resolve(&self, Place { id, serial }: Place) -> Option<StretchId> {
-        self.stretches.get(id as usize).filter(|stretch| stretch.serial == serial).map(|_| id)
+    pub fn resolve(&self, NodeId { index, generation }: NodeId) -> Option<NodeIndex> {
+        self.nodes.get(index as usize).filter(|node| node.generation == generation).map(|_| index)
     }
 
-    pub fn starting_with(&self, key: &Key) -> Option<StretchId> {
-        self.by_first_print.get(&print(key)).copied()
+    pub fn starting_with(&self, key: &Key) -> Option<NodeIndex> {
+        self.by_first_block.get(&fingerprint(key)).copied()
     }
 
-    /// The stretches that `keys` pass through, and how many blocks of the last one they share.
-    pub fn follow(&self, mut keys: &[Key]) -> (Vec<StretchId>, usize) {
+    /// The nodes that `keys` pass through, and how many blocks of the last node they match.
+    pub fn match_prefix(&self, mut keys: &[Key]) -> (Vec<NodeIndex>, usize) {
         let (mut path, mut shared) = (Vec::new(), 0);
         while let Some(id) = keys.first().and_then(|key| self.starting_with(key))
             && self[id].parent == path.last().copied()
         {
-            let prints = &self[id].prints;
-            // Keys are chained, so the two agree up to some block and nowhere after it.
-            let mut differs = prints.len().min(keys.len());
+            let fingerprints = &self[id].fingerprints;
+            // Each key hashes all before it, so a binary search finds the first mismatch.
+            let mut mismatch = fingerprints.len().min(keys.len());
             shared = 1;
-            while shared < differs {
-                let middle = (shared + differs) / 2;
-                if prints[middle] == print(&keys[middle]) {
+            while shared < mismatch {
+                let middle = (shared + mismatch) / 2;
+                if fingerprints[middle] == fingerprint(&keys[middle]) {
                     shared = middle + 1;
                 } else {
-                    differs = middle;
+                    mismatch = middle;
                 }
             }
             path.push(id);
-            if shared < prints.len() {
+            if shared < fingerprints.len() {
                 break;
             }
             keys = &keys[shared..];
@@ -118,97 +120,103 @@ impl History {
         (path, shared)
     }
 
-    /// `keys` must not be empty.
-    pub fn add(&mut self, parent: Option<StretchId>, keys: &[Key], used: u64) -> StretchId {
+    /// Adds a leaf. `keys` must not be empty.
+    pub fn add(&mut self, parent: Option<NodeIndex>, keys: &[Key], last_used: u64) -> NodeIndex {
         if let Some(parent) = parent {
-            self.leaves.remove(&(self[parent].used, parent));
+            self.leaves.remove(&(self[parent].last_used, parent));
             self[parent].children += 1;
         }
         self.blocks += keys.len();
-        let id = self.insert(keys.iter().map(print).collect(), parent, used);
-        self.leaves.insert((used, id));
+        let id = self.insert(keys.iter().map(fingerprint).collect(), parent, last_used);
+        self.leaves.insert((last_used, id));
         id
     }
 
-    pub fn extend(&mut self, id: StretchId, keys: &[Key]) {
-        self[id].prints.extend(keys.iter().map(print));
+    pub fn extend(&mut self, id: NodeIndex, keys: &[Key]) {
+        self[id].fingerprints.extend(keys.iter().map(fingerprint));
         self.blocks += keys.len();
     }
 
-    /// Gives the first `len` blocks a stretch of their own, and returns it.
-    pub fn split(&mut self, tail: StretchId, len: usize) -> StretchId {
-        let rest = self[tail].prints.split_off(len);
-        self.by_first_print.insert(rest[0], tail);
-        let mut prints = std::mem::replace(&mut self[tail].prints, rest);
-        prints.shrink_to_fit();
-        let head = self.insert(prints, self[tail].parent, self[tail].used);
-        (self[head].children, self[head].habits) = (1, self[tail].habits);
+    /// Moves the first `len` blocks of `tail` into a new parent node, and returns that parent.
+    pub fn split(&mut self, tail: NodeIndex, len: usize) -> NodeIndex {
+        let rest = self[tail].fingerprints.split_off(len);
+        self.by_first_block.insert(rest[0], tail);
+        let mut fingerprints = std::mem::replace(&mut self[tail].fingerprints, rest);
+        fingerprints.shrink_to_fit();
+        let head = self.insert(fingerprints, self[tail].parent, self[tail].last_used);
+        (self[head].children, self[head].features) = (1, self[tail].features);
         self[tail].parent = Some(head);
         head
     }
 
     /// Moves the blocks of `head` into `tail`, its only child.
-    pub fn join(&mut self, head: StretchId, tail: StretchId) {
-        let Stretch { mut prints, parent, .. } = self.stretches.remove(head as usize);
-        self.unlist(self[tail].prints[0], tail);
-        self.by_first_print.insert(prints[0], tail);
-        prints.append(&mut self[tail].prints);
-        (self[tail].prints, self[tail].parent) = (prints, parent);
+    pub fn merge(&mut self, head: NodeIndex, tail: NodeIndex) {
+        let RadixNode { mut fingerprints, parent, .. } = self.nodes.remove(head as usize);
+        self.unindex(self[tail].fingerprints[0], tail);
+        self.by_first_block.insert(fingerprints[0], tail);
+        fingerprints.append(&mut self[tail].fingerprints);
+        (self[tail].fingerprints, self[tail].parent) = (fingerprints, parent);
     }
 
-    pub fn touch(&mut self, id: StretchId, now: u64) {
-        let before = std::mem::replace(&mut self[id].used, now);
+    pub fn touch(&mut self, id: NodeIndex, now: u64) {
+        let before = std::mem::replace(&mut self[id].last_used, now);
         if self[id].children == 0 {
             self.leaves.remove(&(before, id));
             self.leaves.insert((now, id));
         }
     }
 
-    pub fn oldest_leaf(&self) -> Option<StretchId> {
+    pub fn oldest_leaf(&self) -> Option<NodeIndex> {
         self.leaves.first().map(|&(_, id)| id)
     }
 
-    pub fn forget(&mut self, leaf: StretchId) -> Stretch {
-        let stretch = self.stretches.remove(leaf as usize);
-        self.leaves.remove(&(stretch.used, leaf));
-        self.unlist(stretch.prints[0], leaf);
-        self.blocks -= stretch.len();
-        if let Some(parent) = stretch.parent {
+    pub fn remove(&mut self, leaf: NodeIndex) -> RadixNode {
+        let node = self.nodes.remove(leaf as usize);
+        self.leaves.remove(&(node.last_used, leaf));
+        self.unindex(node.fingerprints[0], leaf);
+        self.blocks -= node.len();
+        if let Some(parent) = node.parent {
             self[parent].children -= 1;
             if self[parent].children == 0 {
-                self.leaves.insert((self[parent].used, parent));
+                self.leaves.insert((self[parent].last_used, parent));
             }
         }
-        stretch
+        node
     }
 
-    fn insert(&mut self, prints: Vec<Print>, parent: Option<StretchId>, used: u64) -> StretchId {
-        self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
-        let (first, serial, habits) = (prints[0], self.last_serial, Habits::default());
-        let stretch = Stretch { prints, parent, children: 0, serial, used, habits };
-        let id = self.stretches.insert(stretch) as StretchId;
-        self.by_first_print.insert(first, id);
+    fn insert(
+        &mut self,
+        fingerprints: Vec<Fingerprint>,
+        parent: Option<NodeIndex>,
+        last_used: u64,
+    ) -> NodeIndex {
+        self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
+        let (first, generation, features) =
+            (fingerprints[0], self.last_generation, Features::default());
+        let node = RadixNode { fingerprints, parent, children: 0, generation, last_used, features };
+        let id = self.nodes.insert(node) as NodeIndex;
+        self.by_first_block.insert(first, id);
         id
     }
 
-    /// Another stretch may have taken the print since.
-    fn unlist(&mut self, first: Print, id: StretchId) {
-        if self.by_first_print.get(&first) == Some(&id) {
-            self.by_first_print.remove(&first);
+    /// Removes the node's entry in `by_first_block`, unless a colliding node has replaced it.
+    fn unindex(&mut self, first: Fingerprint, id: NodeIndex) {
+        if self.by_first_block.get(&first) == Some(&id) {
+            self.by_first_block.remove(&first);
         }
     }
 }
 
-impl Index<StretchId> for History {
-    type Output = Stretch;
+impl Index<NodeIndex> for History {
+    type Output = RadixNode;
 
-    fn index(&self, id: StretchId) -> &Stretch {
-        &self.stretches[id as usize]
+    fn index(&self, id: NodeIndex) -> &RadixNode {
+        &self.nodes[id as usize]
     }
 }
 
-impl IndexMut<StretchId> for History {
-    fn index_mut(&mut self, id: StretchId) -> &mut Stretch {
-        &mut self.stretches[id as usize]
+impl IndexMut<NodeIndex> for History {
+    fn index_mut(&mut self, id: NodeIndex) -> &mut RadixNode {
+        &mut self.nodes[id as usize]
     }
 }

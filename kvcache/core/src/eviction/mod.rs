@@ -1,25 +1,45 @@
-//! What the blocks in the pool are worth keeping. docs/guides/sizing.md gives the method.
+//! Decides which blocks to evict when the pool is full, and whether a new block is admitted.
+//!
+//! LRU gets no hits once a cycle of prompts is larger than the pool, and it gives a prompt that
+//! never returns as much room as a live conversation. The learned policy instead predicts when each
+//! block will be used again, and evicts the block with the lowest *score*: the hits that it can
+//! expect for each unit of time that it stays in the pool. A new block is declined if every block
+//! that could make room for it has a higher score.
+//!
+//! Each lookup passes through these modules, which `scorer` ties together:
+//!
+//! - `history` adds the prompt to a radix tree of recent prompts, evicted ones included.
+//! - `features` describes each node of that tree, such as by how many turns its conversation has
+//!   had.
+//! - `hazard` learns from sampled blocks how likely a reuse is at each age, given those features,
+//!   and computes a score from that.
+//! - `duel` replays the prompt on two simulated caches (`ghost`), one for each policy. The real
+//!   pool evicts in LRU order unless the learned order has had more hits lately.
+//!
+//! The index keeps its evictable blocks in a `Ranking`, by score. Nothing here affects what a hit
+//! returns: a wrong prediction costs only hits. docs/guides/sizing.md has modelled hit rates.
 
-mod advisor;
-mod habits;
+mod duel;
+mod features;
+mod ghost;
 mod hazard;
 mod history;
 mod ranking;
-mod shadow;
-mod trial;
+mod scorer;
 
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use advisor::Advisor;
-pub(crate) use history::Place;
-pub(crate) use ranking::{Rank, Ranking, Worth};
-pub use trial::SizeEstimate;
+pub use duel::SizeEstimate;
+pub(crate) use history::NodeId;
+pub(crate) use ranking::{Rank, Ranking, Score};
+pub(crate) use scorer::Scorer;
 
-/// Which block goes when the pool is full. Under either, tails go before heads.
+/// Chooses the block to evict. Under either policy, a prompt's later blocks go before its earlier
+/// ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
-    /// The one with the fewest expected hits for its time in the pool, wherever that beats LRU.
+    /// Evicts the block with the lowest score, and falls back to LRU while LRU would hit more.
     #[default]
     Learned,
     Lru,

@@ -1,12 +1,14 @@
-//! Candidates for eviction in order of worth, which changes as they age.
+//! A priority queue of eviction candidates, whose scores change as they age.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Expected hits for each tick in the pool, as the bits of a float, which sort as it does.
+/// The hits that a block can expect for each tick that it stays in the pool.
+///
+/// It is stored as the bits of an `f32`, which sort as the number does when it is not negative.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Worth(u32);
+pub(crate) struct Score(u32);
 
-impl Worth {
+impl Score {
     pub const MAX: Self = Self(u32::MAX);
 
     /// `rate` must not be negative.
@@ -15,18 +17,18 @@ impl Worth {
     }
 }
 
-/// The lesser goes first. Of two with equal worth, that is the one used longer ago.
+/// The lowest rank is evicted first. Between equal scores, that is the least recently used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank {
-    pub worth: Worth,
-    pub used: u64,
+    pub score: Score,
+    pub last_used: u64,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Ranking {
     order: BTreeSet<(Rank, u32)>,
     ranks: BTreeMap<u32, Rank>,
-    /// Where the last refresh stopped.
+    /// The id at which the next refresh starts, like the hand in the CLOCK algorithm.
     hand: u32,
 }
 
@@ -48,7 +50,7 @@ impl Ranking {
         self.order.first().copied()
     }
 
-    /// Ranks the next few again, in turn, so that no call pays for all of them.
+    /// Recomputes the ranks of the next `count` ids, round-robin, so that no one call pays for all.
     pub fn refresh(&mut self, count: usize, rank_of: impl Fn(u32) -> Rank) {
         let mut left = count.min(self.ranks.len());
         while left > 0 {
