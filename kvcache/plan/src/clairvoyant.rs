@@ -1,7 +1,8 @@
-//! Belady's bound: evict the block whose next use is furthest away.
+//! Belady's upper bound on hits: always evict the block whose next use is furthest away.
 //!
-//! A block is needed no later than any block after it, so what stays is always whole prefixes. It
-//! is therefore enough to count, for each request to come, the blocks that are kept for it.
+//! A block is needed no later than the blocks after it in a prompt, so the cache always holds whole
+//! prefixes. It is therefore enough to count, for each future request, the blocks that are kept for
+//! it.
 
 use std::collections::BTreeMap;
 
@@ -31,7 +32,7 @@ pub(crate) fn hit_blocks(workload: &Workload, capacity: u64) -> u64 {
     hits
 }
 
-/// For each request: the requests that next use its blocks, and how many each does.
+/// For each request, the later requests that are next to use its blocks, and how many each uses.
 fn next_uses(workload: &Workload) -> Vec<Vec<(usize, u64)>> {
     let mut last_use = vec![None; workload.distinct_blocks];
     let mut uses = vec![Vec::new(); workload.requests.len()];

@@ -1,22 +1,22 @@
-//! A JSON object that people wrote, whose faults are named by field.
+//! Reads the fields of a JSON object leniently, with errors that name the field.
 
 use anyhow::{Context, anyhow, bail};
 use serde_json::{Map, Value};
 
-/// Keeps any product of a few counts far from the range of a float.
+/// This limit keeps the product of a few counts from overflowing a float.
 const COUNT_MAX: f64 = (1u64 << 32) as f64;
 
 /// Names match in any letter case, numbers may be quoted, and `null` counts as absent.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Fields {
-    /// What goes before a name in a message, such as `text_config.`.
+    /// The path to this object, such as `text_config.`, for error messages.
     prefix: String,
     values: Map<String, Value>,
 }
 
 impl Fields {
     pub fn parse(json: &str) -> anyhow::Result<Self> {
-        // Python writes `Infinity`, as in Mamba 2's `time_step_limit`.
+        // Python writes `Infinity`, which is not JSON, as in Mamba 2's `time_step_limit`.
         let as_python = |_| serde_json::from_str(&json.replace("Infinity", "1e308"));
         match serde_json::from_str(json).or_else(as_python).context("it is not valid JSON")? {
             Value::Object(values) => Ok(Self::new(String::new(), values)),
@@ -37,7 +37,7 @@ impl Fields {
         self.values.get(name).filter(|value| !value.is_null())
     }
 
-    /// An explicit `null` stays.
+    /// Sets a field that is absent. An explicit `null` is kept.
     pub fn set_default(&mut self, name: &str, value: impl Into<Value>) {
         self.values.entry(name).or_insert_with(|| value.into());
     }
@@ -61,13 +61,13 @@ impl Fields {
         Some(Self::new(format!("{}{name}.", self.prefix), values))
     }
 
-    /// In lower case.
-    pub fn word(&self, name: &str) -> Option<String> {
+    /// A string field, trimmed and in lower case.
+    pub fn string(&self, name: &str) -> Option<String> {
         Some(self.get(name)?.as_str()?.trim().to_lowercase())
     }
 
-    pub fn switch(&self, name: &str) -> Option<bool> {
-        self.get(name)?.as_bool().or_else(|| self.word(name)?.parse().ok())
+    pub fn boolean(&self, name: &str) -> Option<bool> {
+        self.get(name)?.as_bool().or_else(|| self.string(name)?.parse().ok())
     }
 
     pub fn list(&self, name: &str) -> anyhow::Result<Option<&Vec<Value>>> {
@@ -76,7 +76,7 @@ impl Fields {
             .transpose()
     }
 
-    /// Zero or more.
+    /// A finite number that is not negative.
     pub fn number(&self, name: &str) -> anyhow::Result<Option<f64>> {
         let parse = |value: &Value| {
             (value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()))
@@ -86,7 +86,7 @@ impl Fields {
         self.get(name).map(parse).transpose()
     }
 
-    /// A whole number, zero or more, under the first of `names` that is there.
+    /// A whole number that is not negative, from the first of `names` that is present.
     pub fn count(&self, names: &[&str]) -> anyhow::Result<Option<f64>> {
         let Some(name) = names.iter().find(|name| self.get(name).is_some()) else {
             return Ok(None);
@@ -97,7 +97,7 @@ impl Fields {
         }
     }
 
-    /// The same, but it must be there and above zero.
+    /// Like [`Self::count`], but the field must be present and above zero.
     pub fn size(&self, names: &[&str]) -> anyhow::Result<f64> {
         let name = names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0]);
         match self.count(names)? {

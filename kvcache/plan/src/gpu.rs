@@ -1,4 +1,4 @@
-//! A GPU, as its datasheet gives it.
+//! A GPU's datasheet figures, built in or read from a file.
 
 use std::path::Path;
 
@@ -12,7 +12,8 @@ use crate::text;
 const FILE_MAX: ByteSize = ByteSize(1 << 20);
 const FIELDS: [&str; 6] = ["name", "memory", "memory_gbps", "tflops", "fp8_tflops", "link_gbps"];
 
-/// Name, GiB, memory GB/s, dense 16-bit and 8-bit TFLOPS, and host link GB/s each way.
+/// The columns are the name, GiB of memory, memory GB/s, dense 16-bit TFLOPS, dense 8-bit TFLOPS,
+/// and the GB/s of the host link in each direction.
 const DATASHEETS: [(&str, u64, f64, f64, f64, f64); 5] = [
     ("MI300X", 192, 5300.0, 1307.0, 2615.0, 64.0),
     ("H100", 80, 3350.0, 989.0, 1979.0, 64.0),
@@ -32,7 +33,8 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// By name or from a file. `None` for vLLM's CPU backend, which has no datasheet.
+    /// `name` is a known GPU or a JSON file. Returns `None` for vLLM's CPU backend, which has no
+    /// datasheet.
     pub fn find(name: &str) -> anyhow::Result<Option<Self>> {
         let named = |known: &str| known.eq_ignore_ascii_case(name.trim());
         if let Some(sheet) = DATASHEETS.into_iter().find(|sheet| named(sheet.0)) {
@@ -71,16 +73,13 @@ impl Gpu {
         let memory: ByteSize =
             memory.parse().map_err(|error| anyhow!("the field memory: {error}"))?;
         let name = fields.get("name").and_then(|name| name.as_str()).unwrap_or(file);
+        let fp8_field = if fields.get("fp8_tflops").is_some() { "fp8_tflops" } else { "tflops" };
         Ok(Self {
             name: name.into(),
             memory_bytes: memory.0,
             memory_gbps: rate("memory_gbps")?,
             tflops: rate("tflops")?,
-            fp8_tflops: rate(if fields.get("fp8_tflops").is_some() {
-                "fp8_tflops"
-            } else {
-                "tflops"
-            })?,
+            fp8_tflops: rate(fp8_field)?,
             link_gbps: rate("link_gbps")?,
         })
     }

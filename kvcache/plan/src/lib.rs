@@ -1,14 +1,21 @@
-//! Predicts hit rates and times to first token. docs/guides/sizing.md describes the model.
+//! The capacity planner: predicts hit rates and times to first token, without a GPU.
+//!
+//! A [`Scenario`] holds a [`Model`], the [`Speeds`] of its hardware and a [`Workload`]. A [`Grid`]
+//! lists the sizes of tiers to try, [`sweep()`] simulates vLLM and the daemon at each, and
+//! [`recommend`] picks the smallest that is good enough. [`replay()`] is simpler: it gives the hit
+//! rate of one pool, with no engine. docs/guides/sizing.md has the model's assumptions.
 
 mod calibration;
 mod clairvoyant;
 mod fields;
 mod gpu;
+mod grid;
 mod memory;
 mod model;
 mod pool;
 mod recommendation;
 mod replay;
+mod scenario;
 mod simulation;
 mod speeds;
 mod sweep;
@@ -19,13 +26,15 @@ mod workload;
 
 pub use calibration::Measurements;
 pub use gpu::Gpu;
+pub use grid::Grid;
 pub use memory::{EngineMemory, EngineSize};
 pub use model::{Deployment, KvDtype, Model, ModelDtype};
 pub use recommendation::{Recommendation, Statistic, Target, Verdict, recommend};
 pub use replay::{Replay, replay};
-pub use simulation::{HitRates, Prediction, Scenario, Scheduling, Ttft};
+pub use scenario::{Scenario, Scheduling, Setting};
+pub use simulation::{HitRates, Prediction, Ttft};
 pub use speeds::Speeds;
-pub use sweep::{Grid, Point, Setting, sweep};
+pub use sweep::{Point, sweep};
 pub use text::read as read_text;
 pub use trace::{BLOCK_TOKENS, TOKENS_MAX};
 pub use vllm_log::StartupLog;

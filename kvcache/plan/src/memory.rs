@@ -1,4 +1,4 @@
-//! How much of a GPU is left for vLLM's own KV cache.
+//! Works out how much of a GPU's memory is left for vLLM's own KV cache.
 
 use anyhow::{Context, ensure};
 use kvcache_core::ByteSize;
@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use crate::{Gpu, Model, StartupLog};
 
-/// Activations, graphs and the runtime, on each GPU.
+/// What activations, CUDA graphs and the runtime take on each GPU, unless a log says otherwise.
 const ASSUMED_OVERHEAD: ByteSize = ByteSize(5 << 30);
-/// The daemon's context on a GPU where it has a pool.
+/// What the daemon's driver context takes on each GPU where it has an HBM pool.
 const DAEMON_CONTEXT: ByteSize = ByteSize(512 << 20);
 
 /// How far the memory that a driver reports may be from the datasheet's.
@@ -18,8 +18,9 @@ const DATASHEET_SLACK: f64 = 0.1;
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EngineSize {
+    /// `--gpu-memory-utilization`.
     GpuMem(f64),
-    /// On each GPU.
+    /// `--kv-cache-memory-bytes`, which is for each GPU.
     KvCacheMemoryBytes(u64),
 }
 
@@ -32,13 +33,14 @@ impl EngineSize {
     }
 }
 
-/// Bytes on each GPU.
+/// What vLLM takes on each GPU apart from its KV cache.
 #[derive(Clone, Debug, Serialize)]
 pub struct EngineMemory {
     /// `None` on a CPU.
     pub total_bytes: Option<u64>,
     pub weight_bytes: u64,
     pub overhead_bytes: u64,
+    /// Where `overhead_bytes` came from.
     pub source: &'static str,
 }
 
@@ -76,7 +78,8 @@ impl EngineMemory {
         Ok(Self { overhead_bytes: overhead as u64, source: "from the vLLM log", ..memory })
     }
 
-    /// vLLM's KV cache beside an HBM pool of `hbm`, or why there is no room for one.
+    /// The size of vLLM's KV cache on each GPU. Fails if the model, or an HBM pool of `hbm` beside
+    /// it, does not fit.
     pub fn kv_bytes(&self, size: EngineSize, hbm: ByteSize) -> anyhow::Result<u64> {
         let fixed = self.weight_bytes + self.overhead_bytes;
         let Some(total) = self.total_bytes else {

@@ -1,4 +1,4 @@
-//! The daemon's own cache, with a token slot for each block of a workload and no bytes behind it.
+//! Drives the daemon's real cache, with the smallest slot for each block and no memory behind it.
 
 use std::time::Duration;
 
@@ -8,10 +8,10 @@ use crate::trace::BLOCK_TOKENS;
 use crate::workload::Block;
 
 const CLIENT: ClientId = 0;
-/// The smallest slot.
+/// The smallest slot that the allocator gives out.
 const BLOCK_BYTES: u32 = 64;
 const SEGMENT_BLOCKS: u64 = 1 << 24;
-/// More than any workload has, so a larger pool would behave no differently.
+/// No workload has this many blocks, so a larger pool would behave no differently.
 const BLOCKS_MAX: u64 = 1 << 28;
 
 pub(crate) fn keys(blocks: &[Block]) -> Vec<Key> {
@@ -27,8 +27,14 @@ pub(crate) fn keys(blocks: &[Block]) -> Vec<Key> {
 pub(crate) struct Load {
     pub lease: Option<LeaseId>,
     pub blocks: usize,
-    /// Those of them that come from the HBM tier.
+    /// How many of `blocks` come from the HBM tier.
     pub hbm_blocks: usize,
+}
+
+pub(crate) struct Store {
+    /// How many leading keys the pool now has.
+    pub cached_blocks: usize,
+    pub written_blocks: usize,
 }
 
 pub(crate) struct Pool {
@@ -61,7 +67,7 @@ impl Pool {
         self.cache.lookup_again(keys, time(seconds))
     }
 
-    /// Has no blocks if the daemon would refuse it.
+    /// The load has no blocks if the daemon would refuse it.
     pub fn begin_load(&mut self, keys: &[Key]) -> Load {
         let grant = self.cache.begin_load_on(self.gpu, CLIENT, &self.namespace, 0, keys);
         let grant = grant.unwrap_or_default();
@@ -75,20 +81,14 @@ impl Pool {
         debug_assert!(!matches!(finished, Some(Err(_))));
     }
 
-    /// Stores `keys[from..]`. Returns how many leading keys it now has, and how many it wrote.
-    pub fn store(&mut self, keys: &[Key], from: usize, seconds: f64) -> (usize, usize) {
+    /// Stores `keys[from..]`, as far as the pool admits them.
+    pub fn store(&mut self, keys: &[Key], from: usize, seconds: f64) -> Store {
         let parent = keys[..from].last().unwrap_or(&self.namespace.digest);
-        let grant = self.cache.begin_store(
-            CLIENT,
-            &self.namespace,
-            0,
-            parent,
-            &keys[from..],
-            time(seconds),
-        );
+        let (new, now) = (&keys[from..], time(seconds));
+        let grant = self.cache.begin_store(CLIENT, &self.namespace, 0, parent, new, now);
         let grant = grant.unwrap_or_default();
         self.finish(grant.lease);
-        (from + grant.skipped + grant.blocks, grant.blocks)
+        Store { cached_blocks: from + grant.skipped + grant.blocks, written_blocks: grant.blocks }
     }
 }
 

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use crate::Point;
 
-/// Times closer than this are alike, as far as the model can tell.
-const ALIKE: f64 = 1.05;
+/// Times within this ratio count as equal, since the model is no more accurate than that.
+const TOLERANCE: f64 = 1.05;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,14 +35,16 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Recommendation {
     pub verdict: Verdict,
-    /// `None` without a target. If none meets it, `point` is the smallest that comes near the best.
+    /// `None` without a target. If no setting meets the target, `point` is the smallest one whose
+    /// time is near the best.
     pub meets_target: Option<bool>,
     pub point: Point,
-    /// The best that vLLM does alone.
+    /// The best setting for vLLM alone.
     pub without_offload: Point,
 }
 
-/// Smallest means the least disk, then DRAM, then HBM pool, then engine. `None` without points.
+/// "Smallest" compares the disk first, then DRAM, the HBM pool and vLLM's own cache. Returns `None`
+/// if no point is for vLLM alone.
 pub fn recommend(points: &[Point], target: Option<Target>) -> Option<Recommendation> {
     let statistic = target.map_or(Statistic::Mean, |target| target.statistic);
     let time = |point: &Point| match statistic {
@@ -60,9 +62,9 @@ pub fn recommend(points: &[Point], target: Option<Target>) -> Option<Recommendat
     let without_offload = *alone.min_by(|a, b| time(a).total_cmp(&time(b)))?;
     let best = points.iter().map(time).fold(f64::INFINITY, f64::min);
     let meeting = target.and_then(|target| smallest_within(target.seconds));
-    let point = *meeting.or_else(|| smallest_within(best * ALIKE))?;
+    let point = *meeting.or_else(|| smallest_within(best * TOLERANCE))?;
     let verdict = match point.setting.dram_bytes {
-        0 if time(&without_offload) <= best * ALIKE => Verdict::OffloadWillNotHelp,
+        0 if time(&without_offload) <= best * TOLERANCE => Verdict::OffloadWillNotHelp,
         0 => Verdict::OffloadNotNeeded,
         _ => Verdict::Offload,
     };

@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::pool::{self, Pool};
 use crate::{BLOCK_TOKENS, Workload, clairvoyant};
 
-/// Each rate is the tokens of the longest cached prefixes over all prompt tokens.
+/// Each hit rate is the share of all prompt tokens that were in a cached prefix.
 #[derive(Clone, Debug, Serialize)]
 pub struct Replay {
     pub basis: &'static str,
@@ -20,10 +20,10 @@ pub struct Replay {
 }
 
 pub fn replay(workload: &Workload, capacity_tokens: u64, policy: Policy) -> Replay {
-    let mut own = None;
+    let mut policy_hits = None;
     let (lru, bound) = std::thread::scope(|scope| {
         if policy != Policy::Lru {
-            scope.spawn(|| own = Some(hit_blocks(workload, capacity_tokens, policy)));
+            scope.spawn(|| policy_hits = Some(hit_blocks(workload, capacity_tokens, policy)));
         }
         let bound = clairvoyant::hit_blocks(workload, capacity_tokens / BLOCK_TOKENS);
         (hit_blocks(workload, capacity_tokens, Policy::Lru), bound)
@@ -34,7 +34,7 @@ pub fn replay(workload: &Workload, capacity_tokens: u64, policy: Policy) -> Repl
         policy: policy.to_string(),
         capacity_tokens,
         requests: workload.requests(),
-        hit_rate: rate(own.unwrap_or(lru)),
+        hit_rate: rate(policy_hits.unwrap_or(lru)),
         lru_hit_rate: rate(lru),
         clairvoyant_hit_rate: rate(bound),
     }
@@ -46,7 +46,8 @@ fn hit_blocks(workload: &Workload, capacity_tokens: u64, policy: Policy) -> u64 
     for request in &workload.requests {
         let keys = pool::keys(&request.blocks);
         let hit = pool.lookup(&keys, request.at);
-        // A load of the last block ends the lookup's hint, as a load of them all would.
+        // A lookup protects its hit from eviction until it is loaded. Loading the last block ends
+        // that protection, as loading them all would.
         let load = pool.begin_load(&keys[hit.saturating_sub(1)..hit]);
         pool.finish(load.lease);
         if hit < keys.len() {

@@ -1,9 +1,7 @@
-//! How long the engine's steps and the daemon's loads take. Times are in seconds.
+//! The cost model: how long the engine's steps and the daemon's loads take. Times are in seconds.
 
-use anyhow::Context;
 use serde::Serialize;
 
-use crate::calibration::{self, Measurements};
 use crate::{Gpu, Model};
 
 /// The shares of a datasheet's peaks that an engine is assumed to reach.
@@ -12,20 +10,19 @@ const MEMORY_EFFICIENCY: f64 = 0.7;
 const LINK_EFFICIENCY: f64 = 0.8;
 const ASSUMED_STEP: f64 = 2e-3;
 const ASSUMED_REQUEST: f64 = 5e-3;
-/// A tokenizer's 500,000 a second.
+/// This assumes a tokenizer that handles 500,000 tokens a second.
 const ASSUMED_PROMPT_TOKEN: f64 = 2e-6;
 const ASSUMED_LOAD: f64 = 1e-3;
 
 pub(crate) const DATASHEET: &str = "datasheet";
-pub(crate) const FITTED: &str = "fitted to measurements";
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Prefill {
-    /// In the API server, before the engine sees the request.
+    /// This and `per_prompt_token` are spent in the API server, before the engine sees the request.
     pub per_request: f64,
     pub per_prompt_token: f64,
     pub per_new_token: f64,
-    /// For each new token and each token that it attends to.
+    /// The cost of attention, for each pair of a new token and a token that it attends to.
     pub per_pair: f64,
     pub source: &'static str,
 }
@@ -33,9 +30,9 @@ pub struct Prefill {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Decode {
     pub per_step: f64,
-    /// What a step takes longer if its tokens use every expert.
+    /// The extra time of a step whose tokens use every expert, and so read all experts' weights.
     pub all_experts: f64,
-    /// To read one token of context.
+    /// The time to read the KV of one token of context.
     pub per_context_token: f64,
     pub source: &'static str,
 }
@@ -43,8 +40,9 @@ pub struct Decode {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Link {
     pub per_load: f64,
-    /// For each GPU.
+    /// The speed of each GPU's link to the host.
     pub gbps: f64,
+    /// The speed of a load from the HBM tier, which stays within the GPU.
     pub hbm_gbps: f64,
     pub source: &'static str,
 }
@@ -58,36 +56,14 @@ pub struct Speeds {
 }
 
 impl Speeds {
-    /// From measurements as far as they go, and from the datasheet for the rest.
-    pub fn new(
-        model: &Model,
-        gpu: Option<&Gpu>,
-        measured: &Measurements,
-        step_tokens: u64,
-        disk_gbps: f64,
-    ) -> anyhow::Result<Self> {
-        let lacks = |what| format!("a CPU has no datasheet, and no --calibration file has {what}");
-        let decode = gpu.map(|gpu| Decode::from_datasheet(model, gpu));
-        let decode =
-            calibration::decode(measured, model, decode).with_context(|| lacks("decoding"))?;
-        let prefill = gpu.map(|gpu| Prefill::from_datasheet(model, gpu));
-        let prefill = calibration::prefill(measured, model, step_tokens, &decode, prefill)
-            .with_context(|| lacks("cold prompts of two lengths"))?;
-        let link = gpu.map(Link::from_datasheet);
-        let alone = |from, to| prefill.alone(&decode, model, step_tokens, from, to);
-        let link =
-            calibration::link(measured, model, alone, link).with_context(|| lacks("loads"))?;
-        Ok(Self { prefill, decode, link, disk_gbps })
-    }
-
     /// The time to first token of a prompt that no cache has, on an idle engine.
     pub fn cold_seconds(&self, model: &Model, step_tokens: u64, prompt_tokens: u64) -> f64 {
-        self.prefill.alone(&self.decode, model, step_tokens, 0, prompt_tokens)
+        self.prefill.idle_ttft(&self.decode, model, step_tokens, 0, prompt_tokens)
     }
 }
 
 impl Prefill {
-    fn from_datasheet(model: &Model, gpu: &Gpu) -> Self {
+    pub(crate) fn from_datasheet(model: &Model, gpu: &Gpu) -> Self {
         let flops = |tflops: f64| tflops * 1e12 * COMPUTE_EFFICIENCY * f64::from(model.tp);
         let matrices = if model.work.computes_in_fp8 { gpu.fp8_tflops } else { gpu.tflops };
         Self {
@@ -99,16 +75,16 @@ impl Prefill {
         }
     }
 
-    /// What one request adds to a step that computes its tokens `from..to`.
+    /// The time that one request adds to a step that computes its tokens `from..to`.
     pub(crate) fn chunk(&self, decode: &Decode, model: &Model, from: u64, to: u64) -> f64 {
         let (tokens, context) = ((to - from) as f64, model.attended((from + to) as f64 / 2.0));
-        // A few tokens still have to read all of the context.
+        // Even a short chunk has to read the KV of its whole context.
         tokens * self.per_new_token
             + context * (tokens * self.per_pair).max(decode.per_context_token)
     }
 
     /// The time to first token, on an idle engine that has the tokens before `from`.
-    pub(crate) fn alone(
+    pub(crate) fn idle_ttft(
         &self,
         decode: &Decode,
         model: &Model,
@@ -122,12 +98,13 @@ impl Prefill {
     }
 }
 
+/// Splits the tokens `from..to` into the chunks that successive steps prefill.
 pub(crate) fn chunks(from: u64, to: u64, step: u64) -> impl Iterator<Item = (u64, u64)> {
     (from..to).step_by(step as usize).map(move |start| (start, to.min(start + step)))
 }
 
 impl Decode {
-    fn from_datasheet(model: &Model, gpu: &Gpu) -> Self {
+    pub(crate) fn from_datasheet(model: &Model, gpu: &Gpu) -> Self {
         let bytes_per_second = gpu.memory_gbps * 1e9 * MEMORY_EFFICIENCY;
         let weights = model.weight_bytes as f64 / f64::from(model.tp) / bytes_per_second;
         Self {
@@ -138,7 +115,7 @@ impl Decode {
         }
     }
 
-    /// What a step of so many tokens takes to start and to read the weights.
+    /// The time that a step of `tokens` tokens takes to launch and to read the weights.
     pub(crate) fn step(&self, model: &Model, tokens: u64) -> f64 {
         let unused = (1.0 - model.work.active_share).powf(tokens as f64);
         self.per_step + self.all_experts * (1.0 - unused)
@@ -146,7 +123,7 @@ impl Decode {
 }
 
 impl Link {
-    fn from_datasheet(gpu: &Gpu) -> Self {
+    pub(crate) fn from_datasheet(gpu: &Gpu) -> Self {
         Self {
             per_load: ASSUMED_LOAD,
             gbps: gpu.link_gbps * LINK_EFFICIENCY,

@@ -22,17 +22,17 @@ pub(crate) fn open(path: &Path) -> io::Result<impl BufRead> {
     Ok(BufReader::with_capacity(1 << 16, text))
 }
 
-/// At most `limit` bytes from the start of a file, and whether that is all of it.
-pub(crate) fn read_start(path: &Path, limit: ByteSize) -> anyhow::Result<(String, bool)> {
+/// Reads at most `limit` bytes of text from the start of a file.
+pub(crate) fn read_start(path: &Path, limit: u64) -> anyhow::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    (open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes)))
+    (open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)))
         .with_context(|| format!("cannot read {path:?}"))?;
-    Ok((String::from_utf8_lossy(&bytes).into(), bytes.len() as u64 <= limit.0))
+    Ok(bytes)
 }
 
-/// A whole file, unless it has more than `limit`.
+/// Reads a whole file, and fails if its text is larger than `limit`.
 pub fn read(path: &Path, limit: ByteSize) -> anyhow::Result<String> {
-    let (text, whole) = read_start(path, limit)?;
-    ensure!(whole, "{path:?} is over the limit of {limit}");
-    Ok(text)
+    let bytes = read_start(path, limit.0 + 1)?;
+    ensure!(bytes.len() as u64 <= limit.0, "{path:?} is over the limit of {limit}");
+    Ok(String::from_utf8_lossy(&bytes).into())
 }

@@ -11,14 +11,14 @@ use crate::fields::Fields;
 use crate::text;
 
 pub const BLOCK_TOKENS: u64 = 512;
-/// Of one prompt, or one answer.
+/// The most tokens that one prompt, or one answer, may have.
 pub const TOKENS_MAX: u64 = 1 << 24;
 const LINE_BYTES_MAX: u64 = 1 << 20;
 const TIMESTAMP_MAX: f64 = 1e15;
 
 #[derive(Deserialize)]
 pub(crate) struct Line {
-    /// In ms.
+    /// In milliseconds.
     pub timestamp: f64,
     pub input_length: u64,
     pub output_length: u64,
@@ -27,22 +27,23 @@ pub(crate) struct Line {
 
 pub(crate) fn read(
     path: &Path,
-    mut take: impl FnMut(Line) -> anyhow::Result<()>,
+    mut on_line: impl FnMut(Line) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let mut file = text::open(path).with_context(|| format!("cannot read the trace {path:?}"))?;
     let (mut bytes, mut requests) = (Vec::new(), 0);
     for number in 1u64.. {
-        let place = || format!("{path:?}, line {number}");
+        let location = || format!("{path:?}, line {number}");
         bytes.clear();
-        if (&mut file).take(LINE_BYTES_MAX).read_until(b'\n', &mut bytes).with_context(place)? == 0
+        if (&mut file).take(LINE_BYTES_MAX).read_until(b'\n', &mut bytes).with_context(location)?
+            == 0
         {
             break;
         }
-        ensure!((bytes.len() as u64) < LINE_BYTES_MAX, "{}: it is over 1 MiB long", place());
+        ensure!((bytes.len() as u64) < LINE_BYTES_MAX, "{}: it is over 1 MiB long", location());
         // A lone CR ends a line too.
         for line in bytes.split(|&byte| byte == b'\r').filter(|line| !line.trim_ascii().is_empty())
         {
-            parse(line).and_then(&mut take).with_context(place)?;
+            parse(line).and_then(&mut on_line).with_context(location)?;
             requests += 1;
         }
     }
@@ -65,7 +66,7 @@ fn parse(bytes: &[u8]) -> anyhow::Result<Line> {
     Ok(line)
 }
 
-/// Slower, but it takes any ordinary spelling, and names what is wrong.
+/// A slower parser that accepts any letter case and quoted numbers, and names a faulty field.
 fn parse_loosely(bytes: &[u8]) -> anyhow::Result<Line> {
     let fields = Fields::parse(&String::from_utf8_lossy(bytes))?;
     let length = |name| fields.count(&[name])?.ok_or_else(|| fields.missing(name));

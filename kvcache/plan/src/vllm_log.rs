@@ -1,16 +1,15 @@
-//! What a vLLM start-up log says of the engine's memory.
+//! Reads the engine's memory figures from a vLLM start-up log.
 
 use std::path::Path;
 
 use anyhow::Context;
-use kvcache_core::ByteSize;
 
 use crate::text;
 
-/// The start-up comes first, however long the engine then ran.
-const READ_BYTES: ByteSize = ByteSize(64 << 20);
+/// Only the start of a log is read: the start-up lines are there, however long the engine ran.
+const READ_BYTES: u64 = 64 << 20;
 const GIB: f64 = (1u64 << 30) as f64;
-/// vLLM's, for a log that shows no other.
+/// vLLM's default `--gpu-memory-utilization`, for a log that does not state one.
 const DEFAULT_GPU_MEM: f64 = 0.92;
 const DEFAULT_GPU_MEM_IN_0_19: f64 = 0.9;
 
@@ -26,15 +25,16 @@ pub struct StartupLog {
 
 impl StartupLog {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let (log, _) = text::read_start(path, READ_BYTES)?;
-        Self::parse(&log).with_context(|| format!("the vLLM log {path:?}"))
+        let log = text::read_start(path, READ_BYTES)?;
+        Self::parse(&String::from_utf8_lossy(&log))
+            .with_context(|| format!("the vLLM log {path:?}"))
     }
 
     pub fn parse(log: &str) -> anyhow::Result<Self> {
         let log = log.to_lowercase();
-        // A file can hold several starts. The last that got as far as its KV cache counts.
-        let sized = "available kv cache memory:";
-        let end = log.rfind(sized).context(
+        // A file can hold several starts. Use the last one that got as far as sizing its KV cache.
+        let kv_label = "available kv cache memory:";
+        let end = log.rfind(kv_label).context(
             "it has no line \"Available KV cache memory\": give the whole log of a start on a \
              GPU, without --kv-cache-memory-bytes",
         )?;
@@ -49,11 +49,11 @@ impl StartupLog {
         ]
         .iter()
         .find_map(|label| numbers_after(log, label).next());
-        let is_old = log.contains("engine (v0.19.");
-        let default = if is_old { DEFAULT_GPU_MEM_IN_0_19 } else { DEFAULT_GPU_MEM };
+        let is_0_19 = log.contains("engine (v0.19.");
+        let default = if is_0_19 { DEFAULT_GPU_MEM_IN_0_19 } else { DEFAULT_GPU_MEM };
         let gpu_mem = gpu_mem.or(log.starts_with("non-default args").then_some(default));
-        // The GPU with the least room decides for all.
-        let kv_gib = numbers_after(log, sized).min_by(f64::total_cmp);
+        // vLLM sizes every GPU's cache by the GPU that has the least room.
+        let kv_gib = numbers_after(log, kv_label).min_by(f64::total_cmp);
         let device =
             log.split_once("free memory on device (").and_then(|(_, rest)| rest.lines().next());
         Ok(Self {

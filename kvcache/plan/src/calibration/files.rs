@@ -1,4 +1,4 @@
-//! Reads the JSON of our benchmarks, and lists of single requests.
+//! Reads measurements: the JSON of kvcache's benchmarks, or a user's list of single requests.
 
 use std::path::Path;
 
@@ -13,9 +13,9 @@ const FILE_MAX: ByteSize = ByteSize(256 << 20);
 /// A request that had the engine to itself.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Single {
+pub(super) struct SingleRequest {
     pub prompt_tokens: u64,
-    /// In vLLM's own cache.
+    /// The tokens that hit in vLLM's own cache.
     #[serde(default)]
     pub cached_tokens: u64,
     #[serde(default)]
@@ -23,14 +23,14 @@ pub(super) struct Single {
     pub ttft_ms: f64,
     #[serde(default)]
     pub output_tokens: u64,
-    /// From the first token to the last.
+    /// The time from the first output token to the last.
     #[serde(default)]
     pub decode_ms: f64,
 }
 
-/// A row of `kvcache bench bandwidth`. Only a GPU's has the last three.
+/// A row of `kvcache bench bandwidth`. Only rows measured on a GPU have the last three fields.
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Copying {
+pub(super) struct BandwidthRow {
     pub page_bytes: u64,
     pub gbps: f64,
     direction: String,
@@ -41,8 +41,8 @@ pub(super) struct Copying {
 
 #[derive(Deserialize)]
 struct File {
-    single_requests: Option<Vec<Single>>,
-    rows: Option<Vec<Copying>>,
+    single_requests: Option<Vec<SingleRequest>>,
+    rows: Option<Vec<BandwidthRow>>,
     sections: Option<Vec<Section>>,
 }
 
@@ -63,13 +63,13 @@ struct SectionSettings {
 struct Batch {
     arm: String,
     case: String,
-    requests: Vec<Recorded>,
-    tokens: Option<Sources>,
+    requests: Vec<RecordedRequest>,
+    tokens: Option<TokenSources>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Recorded {
+struct RecordedRequest {
     http_ms: f64,
     prefill_ms: f64,
     decode_ms: f64,
@@ -79,15 +79,15 @@ struct Recorded {
 }
 
 #[derive(Deserialize)]
-struct Sources {
+struct TokenSources {
     computed: u64,
     hbm: u64,
 }
 
 #[derive(Debug, Default)]
 pub struct Measurements {
-    pub(super) singles: Vec<Single>,
-    pub(super) loads: Vec<Copying>,
+    pub(super) singles: Vec<SingleRequest>,
+    pub(super) loads: Vec<BandwidthRow>,
 }
 
 impl Measurements {
@@ -99,14 +99,9 @@ impl Measurements {
     pub fn add(&mut self, json: &str, model: &Model) -> anyhow::Result<()> {
         let File { single_requests, rows, sections } = serde_json::from_str(&json.to_lowercase())?;
         let mut singles = single_requests.unwrap_or_default();
-        singles.extend(
-            sections
-                .map(|sections| of_sections(&sections, model))
-                .transpose()?
-                .into_iter()
-                .flatten(),
-        );
-        let loads: Vec<_> = rows.into_iter().flatten().filter(Copying::is_usual_load).collect();
+        singles.extend(singles_in_sections(&sections.unwrap_or_default(), model)?);
+        let loads: Vec<_> =
+            rows.into_iter().flatten().filter(BandwidthRow::is_usual_load).collect();
         ensure!(
             !singles.is_empty() || !loads.is_empty(),
             "it has neither single requests nor loads: give the results.json of `make blowup` or \
@@ -131,7 +126,7 @@ impl Measurements {
     }
 }
 
-impl Copying {
+impl BandwidthRow {
     fn is_usual_load(&self) -> bool {
         self.direction == "load"
             && self.method.as_deref().is_none_or(|method| method == "auto")
@@ -139,7 +134,7 @@ impl Copying {
     }
 }
 
-fn of_sections(sections: &[Section], model: &Model) -> anyhow::Result<Vec<Single>> {
+fn singles_in_sections(sections: &[Section], model: &Model) -> anyhow::Result<Vec<SingleRequest>> {
     let of_model = |section: &&Section| {
         let SectionSettings { kv_bytes_per_token, tp } = section.settings;
         kv_bytes_per_token.is_none_or(|bytes| bytes == model.kv_bytes_per_token)
@@ -158,15 +153,15 @@ fn of_sections(sections: &[Section], model: &Model) -> anyhow::Result<Vec<Single
     Ok(served().filter(of_model).flat_map(|section| &section.batches).filter_map(single).collect())
 }
 
-fn single(batch: &Batch) -> Option<Single> {
+fn single(batch: &Batch) -> Option<SingleRequest> {
     let ([request], Some(sources)) = (&batch.requests[..], &batch.tokens) else { return None };
     let loaded_tokens =
         request.prompt_tokens.checked_sub(sources.computed.checked_add(sources.hbm)?)?;
-    // An engine's first request pays for its warm-up, and another cache's loads are not ours.
+    // Skip an engine's first request, which includes its warm-up, and loads by other connectors.
     let usable = request.error.is_none()
         && batch.case != "first request"
         && (loaded_tokens == 0 || batch.arm == "kvcache");
-    usable.then_some(Single {
+    usable.then_some(SingleRequest {
         prompt_tokens: request.prompt_tokens,
         cached_tokens: sources.hbm,
         loaded_tokens,

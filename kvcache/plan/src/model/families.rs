@@ -1,25 +1,26 @@
-//! The architectures that the planner understands. A config's fields alone do not say what a model
-//! keeps, so any other is refused.
+//! The architectures that the planner understands. Any other is refused, because a config's fields
+//! alone do not say what a model keeps in its cache.
 
 use anyhow::bail;
 
 use crate::fields::Fields;
 
-/// Where a family has no `layer_types`, how its layers differ.
+/// Says which kinds of layers a model has, for configs that do not list `layer_types`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
-    /// All have full attention, or all a `sliding_window`.
+    /// Either all layers have full attention, or all have a `sliding_window`.
     Plain,
-    /// The same, with two matrices in the feed-forward block instead of three.
+    /// Like `Plain`, with two matrices in the feed-forward block instead of three.
     Ungated,
-    /// With `use_sliding_window`, layers from `max_window_layers` on have one.
+    /// With `use_sliding_window`, the layers from `max_window_layers` on have a sliding window.
     Qwen,
-    /// Every so many has full attention, and the others a window.
+    /// Every nth layer has full attention, and the others have a sliding window.
     Interleaved(u32),
-    /// Llama 4: the others attend within a chunk.
+    /// Llama 4: like `Interleaved`, but the other layers attend within a fixed chunk.
     Chunked,
+    /// Multi-head latent attention (MLA).
     Latent,
-    /// Every so many has full attention, and the others a gated delta net.
+    /// Every nth layer has full attention, and the others are gated delta nets.
     DeltaNet,
     Mamba,
     Mamba2,
@@ -51,17 +52,18 @@ const FAMILIES: [(Family, &str); 13] = [
     (GraniteHybrid, "granitemoehybrid"),
 ];
 
-/// Where these lack `num_key_value_heads`, they have one for each attention head.
+/// If a config of these types lacks `num_key_value_heads`, it has one for each attention head.
 const DERIVES_KV_HEADS: &str = "llama phi phi3 gpt_neox olmo olmo2 olmo3 olmoe granite granitemoe \
     granitemoehybrid cohere cohere2 internlm2";
-/// In these, `head_dim` does not follow from the width and the number of heads.
-const STATES_HEAD_DIM: &str = "gemma gemma2 qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 \
+/// These types must state `head_dim`: it is not the hidden size over the number of heads.
+const REQUIRES_HEAD_DIM: &str = "gemma gemma2 qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 \
     qwen3_5_moe gpt_oss minimax_m2 llama4 seed_oss ministral3 glm glm4 glm4_moe";
 
-/// Also fills in the fields that the family's configs leave to its class in transformers.
+/// Returns the model type and its family. It also fills in the fields that such configs leave to
+/// the defaults in transformers.
 pub(super) fn identify(config: &mut Fields) -> anyhow::Result<(&'static str, Family)> {
     let first_class = || Some(config.get("architectures")?.get(0)?.as_str()?.to_lowercase());
-    let Some(given) = config.word("model_type").or_else(first_class) else {
+    let Some(given) = config.string("model_type").or_else(first_class) else {
         return Err(config.missing("model_type"));
     };
     let plain = |name: &str| {
@@ -97,7 +99,7 @@ pub(super) fn identify(config: &mut Fields) -> anyhow::Result<(&'static str, Fam
         ];
         defaults.into_iter().for_each(|(field, value)| config.set_default(field, value));
     }
-    if STATES_HEAD_DIM.split(' ').any(|own| own == name) {
+    if REQUIRES_HEAD_DIM.split(' ').any(|own| own == name) {
         config.size(&["head_dim"])?;
     }
     Ok((name, family))

@@ -1,4 +1,4 @@
-//! What each layer keeps of the tokens before, and the weights that do it.
+//! Works out each layer's kind, what it caches, and the parameters of its attention or recurrence.
 
 use anyhow::ensure;
 use serde_json::Value;
@@ -19,13 +19,13 @@ pub(super) enum Layer {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Attention {
     pub heads: f64,
-    /// `None` for latent attention, which every rank keeps whole.
+    /// `None` for latent attention, whose KV is not split across ranks.
     pub kv_heads: Option<f64>,
-    /// For each token and KV head.
+    /// The cached values for each token and KV head.
     pub values: f64,
-    /// A sparse model's index, for each token.
+    /// The bytes that a sparse attention index takes for each token.
     pub index_bytes: f64,
-    /// For each pair of tokens.
+    /// The FLOPs for each pair of a token and one that it attends to.
     pub flops: f64,
     pub parameters: f64,
 }
@@ -62,7 +62,7 @@ pub(super) fn layers(config: &Fields, family: Family) -> anyhow::Result<Vec<Laye
         (0..count as u32).map(|layer| if is_full(layer) { Layer::Full } else { other }).collect()
     };
     let last_of = |period: f64, other| every(period, period - 1.0, other);
-    let uses_window = config.switch("use_sliding_window");
+    let uses_window = config.boolean("use_sliding_window");
     let has_window = config.get("sliding_window").is_some() && uses_window != Some(false);
     Ok(match family {
         Family::Plain | Family::Ungated if has_window => {
@@ -104,7 +104,7 @@ pub(super) fn attention(config: &Fields, family: Family, hidden: f64) -> anyhow:
     let kv_heads = config.size(&["num_key_value_heads"])?;
     let head = config.size_or(&["head_dim"], (hidden / heads).floor())?;
     ensure!(head > 0.0, config.missing("head_dim"));
-    // These gate the attention's output, with a second matrix of the queries' size.
+    // Delta-net models gate the attention's output, with another matrix of the queries' size.
     let query_matrices = if family == Family::DeltaNet { 3.0 } else { 2.0 };
     Ok(Attention {
         heads,
@@ -124,7 +124,7 @@ fn latent_attention(config: &Fields, heads: f64, hidden: f64) -> anyhow::Result<
         Some(rank) if rank > 0.0 => rank * (hidden + queries),
         _ => hidden * queries,
     };
-    // An 8-bit key, and a 4-byte scale for each 128 of its values.
+    // The index holds an 8-bit key, and a 4-byte scale for each 128 of its values.
     let index = config.count(&["index_head_dim"])?.unwrap_or(0.0);
     Ok(Attention {
         heads,

@@ -1,4 +1,4 @@
-//! A model's weights and KV, as they lie on a given number of GPUs.
+//! Works out the sizes of a model's weights and KV cache from its `config.json`.
 
 mod families;
 mod hub;
@@ -45,7 +45,7 @@ impl ModelDtype {
 /// vLLM's `--kv-cache-dtype`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KvDtype {
-    /// The model's, unless its checkpoint asks for FP8.
+    /// The model's dtype, unless its checkpoint asks for FP8.
     #[default]
     Auto,
     Fp8,
@@ -68,12 +68,14 @@ impl FromStr for KvDtype {
     }
 }
 
+/// The vLLM settings that affect a model's sizes.
 #[derive(Clone, Copy, Debug)]
 pub struct Deployment {
     pub tp: u32,
     pub dtype: ModelDtype,
     pub kv_dtype: KvDtype,
-    /// Of all GPUs together, in place of the count from the config.
+    /// The size of the weights on all GPUs together. It overrides the size computed from the
+    /// config.
     pub weights: Option<ByteSize>,
 }
 
@@ -83,31 +85,33 @@ pub struct Model {
     pub tp: u32,
     pub parameters: u64,
     pub weight_bytes: u64,
-    /// Of all attention layers and ranks, as the daemon stores it: for MLA, one rank's.
+    /// What the daemon stores for a token, over all attention layers and ranks. Under MLA every
+    /// rank has the same KV, which counts once.
     pub kv_bytes_per_token: u64,
     pub kv_bytes_per_token_per_gpu: u64,
-    /// The part of that which only the last `window_tokens` need.
+    /// The part of `kv_bytes_per_token_per_gpu` that is needed only for the last `window_tokens`.
     pub window_bytes_per_token_per_gpu: u64,
     pub window_tokens: u64,
-    /// Of recurrent layers, whatever the request's length.
+    /// The state of a request's recurrent layers, which does not depend on its length.
     pub state_bytes_per_gpu: u64,
     pub context_tokens_max: Option<u64>,
-    /// Its config leaves some layers unquantised, which `weight_bytes` does not allow for.
+    /// Whether the config leaves some layers unquantised, which `weight_bytes` does not allow for.
     #[serde(skip)]
     pub weights_may_be_larger: bool,
     #[serde(skip)]
-    pub(crate) work: Work,
+    pub(crate) work: ForwardCost,
 }
 
-/// What a forward pass takes, on all GPUs together.
+/// The cost of a forward pass, on all GPUs together.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Work {
+pub(crate) struct ForwardCost {
     pub flops_per_token: f64,
-    /// Of tokens, in all attention layers.
+    /// For each pair of a token and one that it attends to, over all attention layers.
     pub flops_per_pair: f64,
     pub computes_in_fp8: bool,
-    /// The share of the weights' bytes that are experts, and the share of those that a token uses.
+    /// The share of the weights' bytes that belongs to experts.
     pub expert_share: f64,
+    /// The share of the experts that one token uses.
     pub active_share: f64,
 }
 
@@ -124,7 +128,7 @@ impl Model {
             .iter()
             .find_map(|name| outer.object(name));
         let mut config = nested.unwrap_or_else(|| outer.clone());
-        if let Some(kind) = outer.word("model_type") {
+        if let Some(kind) = outer.string("model_type") {
             config.set_default("model_type", kind);
         }
         let (architecture, family) = families::identify(&mut config)?;
@@ -157,7 +161,7 @@ impl Model {
         let expert_bytes = parameters.experts * widths.experts;
         let weight_bytes =
             parameters.unquantised * plain + parameters.dense * widths.dense + expert_bytes;
-        let in_float32 = config.word("mamba_ssm_dtype").is_some_and(|dtype| dtype == "float32");
+        let in_float32 = config.string("mamba_ssm_dtype").is_some_and(|dtype| dtype == "float32");
         let state_bytes = recurrent
             * (recurrence.convolved_values * plain
                 + recurrence.state_values * if in_float32 { 4.0 } else { plain });
@@ -178,8 +182,8 @@ impl Model {
             state_bytes_per_gpu: (state_bytes / tp).ceil() as u64,
             context_tokens_max: config.size(&["max_position_embeddings"]).ok().map(|n| n as u64),
             weights_may_be_larger: deployment.weights.is_none()
-                && quantisation.as_ref().is_some_and(weights::spares_layers),
-            work: Work {
+                && quantisation.as_ref().is_some_and(weights::leaves_layers_unquantised),
+            work: ForwardCost {
                 flops_per_token: 2.0
                     * (parameters.dense + parameters.experts * parameters.active_share),
                 flops_per_pair: attention.flops * (full + windowed),
@@ -194,7 +198,8 @@ impl Model {
         self.window_tokens > 0 || self.state_bytes_per_gpu > 0
     }
 
-    /// What a request of this length takes on each GPU, and what loading it moves there.
+    /// The KV and state that a request of this length has on each GPU, which is also what a load
+    /// copies.
     pub fn request_bytes_per_gpu(&self, tokens: u64) -> f64 {
         let unneeded = tokens.saturating_sub(self.window_tokens) as f64;
         self.kv_bytes_per_token_per_gpu as f64 * tokens as f64
@@ -202,24 +207,25 @@ impl Model {
             + self.state_bytes_per_gpu as f64
     }
 
-    /// The mean over the layers of how many earlier tokens one at `position` attends to.
+    /// How many earlier tokens the token at `position` attends to, averaged over the layers.
     pub(crate) fn attended(&self, position: f64) -> f64 {
         let windowed = self.window_bytes_per_token_per_gpu as f64
             / self.kv_bytes_per_token_per_gpu.max(1) as f64;
         position - windowed * (position - self.window_tokens as f64).max(0.0)
     }
 
-    /// In DRAM or on disk, where a recurrent state is stored after each step of a prefill.
+    /// What a token takes in DRAM or on disk. A recurrent state is stored after each prefill step.
     pub fn stored_bytes_per_token(&self, step_tokens: u64) -> f64 {
         let state = self.state_bytes_per_gpu as f64 * f64::from(self.tp);
         self.kv_bytes_per_token as f64 + state / step_tokens as f64
     }
 }
 
+/// The bytes of one value in the KV cache.
 fn kv_width(deployment: Deployment, quantisation: Option<&Fields>) -> f64 {
     let asks_for_fp8 = |config: &Fields| {
         config.get("kv_cache_scheme").is_some()
-            || config.word("kv_cache_quant_algo").is_some_and(|kind| kind == "fp8")
+            || config.string("kv_cache_quant_algo").is_some_and(|kind| kind == "fp8")
     };
     match deployment.kv_dtype {
         KvDtype::Fp8 => 1.0,
@@ -229,7 +235,7 @@ fn kv_width(deployment: Deployment, quantisation: Option<&Fields>) -> f64 {
     }
 }
 
-/// Of one token in one layer. Past one GPU for each KV head, the heads are repeated.
+/// The KV bytes of one token in one layer. With more GPUs than KV heads, the heads are replicated.
 fn layer_bytes_per_gpu(attention: &layers::Attention, tp: f64, width: f64) -> anyhow::Result<f64> {
     let (heads, kv_heads) = (attention.heads, attention.kv_heads.unwrap_or(1.0));
     ensure!(heads % tp == 0.0, "--tp {tp} does not divide its {heads} attention heads");

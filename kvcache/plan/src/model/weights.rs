@@ -24,7 +24,7 @@ pub(super) struct Widths {
     pub computes_in_fp8: bool,
 }
 
-/// `mixers` are the parameters of all attention and recurrent layers.
+/// `mixers` is the number of parameters in all attention and recurrent layers.
 pub(super) fn count(
     outer: &Fields,
     config: &Fields,
@@ -33,7 +33,7 @@ pub(super) fn count(
     mixers: f64,
 ) -> anyhow::Result<Parameters> {
     let hidden = config.size(&["hidden_size"])?;
-    let tied = config.switch("tie_word_embeddings").or(outer.switch("tie_word_embeddings"));
+    let tied = config.boolean("tie_word_embeddings").or(outer.boolean("tie_word_embeddings"));
     let tables = if tied == Some(true) { 1.0 } else { 2.0 };
     let unquantised = tables * hidden * config.size(&["vocab_size"])? + vision_tower(outer)?;
     let mut total = Parameters { unquantised, dense: mixers, ..Parameters::default() };
@@ -69,40 +69,41 @@ pub(super) fn count(
     Ok(total)
 }
 
-/// As a plain transformer, which is within a few tenths of a small part of the model.
+/// Estimates the vision tower as a plain transformer. That is rough, but the tower is a small part
+/// of the model.
 fn vision_tower(outer: &Fields) -> anyhow::Result<f64> {
     let Some(vision) = outer.object("vision_config") else { return Ok(0.0) };
     let width = vision.count(&["embed_dim", "hidden_size"])?.unwrap_or(0.0);
     Ok(12.0 * width * width * vision.count(&["num_hidden_layers", "depth"])?.unwrap_or(0.0))
 }
 
-pub(super) fn spares_layers(quantisation: &Fields) -> bool {
+pub(super) fn leaves_layers_unquantised(quantisation: &Fields) -> bool {
     let lists = ["ignore", "ignored_layers", "modules_to_not_convert"];
     let mut names = lists.iter().filter_map(|name| quantisation.get(name)?.as_array()).flatten();
     names.any(|name| name != "lm_head")
 }
 
 pub(super) fn widths(quantisation: Option<&Fields>, plain: f64) -> anyhow::Result<Widths> {
-    let alike = |bytes, computes_in_fp8| Widths { dense: bytes, experts: bytes, computes_in_fp8 };
-    let Some(config) = quantisation else { return Ok(alike(plain, false)) };
-    // A 16-bit scale for each group.
+    let uniform = |bytes, computes_in_fp8| Widths { dense: bytes, experts: bytes, computes_in_fp8 };
+    let Some(config) = quantisation else { return Ok(uniform(plain, false)) };
+    // Each group of weights also has a 16-bit scale.
     let grouped = |bits: f64, config: &Fields| {
         let group = config.size(&["group_size"]).unwrap_or(f64::INFINITY);
         bits / 8.0 + 2.0 / group
     };
-    let method = config.word("quant_method").ok_or_else(|| config.missing("quant_method"))?;
-    let algorithm = config.word("quant_algo").unwrap_or_default();
+    let method = config.string("quant_method").ok_or_else(|| config.missing("quant_method"))?;
+    let algorithm = config.string("quant_algo").unwrap_or_default();
     Ok(match (&*method, &*algorithm) {
-        ("fp8" | "fbgemm_fp8", _) | ("modelopt", "fp8") => alike(1.0, true),
-        ("modelopt", "nvfp4") => alike(4.5 / 8.0, true),
-        ("mxfp4", _) => Widths { experts: 4.25 / 8.0, ..alike(plain, false) },
+        ("fp8" | "fbgemm_fp8", _) | ("modelopt", "fp8") => uniform(1.0, true),
+        ("modelopt", "nvfp4") => uniform(4.5 / 8.0, true),
+        ("mxfp4", _) => Widths { experts: 4.25 / 8.0, ..uniform(plain, false) },
         ("awq" | "gptq" | "auto-round", _) => {
-            alike(grouped(config.size(&["bits", "w_bit"])?, config), false)
+            uniform(grouped(config.size(&["bits", "w_bit"])?, config), false)
         }
-        ("bitsandbytes", _) if config.switch("load_in_4bit") == Some(true) => {
-            alike(4.5 / 8.0, false)
+        ("bitsandbytes", _) if config.boolean("load_in_4bit") == Some(true) => {
+            uniform(4.5 / 8.0, false)
         }
-        ("bitsandbytes", _) => alike(1.0, false),
+        ("bitsandbytes", _) => uniform(1.0, false),
         ("compressed-tensors", _) => {
             let groups =
                 config.object("config_groups").ok_or_else(|| config.missing("config_groups"))?;
@@ -111,7 +112,7 @@ pub(super) fn widths(quantisation: Option<&Fields>, plain: f64) -> anyhow::Resul
             let group = groups.object(names[0]).context("its quantisation is not described")?;
             let weights = group.object("weights").ok_or_else(|| group.missing("weights"))?;
             let bytes = grouped(weights.size(&["num_bits"])?, &weights);
-            alike(bytes, group.get("input_activations").is_some())
+            uniform(bytes, group.get("input_activations").is_some())
         }
         _ => bail!("the planner does not understand the quantisation {method:?}"),
     })

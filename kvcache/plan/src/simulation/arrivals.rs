@@ -1,4 +1,4 @@
-//! Requests on their way to the engine, through an API server that takes one at a time.
+//! Models the API server, which hands requests to the engine one at a time.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -9,22 +9,23 @@ use crate::workload::Request;
 pub(super) struct Arrival {
     pub index: usize,
     pub sent_at: f64,
+    /// When the request reaches the engine.
     pub at: f64,
 }
 
 pub(super) struct Arrivals<'a> {
     requests: &'a [Request],
     costs: Prefill,
-    /// By the bits of the time of sending, which sort as it does.
+    /// Request indexes by sending time. The time is kept as its bits, which sort as it does.
     unsent: BinaryHeap<Reverse<(u64, usize)>>,
     server_free_at: f64,
-    /// Requests that only warm the caches, and have not ended. The others wait for them.
+    /// How many warm-up requests have not ended. The counted requests wait for all of them.
     warming: usize,
 }
 
 impl<'a> Arrivals<'a> {
     pub fn new(requests: &'a [Request], costs: Prefill) -> Self {
-        let timed = requests.iter().enumerate().filter(|(_, request)| !request.follows);
+        let timed = requests.iter().enumerate().filter(|(_, request)| !request.is_follow_up);
         let unsent = timed.map(|(index, request)| Reverse((request.at.abs().to_bits(), index)));
         let warming = requests.iter().filter(|request| !request.counted).count();
         Self { requests, costs, unsent: unsent.collect(), server_free_at: 0.0, warming }
@@ -44,8 +45,9 @@ impl<'a> Arrivals<'a> {
         Some(arrival)
     }
 
-    /// Returns whether that was the end of the warm-up.
-    pub fn ended(&mut self, index: usize, now: f64) -> bool {
+    /// Schedules what was waiting for this request to end. Returns whether the warm-up has just
+    /// ended.
+    pub fn finish(&mut self, index: usize, now: f64) -> bool {
         let requests = self.requests;
         if requests[index].counted {
             self.send_next(index, now);
@@ -60,7 +62,7 @@ impl<'a> Arrivals<'a> {
     }
 
     fn send_next(&mut self, index: usize, now: f64) {
-        if let Some(next) = self.requests.get(index + 1).filter(|next| next.follows) {
+        if let Some(next) = self.requests.get(index + 1).filter(|next| next.is_follow_up) {
             self.unsent.push(Reverse(((now + next.at).to_bits(), index + 1)));
         }
     }

@@ -1,18 +1,24 @@
-//! vLLM's scheduler: running requests first, then those that wait, in order, within a token budget.
+//! Models vLLM's scheduler. Each step serves the running requests first and then the waiting ones,
+//! in order, within a budget of tokens.
 
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 use kvcache_core::Key;
 
-use super::Scenario;
 use super::arrivals::Arrivals;
-use super::offload::{Offload, Progress, Transfer};
-use super::pages::{Holding, Pages};
-use super::tally::{Prediction, Tally};
+use super::offload::{Offload, StoreProgress, Transfer};
+use super::pages::{Allocation, Pages};
+use super::stats::{Prediction, Stats};
 use crate::workload::{Block, Request};
-use crate::{BLOCK_TOKENS, Setting, pool};
+use crate::{BLOCK_TOKENS, Scenario, Setting, pool};
 
+/// The workload's longest request must fit in the setting's engine.
+pub(crate) fn predict(scenario: &Scenario, setting: &Setting) -> Prediction {
+    Engine::new(scenario, setting).run()
+}
+
+/// A request that has reached the engine.
 struct Sequence<'a> {
     index: usize,
     request: &'a Request,
@@ -21,10 +27,11 @@ struct Sequence<'a> {
     computed: u64,
     /// The tokens that the present step computes.
     scheduled: u64,
-    holding: Holding,
-    /// Only while it holds pages, since a queue can be as long as the trace.
+    allocation: Allocation,
+    /// Built only when the request is admitted, to save memory: the queue can be as long as the
+    /// trace.
     keys: Vec<Key>,
-    stored: Progress,
+    stored: StoreProgress,
     was_admitted: bool,
 }
 
@@ -38,23 +45,24 @@ impl Sequence<'_> {
     }
 }
 
-pub(super) struct Engine<'a> {
+struct Engine<'a> {
     scenario: &'a Scenario,
     now: f64,
     arrivals: Arrivals<'a>,
     pages: Pages,
     offload: Option<Offload<'a>>,
     waiting: VecDeque<Sequence<'a>>,
-    /// In the order in which their loads end.
+    /// Requests with a load in flight, in the order in which the loads end.
     loading: VecDeque<(Transfer, Sequence<'a>)>,
-    /// By the first block of each load: the requests that wait for it instead of loading it too.
+    /// Requests that wait for another's load instead of loading the same blocks, by that load's
+    /// first block.
     followers: HashMap<Block, Vec<Sequence<'a>>>,
     running: Vec<Sequence<'a>>,
-    tally: Tally,
+    stats: Stats,
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(scenario: &'a Scenario, setting: &Setting) -> Self {
+    fn new(scenario: &'a Scenario, setting: &Setting) -> Self {
         let Scenario { workload, scheduling, speeds, .. } = scenario;
         Self {
             scenario,
@@ -70,16 +78,16 @@ impl<'a> Engine<'a> {
             loading: VecDeque::new(),
             followers: HashMap::new(),
             running: Vec::new(),
-            tally: Tally::default(),
+            stats: Stats::default(),
         }
     }
 
-    pub fn run(mut self) -> Prediction {
+    fn run(mut self) -> Prediction {
         loop {
             self.take_arrivals();
-            let preemptions = self.tally.preemptions;
+            let preemptions = self.stats.preemptions;
             let budget = self.schedule_running();
-            let preempted = self.tally.preemptions > preemptions;
+            let preempted = self.stats.preemptions > preemptions;
             if !preempted {
                 self.admit(budget);
             }
@@ -91,15 +99,16 @@ impl<'a> Engine<'a> {
             }
         }
         let counted = self.scenario.workload.requests.iter().filter(|request| request.counted);
-        debug_assert_eq!(self.tally.requests as usize, counted.count());
+        debug_assert_eq!(self.stats.requests as usize, counted.count());
         let link = self.offload.map(|offload| (offload.load_seconds, offload.store_seconds));
         let (load_seconds, store_seconds) = link.unwrap_or_default();
-        self.tally.predict(self.now, load_seconds, store_seconds)
+        self.stats.into_prediction(self.now, load_seconds, store_seconds)
     }
 
     fn next_event(&self) -> Option<f64> {
         let load = self.loading.front().map(|(transfer, _)| transfer.done_at);
-        // One that has ended and is still there waits for a place among the running.
+        // A load that has ended but is still queued is waiting for room to run, so it is not an
+        // event.
         let load = load.filter(|&done_at| done_at > self.now || self.running.is_empty());
         self.arrivals
             .peek()
@@ -112,8 +121,8 @@ impl<'a> Engine<'a> {
     fn take_arrivals(&mut self) {
         while let Some(arrival) = self.arrivals.pop_until(self.now) {
             let request = &self.scenario.workload.requests[arrival.index];
-            let announce =
-                |offload: &mut Offload| offload.announce(&pool::keys(&request.blocks), self.now);
+            let lookup =
+                |offload: &mut Offload| offload.lookup(&pool::keys(&request.blocks), self.now);
             self.waiting.push_back(Sequence {
                 index: arrival.index,
                 request,
@@ -121,26 +130,27 @@ impl<'a> Engine<'a> {
                 generated: 0,
                 computed: 0,
                 scheduled: 0,
-                holding: Holding::default(),
+                allocation: Allocation::default(),
                 keys: Vec::new(),
-                stored: self.offload.as_mut().map(announce).unwrap_or_default(),
+                stored: self.offload.as_mut().map(lookup).unwrap_or_default(),
                 was_admitted: false,
             });
         }
     }
 
-    /// Returns what is left of the step's tokens. Where pages run out, the newest starts again.
+    /// Returns what is left of the step's budget. When pages run out, the newest request is
+    /// preempted.
     fn schedule_running(&mut self) -> u64 {
         let (mut budget, mut next) = (self.scenario.scheduling.step_tokens, 0);
         while let Some(sequence) = self.running.get_mut(next) {
             let tokens = sequence.tokens();
-            if self.pages.grow(&mut sequence.holding, tokens) {
+            if self.pages.grow(&mut sequence.allocation, tokens) {
                 schedule(sequence, &mut budget, &mut self.pages);
                 next += 1;
             } else if let Some(mut newest) = self.running.pop() {
-                self.pages.release(std::mem::take(&mut newest.holding), &newest.request.blocks);
+                self.pages.release(std::mem::take(&mut newest.allocation), &newest.request.blocks);
                 self.waiting.push_front(newest);
-                self.tally.preemptions += 1;
+                self.stats.preemptions += 1;
             }
         }
         budget
@@ -160,7 +170,7 @@ impl<'a> Engine<'a> {
         let (transfer, sequence) =
             self.loading.pop_front_if(|(load, _)| load.done_at <= self.now)?;
         self.offload.iter_mut().for_each(|offload| offload.finish(&transfer));
-        let followers = self.followers.remove(&sequence.request.blocks[sequence.holding.blocks]);
+        let followers = self.followers.remove(&sequence.request.blocks[sequence.allocation.blocks]);
         followers
             .into_iter()
             .flatten()
@@ -169,10 +179,11 @@ impl<'a> Engine<'a> {
         Some(sequence)
     }
 
-    /// The next that can run at once. Those before it start their loads, or follow another's.
+    /// Admits waiting requests until one can run at once, and returns it. The ones before it start
+    /// their loads, or wait for the same blocks in another load.
     fn take_waiting(&mut self) -> Option<Sequence<'a>> {
         while let Some(mut sequence) = self.waiting.pop_front() {
-            // One token must be left to compute.
+            // vLLM always computes at least the last token.
             let blocks = &sequence.request.blocks[..sequence.full_blocks(sequence.tokens() - 1)];
             let local = self.pages.hit(blocks);
             if let Some(followers) = blocks.get(local).and_then(|next| self.followers.get_mut(next))
@@ -180,11 +191,11 @@ impl<'a> Engine<'a> {
                 followers.push(sequence);
                 continue;
             }
-            let Some(holding) = self.pages.admit(&blocks[..local], sequence.tokens()) else {
+            let Some(allocation) = self.pages.admit(&blocks[..local], sequence.tokens()) else {
                 self.waiting.push_front(sequence);
                 break;
             };
-            sequence.holding = holding;
+            sequence.allocation = allocation;
             let transfer = self.offload.as_mut().and_then(|offload| {
                 sequence.keys = pool::keys(&sequence.request.blocks);
                 let (keys, stored) = (&sequence.keys, &mut sequence.stored);
@@ -194,8 +205,8 @@ impl<'a> Engine<'a> {
             let [hbm, dram, disk] = transfer.as_ref().map_or([0; 3], |transfer| transfer.blocks);
             sequence.computed = (local + hbm + dram + disk) as u64 * BLOCK_TOKENS;
             if !std::mem::replace(&mut sequence.was_admitted, true) {
-                self.tally.prompt_tokens += sequence.request.prompt_tokens;
-                let totals = self.tally.hit_blocks.iter_mut();
+                self.stats.prompt_tokens += sequence.request.prompt_tokens;
+                let totals = self.stats.hit_blocks.iter_mut();
                 totals.zip([local, hbm, dram, disk]).for_each(|(total, hit)| *total += hit as u64);
             }
             let Some(transfer) = transfer else { return Some(sequence) };
@@ -205,7 +216,7 @@ impl<'a> Engine<'a> {
         None
     }
 
-    /// Runs the scheduled step, or as many like it as can pass before anything changes.
+    /// Runs the scheduled step. To save time, it runs a series of identical decode steps as one.
     fn execute(&mut self, just_once: bool) {
         let Scenario { model, speeds, .. } = self.scenario;
         let seconds_after = |steps: u64| {
@@ -218,20 +229,20 @@ impl<'a> Engine<'a> {
             speeds.decode.step(model, tokens) + chunks.sum::<f64>()
         };
         let first = seconds_after(0);
-        let steps = if just_once { 1 } else { self.alike_steps(first) };
+        let steps = if just_once { 1 } else { self.repeatable_steps(first) };
         self.now +=
             if steps > 1 { (first + seconds_after(steps - 1)) / 2.0 * steps as f64 } else { first };
 
         for sequence in &mut self.running {
             sequence.computed += sequence.scheduled * steps;
-            self.pages.grow(&mut sequence.holding, sequence.computed);
+            self.pages.grow(&mut sequence.allocation, sequence.computed);
             if let Some(offload) = &mut self.offload {
                 let computed = &sequence.keys[..sequence.full_blocks(sequence.computed)];
                 offload.store(computed, &mut sequence.stored, self.now);
             }
             if sequence.computed >= sequence.tokens() {
                 if sequence.generated == 0 {
-                    self.tally.ttfts.push(self.now - sequence.sent_at);
+                    self.stats.ttfts.push(self.now - sequence.sent_at);
                 }
                 sequence.generated += steps;
             }
@@ -239,18 +250,19 @@ impl<'a> Engine<'a> {
         let ended =
             |sequence: &mut Sequence| sequence.generated >= sequence.request.output_tokens.max(1);
         for sequence in self.running.extract_if(.., ended) {
-            self.pages.release(sequence.holding, &sequence.request.blocks);
-            self.tally.requests += 1;
-            self.tally.output_tokens += sequence.generated;
-            if self.arrivals.ended(sequence.index, self.now) {
-                self.tally = Tally::starting_at(self.now);
-                self.offload.iter_mut().for_each(Offload::restart_counts);
+            self.pages.release(sequence.allocation, &sequence.request.blocks);
+            self.stats.requests += 1;
+            self.stats.output_tokens += sequence.generated;
+            if self.arrivals.finish(sequence.index, self.now) {
+                self.stats = Stats::starting_at(self.now);
+                self.offload.iter_mut().for_each(Offload::reset_stats);
             }
         }
     }
 
-    /// Steps that only decode are alike until a request ends or arrives, or pages run short.
-    fn alike_steps(&self, step_seconds: f64) -> u64 {
+    /// How many steps can run as one. Decode steps repeat until a request ends or arrives, or pages
+    /// run short.
+    fn repeatable_steps(&self, step_seconds: f64) -> u64 {
         let left = |sequence: &Sequence| {
             let decodes = sequence.generated > 0
                 && sequence.scheduled == 1
@@ -260,14 +272,17 @@ impl<'a> Engine<'a> {
         let until_end = self.running.iter().map(left).min().unwrap_or(1);
         let until_event =
             self.next_event().map_or(u64::MAX, |at| ((at - self.now) / step_seconds) as u64);
-        until_end.min(until_event).min(self.pages.room_for_each(self.running.len() as u64)).max(1)
+        until_end
+            .min(until_event)
+            .min(self.pages.headroom_per_request(self.running.len() as u64))
+            .max(1)
     }
 }
 
-/// vLLM lets others hit a block from the moment that it is scheduled.
+/// vLLM lets other requests hit a block from the moment that it is scheduled.
 fn schedule(sequence: &mut Sequence, budget: &mut u64, pages: &mut Pages) {
     sequence.scheduled = (sequence.tokens() - sequence.computed).min(*budget);
     *budget -= sequence.scheduled;
     let blocks = sequence.full_blocks(sequence.computed + sequence.scheduled);
-    pages.publish(&mut sequence.holding, &sequence.request.blocks[..blocks]);
+    pages.publish(&mut sequence.allocation, &sequence.request.blocks[..blocks]);
 }

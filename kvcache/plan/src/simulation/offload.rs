@@ -1,28 +1,30 @@
-//! The connector and the daemon: what they find, load and store, and how long the links take.
+//! Models the connector and the daemon: their lookups, loads and stores, and how long those take.
 
 use kvcache_core::{Key, LeaseId};
 
-use super::Scenario;
 use crate::pool::Pool;
-use crate::{BLOCK_TOKENS, Setting};
+use crate::{BLOCK_TOKENS, Scenario, Setting};
 
-/// As the connector does, it gives up on a request after so many stores that fell short.
+/// Like the connector, the model stops storing a request after this many incomplete stores.
 const STORE_ATTEMPTS: u32 = 3;
 
 /// How far one request's blocks have been stored in one tier.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Stored {
+struct TierProgress {
     blocks: usize,
     failures: u32,
 }
 
-/// For DRAM and for disk.
-pub(super) type Progress = [Stored; 2];
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct StoreProgress {
+    dram: TierProgress,
+    disk: TierProgress,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Transfer {
     pub done_at: f64,
-    /// From HBM, DRAM and disk.
+    /// How many blocks come from HBM, from DRAM and from disk.
     pub blocks: [usize; 3],
     lease: Option<LeaseId>,
 }
@@ -32,13 +34,13 @@ pub(super) struct Offload<'a> {
     dram: Pool,
     disk: Option<Pool>,
     link_free_at: f64,
-    /// The time for which each GPU's link has carried loads, and stores.
+    /// How long each GPU's link has spent carrying loads, and carrying stores.
     pub load_seconds: f64,
     pub store_seconds: f64,
 }
 
 impl<'a> Offload<'a> {
-    /// `None` for vLLM alone.
+    /// Returns `None` for a setting without offloading.
     pub fn new(scenario: &'a Scenario, setting: &Setting) -> Option<Self> {
         let pool = |tokens, hbm_tokens| Pool::new(scenario.policy, tokens, hbm_tokens);
         (setting.dram_bytes > 0).then(|| Self {
@@ -51,29 +53,30 @@ impl<'a> Offload<'a> {
         })
     }
 
-    pub fn restart_counts(&mut self) {
+    pub fn reset_stats(&mut self) {
         (self.load_seconds, self.store_seconds) = (0.0, 0.0);
     }
 
-    pub fn announce(&mut self, keys: &[Key], now: f64) -> Progress {
-        let stored = |pool: &mut Pool| Stored { blocks: pool.lookup(keys, now), failures: 0 };
-        [stored(&mut self.dram), self.disk.as_mut().map(stored).unwrap_or_default()]
+    pub fn lookup(&mut self, keys: &[Key], now: f64) -> StoreProgress {
+        let stored = |pool: &mut Pool| TierProgress { blocks: pool.lookup(keys, now), failures: 0 };
+        let dram = stored(&mut self.dram);
+        StoreProgress { dram, disk: self.disk.as_mut().map(stored).unwrap_or_default() }
     }
 
-    /// Starts to load what it has of `keys[from..to]`, if that is anything.
+    /// Starts to load the cached blocks of `keys[from..to]`. Returns `None` if there are none.
     pub fn load(
         &mut self,
         keys: &[Key],
         from: usize,
         to: usize,
-        progress: &mut Progress,
+        progress: &mut StoreProgress,
         now: f64,
     ) -> Option<Transfer> {
         let Scenario { model, speeds, .. } = self.scenario;
-        progress[0].blocks = self.dram.lookup_again(keys, now);
-        progress[1].blocks = self.disk.as_mut().map_or(0, |disk| disk.lookup_again(keys, now));
-        let load = self.dram.begin_load(&keys[from..progress[0].blocks.clamp(from, to)]);
-        let disk_blocks = progress[1].blocks.min(to).saturating_sub(from + load.blocks);
+        progress.dram.blocks = self.dram.lookup_again(keys, now);
+        progress.disk.blocks = self.disk.as_mut().map_or(0, |disk| disk.lookup_again(keys, now));
+        let load = self.dram.begin_load(&keys[from..progress.dram.blocks.clamp(from, to)]);
+        let disk_blocks = progress.disk.blocks.min(to).saturating_sub(from + load.blocks);
         let blocks = [load.hbm_blocks, load.blocks - load.hbm_blocks, disk_blocks];
         let all = load.blocks + disk_blocks;
         if all == 0 {
@@ -89,21 +92,18 @@ impl<'a> Offload<'a> {
         self.link_free_at = self.link_free_at.max(now)
             + seconds(load.hbm_blocks, speeds.link.hbm_gbps)
             + on_link.max(on_disk);
-        Some(Transfer {
-            done_at: self.link_free_at + speeds.link.per_load,
-            blocks,
-            lease: load.lease,
-        })
+        let done_at = self.link_free_at + speeds.link.per_load;
+        Some(Transfer { done_at, blocks, lease: load.lease })
     }
 
     pub fn finish(&mut self, transfer: &Transfer) {
         self.dram.finish(transfer.lease);
     }
 
-    /// Stores what is missing of the leading blocks `computed`.
-    pub fn store(&mut self, computed: &[Key], progress: &mut Progress, now: f64) {
-        let written = store_in(&mut self.dram, computed, &mut progress[0], now);
-        self.disk.as_mut().map(|disk| store_in(disk, computed, &mut progress[1], now));
+    /// Stores whichever of a prompt's `computed` blocks each tier lacks.
+    pub fn store(&mut self, computed: &[Key], progress: &mut StoreProgress, now: f64) {
+        let written = store_in(&mut self.dram, computed, &mut progress.dram, now);
+        self.disk.as_mut().map(|disk| store_in(disk, computed, &mut progress.disk, now));
         let Scenario { model, speeds, .. } = self.scenario;
         let bytes =
             (written as u64 * BLOCK_TOKENS) as f64 * model.kv_bytes_per_token_per_gpu as f64;
@@ -111,14 +111,15 @@ impl<'a> Offload<'a> {
     }
 }
 
-fn store_in(pool: &mut Pool, computed: &[Key], stored: &mut Stored, now: f64) -> usize {
+/// Returns how many blocks were written.
+fn store_in(pool: &mut Pool, computed: &[Key], stored: &mut TierProgress, now: f64) -> usize {
     if stored.blocks >= computed.len() || stored.failures >= STORE_ATTEMPTS {
         return 0;
     }
-    let (held, written) = pool.store(computed, stored.blocks, now);
-    stored.blocks = held;
-    if held < computed.len() {
-        *stored = Stored { blocks: 0, failures: stored.failures + 1 };
+    let store = pool.store(computed, stored.blocks, now);
+    stored.blocks = store.cached_blocks;
+    if stored.blocks < computed.len() {
+        *stored = TierProgress { blocks: 0, failures: stored.failures + 1 };
     }
-    written
+    store.written_blocks
 }

@@ -11,7 +11,8 @@ fn fit(json: &str, model: &Model, gpu: Option<&Gpu>) -> anyhow::Result<Speeds> {
     Speeds::new(model, gpu, &measured, 1 << 20, 5.0)
 }
 
-/// On an engine with 10 ms a step, 0.1 ms a token, 20 ns a pair and a link of 8 GB/s.
+/// A request as measured on an engine that takes 10 ms a step, 0.1 ms a token and 20 ns a pair of
+/// tokens, with a link of 8 GB/s.
 fn single(prompt: u64, loaded: u64) -> Value {
     let (new, middle) = ((prompt - loaded) as f64, (prompt + loaded) as f64 / 2.0);
     let load_ms = (loaded * llama().kv_bytes_per_token) as f64 / 8e6;
@@ -22,7 +23,7 @@ fn single(prompt: u64, loaded: u64) -> Value {
 }
 
 #[test]
-fn known_speeds_are_found_again() {
+fn a_fit_recovers_the_speeds_that_generated_the_times() {
     let singles = [1000, 2000, 4000, 8000].map(|n| [single(n, 0), single(n, n - 100)]).concat();
     let speeds = fit(&json!({"single_requests": singles}).to_string(), &llama(), None).unwrap();
     assert_near(speeds.prefill.per_new_token, 1e-4, 0.001);
@@ -32,7 +33,7 @@ fn known_speeds_are_found_again() {
 }
 
 #[test]
-fn what_was_not_measured_is_said_to_be_from_the_datasheet() {
+fn unmeasured_speeds_are_labelled_as_from_the_datasheet() {
     let singles = include_str!("../../../../docs/examples/minimax-m2.5-on-mi300x.json");
     let speeds = fit(singles, &minimax(), Some(&gpu("MI300X"))).unwrap();
     assert_near(speeds.cold_seconds(&minimax(), 16_384, 100_000), 30.0, 0.05);
@@ -42,7 +43,7 @@ fn what_was_not_measured_is_said_to_be_from_the_datasheet() {
 }
 
 #[test]
-fn the_link_is_that_of_loads_of_the_nearest_page_size() {
+fn the_link_speed_comes_from_loads_of_the_nearest_page_size() {
     let row = |direction, page_bytes: u64, gbps: f64| json!({"direction": direction, "page_bytes": page_bytes, "gbps": gbps, "tier": "dram"});
     let rows = [row("load", 4096, 9.0), row("store", 2 << 20, 30.0), row("load", 1 << 20, 47.0)];
     let speeds = fit(&json!({"rows": rows}).to_string(), &llama(), Some(&gpu("H100"))).unwrap();

@@ -1,4 +1,4 @@
-//! The planner's parts, on inputs whose answers are known.
+//! Tests the planner on inputs whose answers are known.
 #![cfg(test)]
 
 mod calibration;

@@ -1,4 +1,4 @@
-//! What is left of a GPU for KV, by assumption and by a start-up log.
+//! The GPU memory left for KV, with an assumed overhead and with one from a start-up log.
 
 use kvcache_core::ByteSize;
 use kvcache_plan::{EngineMemory, EngineSize, StartupLog};
@@ -14,7 +14,7 @@ const LOG: &str = "\
 ";
 
 #[test]
-fn the_reference_deployment_holds_what_was_worked_out_for_it() {
+fn minimax_on_two_mi300x_holds_the_expected_tokens() {
     let model = minimax();
     let memory = EngineMemory::new(&model, Some(&gpu("mi300x")), None).unwrap();
     for (share, tokens) in [(0.78, 318e3), (0.85, 432e3), (0.9, 513e3)] {
@@ -44,7 +44,7 @@ fn a_log_gives_the_overhead() {
 }
 
 #[test]
-fn a_log_of_something_else_is_refused() {
+fn a_log_of_another_deployment_is_refused() {
     assert_refused(StartupLog::parse("hello"), "no line \"Available KV cache memory\"");
     let log = StartupLog::parse(LOG).ok();
     assert_refused(EngineMemory::new(&minimax(), Some(&gpu("MI300X")), log), "--tp is 2");

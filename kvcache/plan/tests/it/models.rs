@@ -1,4 +1,4 @@
-//! Sizes from configs, against those that the models' makers publish.
+//! Compares the sizes computed from configs with those that the models' makers publish.
 
 use kvcache_core::ByteSize;
 use kvcache_plan::{Deployment, KvDtype, Model};
@@ -17,7 +17,7 @@ fn llama_with(field: &str, value: Value) -> Value {
 }
 
 #[test]
-fn grouped_query_attention() {
+fn grouped_query_attention_has_the_published_sizes() {
     assert_eq!(llama().kv_bytes_per_token, 131_072);
     assert_near(llama().parameters as f64, 8.03e9, 0.001);
     let fp8 = Deployment { kv_dtype: KvDtype::Fp8, ..on(1) };
@@ -31,7 +31,7 @@ fn kv_heads_are_repeated_on_more_gpus_than_there_are_heads() {
 }
 
 #[test]
-fn experts_in_fp8() {
+fn experts_in_fp8_have_the_published_sizes() {
     assert_eq!(minimax().kv_bytes_per_token, 253_952);
     assert_near(minimax().parameters as f64, 228.7e9, 0.001);
     assert_near(minimax().weight_bytes as f64, 230e9, 0.002);
@@ -52,7 +52,7 @@ fn latent_attention_is_whole_on_each_gpu_and_stored_once() {
 }
 
 #[test]
-fn windows_under_a_text_config_stop_growing() {
+fn sliding_window_layers_stop_growing_at_the_window() {
     let gemma_3_27b = json!({"model_type": "gemma3", "text_config": {
         "model_type": "gemma3_text", "num_hidden_layers": 62, "hidden_size": 5376, "head_dim": 128,
         "num_attention_heads": 32, "num_key_value_heads": 16, "intermediate_size": 21_504,
@@ -80,7 +80,7 @@ fn recurrent_layers_keep_a_state_and_no_kv() {
 }
 
 #[test]
-fn a_config_as_python_writes_it() {
+fn a_config_may_contain_pythons_infinity() {
     let codestral_mamba = r#"{
         "model_type": "mamba2", "num_hidden_layers": 64, "hidden_size": 4096, "vocab_size": 32768,
         "conv_kernel": 4, "expand": 2, "n_groups": 8, "state_size": 128,
@@ -105,7 +105,7 @@ fn quantised_weights_are_sized_or_must_be_given() {
 }
 
 #[test]
-fn what_is_missing_or_not_understood_is_named() {
+fn an_error_names_the_missing_or_invalid_field() {
     let faults = [
         ("num_hidden_layers", Value::Null, "the field num_hidden_layers is missing"),
         ("hidden_size", json!("wide"), "the field hidden_size must be a whole number"),

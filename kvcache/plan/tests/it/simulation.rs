@@ -1,4 +1,4 @@
-//! The model of an engine, on workloads whose outcome can be worked out.
+//! Tests the simulated engine on workloads whose outcome can be worked out on paper.
 
 use kvcache_core::{ByteSize, Policy};
 use kvcache_plan::{
@@ -8,7 +8,7 @@ use kvcache_plan::{
 
 use crate::support::{assert_near, assert_refused, gpu, line, llama, read_trace};
 
-/// Of Llama's KV.
+/// The size of this many blocks of Llama's KV.
 const fn blocks(count: u64) -> ByteSize {
     ByteSize(count * 512 * 131_072)
 }
@@ -20,7 +20,7 @@ fn scenario(workload: Workload) -> Scenario {
     Scenario { model, speeds, scheduling, policy: Policy::Lru, workload }
 }
 
-/// vLLM alone, and then each setting of `grid`.
+/// Predicts for vLLM alone, and then for each setting of `grid`.
 fn predict(scenario: &Scenario, engine: ByteSize, grid: Grid) -> anyhow::Result<Vec<Point>> {
     let Scenario { model, scheduling, workload, .. } = scenario;
     let memory = EngineMemory::new(model, Some(&gpu("H100")), None)?;
@@ -33,7 +33,7 @@ fn with_dram(sizes: &[u64]) -> Grid {
     Grid { dram: sizes.iter().copied().map(blocks).collect(), ..Grid::default() }
 }
 
-/// Requests for prompts of 20 blocks, each named by a number.
+/// Requests that come `gap` seconds apart. Each number in `texts` stands for a prompt of 20 blocks.
 fn requests(texts: impl Iterator<Item = u64>, gap: f64, output_tokens: u64) -> Scenario {
     let request = |(turn, text): (u32, u64)| {
         let ids: Vec<_> = (0..20).map(|block| text * 100 + block).collect();
@@ -58,22 +58,22 @@ fn a_cold_request_alone_takes_its_prefill() {
 
 #[test]
 fn each_tier_hits_once_it_holds_the_working_set() {
-    let (scenario, returns) = (cycle(), 0.8);
+    let (scenario, reused_share) = (cycle(), 0.8);
     let [alone, small, large] = predict(&scenario, blocks(45), with_dram(&[80, 160])).unwrap()[..]
     else {
         panic!("three settings were asked for")
     };
     assert_eq!([alone, small].map(|point| point.prediction.hit_rate.total), [0.0; 2]);
-    assert_near(large.prediction.hit_rate.dram, returns, 0.001);
+    assert_near(large.prediction.hit_rate.dram, reused_share, 0.001);
     assert!(large.prediction.ttft_seconds.mean < alone.prediction.ttft_seconds.mean / 2.0);
     let link_seconds = 32.0 * blocks(20).0 as f64 / 51.2e9;
     assert_near(large.prediction.link_load_use, link_seconds / 390.0, 0.001);
 
     let last = |engine, grid| predict(&scenario, engine, grid).unwrap()[1].prediction.hit_rate;
-    assert_near(last(blocks(170), with_dram(&[160])).engine, returns, 0.001);
+    assert_near(last(blocks(170), with_dram(&[160])).engine, reused_share, 0.001);
     let disk = Grid { disk: vec![blocks(160)], ..with_dram(&[40]) };
-    assert_near(last(blocks(45), disk).disk, returns, 0.001);
-    // The first return promotes a prompt, and the three after it hit in HBM.
+    assert_near(last(blocks(45), disk).disk, reused_share, 0.001);
+    // A prompt's first reuse promotes it, and the three reuses after that hit in HBM.
     let hbm = Grid { hbm: vec![blocks(160)], ..with_dram(&[160]) };
     assert_near(last(blocks(45), hbm).hbm, 0.6, 0.001);
 }
@@ -124,7 +124,7 @@ fn users_hit_what_they_share_however_small_the_cache() {
 }
 
 #[test]
-fn the_advice_is_the_smallest_setting_that_will_do() {
+fn the_smallest_setting_that_meets_the_target_is_recommended() {
     let points = predict(&cycle(), blocks(45), with_dram(&[80, 160, 320])).unwrap();
     let advice = |points: &[Point], seconds: Option<f64>| {
         let target = seconds.map(|seconds| Target { seconds, statistic: Statistic::Mean });

@@ -12,17 +12,17 @@ fn trace(prompts: &[Vec<u64>]) -> String {
     (0..).zip(prompts).map(|(second, ids)| line(f64::from(second), ids, 1)).collect()
 }
 
-/// The hits of a pool that is a list, and evicts the block whose `urgency` after a request is least.
-fn hits_in_a_list(
+/// A reference model of a pool: after each request it keeps the blocks with the highest `priority`.
+fn reference_hits(
     prompts: &[Vec<u64>],
     capacity: usize,
-    urgency: impl Fn(usize, u64) -> Option<(i64, i64)>,
+    priority: impl Fn(usize, u64) -> Option<(i64, i64)>,
 ) -> usize {
     let (mut held, mut hits) = (Vec::new(), 0);
     for (request, ids) in prompts.iter().enumerate() {
         let hit = ids.iter().take_while(|id| held.contains(*id)).count();
         held.extend(&ids[hit..]);
-        held.sort_by_cached_key(|&id| std::cmp::Reverse(urgency(request, id)));
+        held.sort_by_cached_key(|&id| std::cmp::Reverse(priority(request, id)));
         held.truncate(capacity);
         hits += hit;
     }
@@ -34,21 +34,23 @@ fn lru_and_the_bound_equal_their_definitions() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut prompt = || {
         let (text, blocks) = (random.u64(1..12), random.u64(1..8));
-        (0..blocks).map(|place| if place == 0 { text % 3 } else { text * 100 + place }).collect()
+        (0..blocks)
+            .map(|position| if position == 0 { text % 3 } else { text * 100 + position })
+            .collect()
     };
     let prompts: Vec<Vec<u64>> = (0..300).map(|_| prompt()).collect();
     let workload = read_trace(trace(&prompts)).unwrap();
-    let place = |request: usize, id| prompts[request].iter().position(|&own| own == id);
+    let position = |request: usize, id| prompts[request].iter().position(|&own| own == id);
     let last_use =
-        |now, id| (0..=now).rev().find_map(|r| Some((r as i64, -(place(r, id)? as i64))));
+        |now, id| (0..=now).rev().find_map(|r| Some((r as i64, -(position(r, id)? as i64))));
     let next_use = |now: usize, id| {
-        (now + 1..prompts.len()).find_map(|r| Some((-(r as i64), -(place(r, id)? as i64))))
+        (now + 1..prompts.len()).find_map(|r| Some((-(r as i64), -(position(r, id)? as i64))))
     };
     for capacity in [0, 5, 20, 100] {
         let found = replay(&workload, capacity as u64 * 512, Policy::Learned);
         let rate = |hits: usize| (hits * 512) as f64 / workload.prompt_tokens() as f64;
-        assert_eq!(found.lru_hit_rate, rate(hits_in_a_list(&prompts, capacity, last_use)));
-        assert_eq!(found.clairvoyant_hit_rate, rate(hits_in_a_list(&prompts, capacity, next_use)));
+        assert_eq!(found.lru_hit_rate, rate(reference_hits(&prompts, capacity, last_use)));
+        assert_eq!(found.clairvoyant_hit_rate, rate(reference_hits(&prompts, capacity, next_use)));
         assert!(found.hit_rate <= found.clairvoyant_hit_rate);
     }
 }
@@ -60,7 +62,7 @@ fn an_id_after_another_prefix_is_no_hit() {
 }
 
 #[test]
-fn ordinary_variants_read_alike() {
+fn compression_encoding_line_ends_and_case_do_not_matter() {
     let plain = trace(&[vec![1, 2], vec![1, 2, 3], vec![4]]);
     let mut gzip = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzip.write_all(plain.as_bytes()).unwrap();
@@ -78,7 +80,7 @@ fn ordinary_variants_read_alike() {
 }
 
 #[test]
-fn a_broken_line_is_named() {
+fn an_error_names_the_broken_line() {
     let good = line(0.0, &[1, 2], 1);
     let faults = [
         (good[..20].into(), "line 3: it is not valid JSON"),

@@ -1,10 +1,10 @@
-//! Sums up what happened to a simulation's requests.
+//! Counts what happened to a simulation's requests, and turns the counts into a prediction.
 
 use serde::Serialize;
 
 use crate::BLOCK_TOKENS;
 
-/// Shares of all prompt tokens.
+/// The share of all prompt tokens that each tier served.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct HitRates {
     pub total: f64,
@@ -28,30 +28,35 @@ pub struct Prediction {
     pub ttft_seconds: Ttft,
     pub requests_per_second: f64,
     pub output_tokens_per_second: f64,
-    /// The share of the time for which each GPU's link to the host carries loads, and stores.
+    /// The share of the time that each GPU's link to the host spends on loads, and on stores.
     pub link_load_use: f64,
     pub link_store_use: f64,
     pub preemptions: u64,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct Stats {
     started_at: f64,
     pub ttfts: Vec<f64>,
     pub prompt_tokens: u64,
-    /// From vLLM's own cache, HBM, DRAM and disk.
+    /// Hits in vLLM's own cache, HBM, DRAM and disk, in that order.
     pub hit_blocks: [u64; 4],
     pub requests: u64,
     pub output_tokens: u64,
     pub preemptions: u64,
 }
 
-impl Tally {
+impl Stats {
     pub fn starting_at(started_at: f64) -> Self {
         Self { started_at, ..Self::default() }
     }
 
-    pub fn predict(mut self, now: f64, load_seconds: f64, store_seconds: f64) -> Prediction {
+    pub fn into_prediction(
+        mut self,
+        now: f64,
+        load_seconds: f64,
+        store_seconds: f64,
+    ) -> Prediction {
         let seconds = now - self.started_at;
         self.ttfts.sort_by(f64::total_cmp);
         let count = self.ttfts.len();
