@@ -1,5 +1,10 @@
-"""Medians with 95% bootstrap intervals, and verdicts that respect those intervals."""
+"""Medians with 95% intervals, and verdicts that respect those intervals.
 
+A median's interval comes from order statistics, as in `kvcache bench`. The two ratios at the end
+are not medians of any sample and have no such exact interval, so theirs comes from resampling.
+"""
+
+import itertools
 import math
 import random
 import statistics
@@ -26,7 +31,17 @@ class Estimate:
 
 
 def median(samples: Sequence[float]) -> Estimate:
-    return _bootstrap(len(samples), lambda rows: statistics.median(samples[i] for i in rows))
+    """The interval assumes nothing about the distribution of the samples."""
+    ordered, outside = sorted(samples), _samples_outside_interval(len(samples))
+    return Estimate(
+        statistics.median(ordered), ordered[outside], ordered[-1 - outside], len(ordered)
+    )
+
+
+def _samples_outside_interval(count: int) -> int:
+    """The largest `k` for which `count` fair coins give `k` heads or fewer with chance <= 2.5%."""
+    tails = itertools.accumulate(math.comb(count, heads) for heads in range(count + 1))
+    return max(0, next(heads for heads, tail in enumerate(tails) if tail * 40 > 2**count) - 1)
 
 
 def paired_difference(a: Sequence[float], b: Sequence[float]) -> Estimate:
@@ -77,7 +92,7 @@ def ratio_of_medians(a: Sequence[float], b: Sequence[float]) -> Estimate:
 def ratio_of_percentiles(
     a: Sequence[Sequence[float]], b: Sequence[Sequence[float]], percent: int
 ) -> Estimate:
-    """That percentile of all of `a` over that of all of `b`, resampling whole pairs of rounds."""
+    """The percentile of all of `a` divided by that of all of `b`, resampling pairs of rounds."""
     if len(a) != len(b):
         raise ValueError("the samples are not paired")
 
