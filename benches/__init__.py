@@ -1,1 +1,5 @@
-"""The demo, the benchmarks and the soak. Their own tests are in tests/, under this folder."""
+"""The demo, the benchmarks and the soak test. benches/tests has their own tests.
+
+An "arm" is one of the systems or settings that a benchmark compares. In a "round" each arm is
+measured once, and figures compare arms within the same round.
+"""

@@ -1,4 +1,7 @@
-"""Races, deaths and confinement, on torch's own tensors. It needs neither vLLM nor a network."""
+"""Checks stream order, killed workers and a daemon in its own namespaces, on torch's tensors.
+
+It needs neither vLLM nor a network.
+"""
 
 import argparse
 import contextlib
@@ -23,7 +26,7 @@ from kvcache_connector import _native
 _SIZES = {"L": 8, "B": 64, "H": 4, "N": 16, "C": 256}
 _PAGES = list(range(_SIZES["B"]))
 _COPIER_BYTES = 16 << 20
-# About 5 ms, which is many times a job's call to the daemon.
+# This stalls a stream for about 5 ms, which is much longer than a job's call to the daemon.
 _STALL_CYCLES = 10_000_000
 _RELEASE_S = 5
 _NOISE_BYTES = 32 << 20
@@ -34,7 +37,7 @@ _CONFINED = ("unshare", "--map-root-user", *_NAMESPACES, "--kill-child")
 
 
 def check_stalled_stream(options: argparse.Namespace) -> None:
-    """A store behind a late write, and a load behind a late zeroing, as vLLM queues them."""
+    """A store must wait for a delayed write, and a load for a delayed zeroing, as in vLLM."""
     kv = random_kv("BLNHC", _SIZES, options.device)
     with serving("--dram=256MiB") as daemon, _own_stream(options.device) as stall:
         rank = Rank(daemon, kv, len(_PAGES))
@@ -49,7 +52,7 @@ def check_stalled_stream(options: argparse.Namespace) -> None:
 
 def check_killed_workers(options: argparse.Namespace) -> None:
     kv = random_kv("BLNHC", _SIZES, options.device)
-    # So large that a worker, killed after its first copy, evicts nothing.
+    # The pool is so large that a worker, which is killed after its first copy, evicts nothing.
     with serving(f"--dram={(options.kills + 1) * 256}MiB", *_hbm_flags(kv)) as daemon:
         rank = Rank(daemon, kv, len(_PAGES))
         rank.store(_PAGES)
@@ -87,7 +90,7 @@ def check_memory_is_returned(options: argparse.Namespace) -> None:
 
 
 def check_confined_daemon(options: argparse.Namespace) -> str | None:
-    """In namespaces of its own, and with the GPUs in another order."""
+    """The daemon runs in namespaces of its own, and sees the GPUs in another order."""
     if not shutil.which("unshare") or subprocess.call([*_CONFINED, "true"]) != 0:
         return "this host allows no new namespaces"
     kv = random_kv("BLNHC", _SIZES, options.device)
@@ -106,8 +109,11 @@ def check_confined_daemon(options: argparse.Namespace) -> str | None:
 
 
 def time_pinning(options: argparse.Namespace) -> None:
-    """Small kernels, launched as in decoding, while stores first fill a pool and so pin it."""
-    kv, settle = random_kv("BLNHC", _SIZES, options.device), torch.get_device_module(options.device)
+    """Times small kernels, like those of decoding, while the first stores pin the pool."""
+    kv, backend = (
+        random_kv("BLNHC", _SIZES, options.device),
+        torch.get_device_module(options.device),
+    )
     weights = torch.ones(512, 512, device=options.device)
 
     def steps_ms() -> list[float]:
@@ -115,7 +121,7 @@ def time_pinning(options: argparse.Namespace) -> None:
         while len(ends) == 1 or ends[-1] - ends[0] < options.window:
             for _ in range(20):
                 weights[:8] @ weights
-            settle.synchronize()
+            backend.synchronize()
             ends.append(time.perf_counter())
         return [(end - start) * 1e3 for start, end in itertools.pairwise(ends)]
 
@@ -137,7 +143,8 @@ def time_pinning(options: argparse.Namespace) -> None:
                 pin_ms.append(seconds * 1e3 * (1 << 30) / pool_bytes)
             del rank
         print(f"a step took {alone[-1]:.3f} ms alone and {beside[-1]:.3f} ms beside")
-        time.sleep(options.window)  # For the pool to be unpinned and freed.
+        # This gives the pool time to be unpinned and freed.
+        time.sleep(options.window)
     title = f"a step in a pool's first {options.window:g} s of stores / alone"
     target = 1.05 if kv.is_cuda else None
     figures = [
@@ -157,7 +164,7 @@ def _wait_until_pinned(rank: Rank, pool_bytes: int) -> None:
 
 @contextlib.contextmanager
 def _own_stream(device: str) -> Iterator[Callable[[], object]]:
-    """Yields what stalls it."""
+    """Makes a new stream the current one, and yields a function that stalls it."""
     if device == "cpu":
         yield lambda: None
         return
@@ -206,7 +213,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], str | None]] = {
     "confined": check_confined_daemon,
     "pinning": time_pinning,
 }
-"""Each returns the reason, if it is skipped."""
+"""Each part returns None, or the reason why it was skipped."""
 
 
 def main(arguments: Sequence[str]) -> str | None:

@@ -25,16 +25,17 @@ from harness.process import ProcessError, frozen
 
 SAMPLES = 10
 
-# A request this short gains almost nothing from the 5%, so the fixed allowance is what is tested.
+# The target allows 5% plus a fixed time. This model is so small that the 5% is almost nothing, so
+# the fixed allowance is what is tested.
 _SHAPE = small_models.Shape(layers=2, heads=2, context=2048, hidden=128)
 _PROMPT_TOKENS = 1029
 _CACHED_TOKENS = 1024
 _ENGINE_ARGS = ("--dtype=float32", f"--kv-cache-memory-bytes={32 << 20}")
 _SLACK, _ALLOWANCE_MS, _RESUME_MS, _START_MS = 1.05, 100, 2000, 5000
 _SMALL_POOL, _LARGE_POOL = "64MiB", "8GiB"
-# Past the time after which a client gives up its session.
+# This is longer than the 2 s after which a client gives up its session.
 _LONG_FREEZE_S = 2.3
-# Ample for the scheduler to take in a request, look it up and plan its first step.
+# This is ample time for the scheduler to receive a request, look it up and plan its first step.
 _HOLD_S = 0.25
 
 _SITUATIONS = {
@@ -43,7 +44,7 @@ _SITUATIONS = {
     "long_frozen": ("long frozen", "uncached"),
     "frozen_in_load": ("frozen between lookup and load", "uncached_held"),
 }
-"""Each sample's title, and the sample of the engine with no connector that it is held against."""
+"""For each sample: its title, and the sample of the engine with no connector to compare it to."""
 
 
 def main() -> str | None:
@@ -125,7 +126,8 @@ def _through_outages(engine: Engine, socket: Path, prompt: list[int]) -> Sample:
                 freeze.enter_context(frozen(daemon))
 
             sample["frozen_in_load"] = _held_request_ms(engine, prompt, freeze_once_it_has_hit)
-            _request_ms(engine, prompt)  # The scheduler too must have a call that goes unanswered.
+            # One more request makes the scheduler's connection time out as well.
+            _request_ms(engine, prompt)
             time.sleep(_LONG_FREEZE_S)
             sample["long_frozen"] = _request_ms(engine, prompt)
         sample["thaw"] = _first_hit_ms(engine, prompt, time.perf_counter())
@@ -142,7 +144,7 @@ def _request_ms(engine: Engine, prompt: list[int]) -> float:
 
 
 def _held_request_ms(engine: Engine, prompt: list[int], meanwhile: Callable[[], None]) -> float:
-    """From the moment that the worker, stopped until the request was scheduled, runs again."""
+    """Freezes the worker until the request is scheduled, and times the request from then on."""
     _wake(engine)
     with ThreadPoolExecutor(1) as client:
         with frozen(engine.processes("Worker")[0]):
@@ -155,7 +157,7 @@ def _held_request_ms(engine: Engine, prompt: list[int], meanwhile: Callable[[], 
 
 
 def _wake(engine: Engine) -> None:
-    """With a prompt too short for a lookup, which would warn the connector of the outage."""
+    """Uses a prompt too short for a lookup, since a lookup would reveal the outage too early."""
     engine.reset_prefix_cache()
     engine.complete([1, 2, 3], 1)
 
@@ -166,7 +168,7 @@ def _compute(engine: Engine, prompt: list[int]) -> None:
 
 
 def _first_hit_ms(engine: Engine, prompt: list[int], returned: float) -> float:
-    """After a restart the prompt must also be stored again, which counts too."""
+    """The time since `returned`. After a restart it includes storing the prompt again."""
 
     def hits() -> bool:
         engine.reset_prefix_cache()

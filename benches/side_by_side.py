@@ -71,7 +71,8 @@ def _parse_options() -> argparse.Namespace:
     if options.samples is not None and options.samples < 1:
         parser.error("--samples must be at least 1")
     if options.json is not None:
-        try:  # Now, rather than after the run.
+        # Opening the file now reports a bad path before the run rather than after it.
+        try:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.open("a").close()
         except OSError as error:
@@ -104,7 +105,7 @@ def _plan(experiments: Sequence[str], chosen: Sequence[str] | None) -> Plan:
 
 
 def _prepare(plan: Plan) -> None:
-    """Fetch the model while there is a network, then leave the network if a peer will run."""
+    """Fetch the model, and then isolate the network if LMCache or Mooncake will run."""
     if isolation.is_isolated():
         isolation.bring_up_loopback()
         return

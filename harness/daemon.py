@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from socket import AF_UNIX, MSG_WAITALL, recv_fds
 from socket import socket as Socket
@@ -32,18 +32,28 @@ class Daemon(Process):
     """`kvcache serve`. The constructor returns once the whole DRAM pool is populated."""
 
     def __init__(
-        self, socket: Path, dram: str, log: Path, *, args: Sequence[str] = (), wait: bool = True
+        self,
+        socket: Path,
+        dram: str,
+        log: Path,
+        *,
+        args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        wait: bool = True,
     ) -> None:
-        """Without `wait` it returns at once."""
-        self.socket = socket
+        """Without `wait` it returns at once. `env` applies to `status` as well."""
+        self.socket, self._env = socket, env or {}
         program = installed_program("kvcache")
-        super().__init__([program, "serve", "--socket", socket, "--dram", dram, *args], log)
+        super().__init__(
+            [program, "serve", "--socket", socket, "--dram", dram, *args], log, env=env
+        )
         if wait:
             self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
 
     def status(self) -> dict[str, Any]:
         result = subprocess.run(
             [installed_program("kvcache"), "status", "--socket", self.socket, "--json"],
+            env={**os.environ, **self._env},
             capture_output=True,
             text=True,
             timeout=_STATUS_TIMEOUT_S,
@@ -64,7 +74,7 @@ class Daemon(Process):
 
 @contextlib.contextmanager
 def mapped_pool(daemon: Daemon) -> Iterator[mmap.mmap]:
-    """The first segment, by way of the pool socket as docs/protocol.md describes it."""
+    """Maps the first segment of the daemon's DRAM pool, in the way that docs/protocol.md gives."""
     with Socket(AF_UNIX) as connection:
         connection.connect(f"{daemon.socket}.pool")
         if not connection.recv(24, MSG_WAITALL).startswith(b"KVCP"):

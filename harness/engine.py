@@ -29,7 +29,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",
-    "PYTHONDONTWRITEBYTECODE": "",  # Compiling its modules anew would double each start.
+    "PYTHONDONTWRITEBYTECODE": "",  # Without cached bytecode each start takes twice as long.
     "VLLM_SERVER_DEV_MODE": "1",  # Exposes /reset_prefix_cache.
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",  # The default drops a connection after 5 idle seconds.
 }
@@ -105,14 +105,14 @@ class Engine(Process):
         return _parse_stream(lines)
 
     def abandon(self, prompt: list[int], max_tokens: int, after: float) -> None:
-        """Send a request, and hang up `after` that many seconds."""
+        """Send a request, and close the connection `after` seconds later."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
         with contextlib.closing(HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", "/v1/completions", json.dumps(body), _JSON)
             time.sleep(after)
 
     def processes(self, role: str) -> list[psutil.Process]:
-        """Those that vLLM names after `role`: "EngineCore" or "Worker"."""
+        """The engine's processes that have this role: "EngineCore" or "Worker"."""
         found = [p for p in self._members() if p.name().startswith(f"VLLM::{role}"[:15])]
         if not found:
             raise EngineError(f"vLLM has no {role} process")
@@ -126,7 +126,7 @@ class Engine(Process):
             with self._request("POST", path) as response:
                 return bool(json.load(response)["success"])
 
-        # vLLM declines, with status 200, while a request or a peer's store still holds pages.
+        # vLLM declines, with status 200, while a request or another connector still holds pages.
         self.wait_until(reset, "a successful prefix cache reset", _RESET_TIMEOUT_S)
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> None:

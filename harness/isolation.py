@@ -1,6 +1,7 @@
 """A network namespace with loopback alone.
 
-LMCache reports usage by default and Mooncake listens on every interface, so they run only here.
+LMCache reports usage by default, and Mooncake and NIXL listen on every interface. So the
+benchmarks and the tests run them only in such a namespace.
 """
 
 import fcntl
@@ -16,7 +17,8 @@ from typing import NoReturn
 
 from harness.process import ProcessError
 
-# Holds the identity of the namespace that was left, so that a stray copy of it proves nothing.
+# This variable holds the identity of the original namespace. A plain flag could be inherited by
+# accident, and would then pass for isolation.
 _OUTER_NAMESPACE = "KVCACHE_BENCH_OUTER_NETNS"
 
 _SIOCGIFFLAGS = 0x8913
@@ -55,8 +57,8 @@ def _unshare_command() -> list[str]:
                 return command
             problem = probe.stderr.strip()
     raise ProcessError(
-        f"LMCache and Mooncake run only in a network namespace, and none can be made: {problem}. "
-        "Run as root or with user namespaces allowed, or leave them out of --arms"
+        f"LMCache, Mooncake and NIXL run only in a network namespace, and none can be made: "
+        f"{problem}. Run as root, allow user namespaces, or leave the first two out of --arms"
     )
 
 

@@ -47,7 +47,7 @@ class Process:
                 env={**os.environ, **(env or {})},
                 start_new_session=True,
             )
-        # Covers an interrupt that lands before `with` takes over, or in the middle of `stop`.
+        # This stops the child if an interrupt comes before the `with` block, or during `stop`.
         atexit.register(self.stop)
 
     def __enter__(self) -> Self:
@@ -72,7 +72,7 @@ class Process:
         """Poll `predicate` until it is true; fail if the process dies or `timeout` seconds pass."""
         deadline = time.monotonic() + timeout
         while True:
-            # Read first, so that what the process did just before it exited still counts.
+            # The status is read first, so that the process's last act can still pass the test.
             status = self.returncode
             if predicate():
                 return
@@ -181,5 +181,5 @@ def _exit_cleanly_on_signals() -> None:
 
 
 def _interrupt(number: int, _frame: FrameType | None) -> None:
-    # Not SystemExit, which pytest records as one failed test before running the next.
+    # SystemExit would not end pytest, which would record one failure and run the next test.
     raise KeyboardInterrupt(signal.Signals(number).name)

@@ -60,7 +60,7 @@ def write(folder: Path, shape: Shape, seed: int = 0) -> Path:
 
 def _weights(shape: Shape, rng: np.random.Generator) -> dict[str, np.ndarray]:
     def matrix(rows: int, columns: int) -> np.ndarray:
-        # Large enough that attention, and so each page of KV, moves the logits.
+        # At this scale attention affects the logits, so that a wrong page of KV changes them.
         return (rng.standard_normal((rows, columns)) * 1.5 / columns**0.5).astype(np.float32)
 
     hidden, attention = shape.hidden, shape.heads * _HEAD_SIZE

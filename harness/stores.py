@@ -33,7 +33,7 @@ class Valkey(Process):
 
 
 def join_cluster(nodes: Sequence[Valkey], bus_ports: Sequence[int]) -> None:
-    """Deals out the hash slots, and returns once every node serves."""
+    """Divides the hash slots among `nodes`, and returns once every node serves."""
     for turn, node in enumerate(nodes):
         first, end = (16384 * share // len(nodes) for share in (turn, turn + 1))
         node.call("CLUSTER", "ADDSLOTSRANGE", str(first), str(end - 1))
@@ -65,7 +65,7 @@ class Seaweed(Process):
         super().__init__(command, folder / "weed.log", env=keys)
         where = f"blocks/prefix?endpoint=http://127.0.0.1:{ports['s3']}"
         self.url = f"s3://{self.KEY}:{self.SECRET}@{where}"
-        # A write makes the bucket and its first volumes, which takes seconds.
+        # The first write creates the bucket and its volumes, which takes seconds.
         bucket = f"http://127.0.0.1:{ports['filer']}/buckets/blocks/first"
         self._wait_until_ready(lambda: _put(bucket) and is_listening(ports["s3"]), "S3", 120)
 

@@ -10,7 +10,7 @@ _FOLDER = Path(__file__).resolve().parent.parent / ".tools"
 
 
 def tool(program: str, package: str | None = None) -> Path:
-    """From PATH, or else from conda-forge's `package`, which by default has the program's name."""
+    """Finds `program` on PATH, or installs conda-forge's `package` (by default of that name)."""
     package = package or program
     installed = _FOLDER / "bin" / program
     if not installed.exists():

@@ -19,11 +19,12 @@ from benches.blowup.records import Request
 
 Prompt = str | list[int]
 
-# A request can wait behind 31 cold prefills on a CPU.
+# The timeout is long, since on a CPU a request can wait behind 31 cold prefills.
 _SILENCE_S = 4 * 3600
 _ERROR_CHARACTERS = 300
 
-# The advised alternative sends a body in pieces, which lets a burst's requests change order.
+# aiohttp advises sending a large body in pieces, but that would let the requests of a burst change
+# order.
 warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
 
 
@@ -72,7 +73,8 @@ class Client:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, url: str, model: str) -> AsyncIterator["Client"]:
-        # A connection for each request: a reused one races with the server's idle timeout.
+        # Each request gets a new connection, since a reused one races with the server's idle
+        # timeout.
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(sock_connect=60, sock_read=_SILENCE_S)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
@@ -109,7 +111,7 @@ class Client:
         await asyncio.gather(*(lane() for _ in range(at_once)))
 
     async def send(self, call: Call) -> None:
-        """Never raises for a failed request: its record gives the cause."""
+        """A failed request raises nothing. Its record gives the cause."""
         self.records.append(call.record)
         chunks: list[tuple[float, bytes]] = []
         try:

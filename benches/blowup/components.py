@@ -31,7 +31,7 @@ _CHUNK = (
 )
 
 Piece = tuple[str, Callable[[], object], int]
-"""A name, the work, and how many of what is named one call does."""
+"""A step's name, a function that runs it, and how many times one call runs it."""
 
 
 def tokenizer_file(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""32 identical prompts at each warmth, with and without a DRAM tier, at equal gpu-mem."""
+"""32 identical prompts: cold, warm in HBM, and only in DRAM. All arms have the same GPU memory."""
 
 import functools
 from collections.abc import Iterator
@@ -13,13 +13,14 @@ from benches.blowup.target import ENGINE, HBM, HOLD, KVCACHE, LMCACHE
 SETTINGS = ()
 
 _BURST = 32
-# Decoding would slow the later requests of every batch alike, and so pull each ratio towards 1.
+# The output is short, since decoding would slow the later requests of every batch alike, and so
+# pull each ratio towards 1.
 _OUTPUT_TOKENS = 2
 
 _COLD = "cold"
 _WARM = "warm in HBM"
 _DRAM = "only in DRAM"
-"""Served before, and since dropped from HBM. An engine alone has to compute it again."""
+"""The prompt was served, and then dropped from HBM. An engine with no connector recomputes it."""
 _SINGLE = "one cold request"
 _PRIMING = "priming"
 
@@ -36,7 +37,7 @@ def plan(options: Options) -> Iterator[Round]:
             steps.insert(index % 2, (_SINGLE, f"{prompt} single", 1))
         for step in steps:
             yield burst(turn, *step)
-            turn.settle()
+            turn.wait_for_idle()
         yield burst(turn, _WARM, prompt)
         if turn.target.arm == ENGINE:
             turn.target.server.empty_hbm()
@@ -45,8 +46,9 @@ def plan(options: Options) -> Iterator[Round]:
     def warm(turn: Turn, index: int) -> Iterator[Batch]:
         yield (priming := burst(turn, _PRIMING, REUSED, 1))
         if not priming.failed and not priming.served[0].cached_tokens:
-            turn.settle()
-        # By pairs of rounds, since the order of the arms changes with each.
+            turn.wait_for_idle()
+        # The order of the cases changes every second round, since that of the arms changes with
+        # every round.
         for case in (_WARM, _DRAM) if index // 2 % 2 else (_DRAM, _WARM):
             if case == _DRAM:
                 if turn.target.arm == ENGINE:
@@ -54,8 +56,8 @@ def plan(options: Options) -> Iterator[Round]:
                 turn.target.server.empty_hbm()
             yield burst(turn, case, REUSED)
 
-    # Only kvcache's cold bursts have a target. The round with every arm comes last, so that its
-    # prompt is still cached for the warm rounds.
+    # Only kvcache's cold bursts have a target, so the other arms run in just one cold round. That
+    # round comes last, so that its prompt is still cached for the warm rounds.
     for index in reversed(range(options.rounds)):
         arms = [arm for arm in options.arms if index == 0 or arm in (KVCACHE, HOLD)]
         yield Round(f"cold {index + 1}", arms, functools.partial(cold, index=index))

@@ -13,7 +13,7 @@ from benches.blowup.rounds import Round
 class Experiment(Protocol):
     @property
     def SETTINGS(self) -> Sequence[str]:
-        """The options of its own that a resumed run must repeat."""
+        """The experiment's own options, which a resumed run must repeat."""
 
     def plan(self, options: Options) -> Iterator[Round]: ...
 
@@ -28,7 +28,7 @@ SERVED: dict[str, Experiment] = {
     "replay": replay,
     "overflow": overflow,
 }
-"""Those that need a server."""
+"""The experiments that need a server."""
 
 FINDINGS: dict[str, Callable[[Section], Findings]] = {
     "components": components.findings,

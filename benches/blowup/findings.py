@@ -16,7 +16,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     detail: bool = False
-    """Left out of the terminal, and folded in the HTML report."""
+    """Whether the table is left out of the terminal, and collapsed in the HTML report."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Plot:
     y_label: str
     series: Mapping[str, Mapping[str, Sequence[float]] | Mapping[float, Sequence[float]]]
     x_label: str | None = None
-    """If given the positions are numbers, joined by lines. Otherwise they are names."""
+    """With this label the positions are numbers, joined by lines. Without it they are names."""
     marks: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -59,7 +59,7 @@ class Findings:
         at_most: float | None = None,
         at_least: float | None = None,
     ) -> None:
-        """Adds the median ratio over the rounds that have both, if any do."""
+        """Adds the median of `above / below` over the rounds that are in both, if there are any."""
         if rounds := [round_ for round_ in above if round_ in below]:
             estimate = stats.paired_ratio([above[r] for r in rounds], [below[r] for r in rounds])
             self.figures.append(Figure(name, estimate, "x", at_most, at_least))

@@ -26,7 +26,7 @@ from harness.engine import Engine
 from harness.process import Process
 
 CPU = "cpu"
-# vLLM refuses ROCM_ATTN, its own first choice, beside any connector.
+# vLLM's default on ROCm is ROCM_ATTN, which it refuses to use with any connector.
 ATTENTION_BACKENDS = {CPU: "CPU_ATTN", "cuda": "FLASH_ATTN", "rocm": "TRITON_ATTN"}
 
 _START_TIMEOUT_S = 3600
@@ -44,7 +44,7 @@ def platform() -> str:
 def gpus(platform: str) -> list[str]:
     if platform == CPU:
         return []
-    # In a child, so that this process holds no GPU memory.
+    # A child process asks, so that this process holds no GPU memory.
     code = "from torch.cuda import *\nfor i in range(device_count()): print(get_device_name(i))"
     child = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=False
@@ -64,7 +64,7 @@ class Setup:
     tp: int
     attention_backend: str
     pool_tokens: int | None
-    """On a CPU. On a GPU the pool is what `gpu_mem` leaves."""
+    """The size of vLLM's own cache on a CPU. On a GPU, `gpu_mem` decides it."""
     gpu_mem: float | None
     dram_gpu_mem: float | None
     dram_gib: float
@@ -110,7 +110,7 @@ class Setup:
 class Fleet:
     targets: dict[str, Target]
     cpu_users: list[Process]
-    """Those that share the CPU with whichever arm is being measured."""
+    """The processes that share the CPU with the arm that is being measured."""
 
 
 def attach(urls: dict[str, str]) -> Fleet:
@@ -120,7 +120,7 @@ def attach(urls: dict[str, str]) -> Fleet:
 @contextlib.contextmanager
 def start(setup: Setup, names: Sequence[str], logs: Path) -> Iterator[Fleet]:
     with contextlib.ExitStack() as stack:
-        # Not under `logs`, whose path can be too long for a socket's name.
+        # The sockets are not under `logs`, whose path can be too long for a socket's name.
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="blowup-")))
         started = {name: _start_arm(stack, setup, name, sockets, logs / name) for name in names}
         fleet = Fleet({}, [])

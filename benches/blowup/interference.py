@@ -29,7 +29,7 @@ _GAPS: dict[str, Callable[[list[float]], float]] = {"mean": statistics.fmean, "l
 def plan(options: Options) -> Iterator[Round]:
     names = [REUSED, *(f"interference {i}" for i in range(_ADMITTED))]
 
-    def play(turn: Turn, index: int) -> Iterator[Batch]:
+    def run(turn: Turn, index: int) -> Iterator[Batch]:
         target = turn.target
         if target.server.pool_tokens() < len(names) * options.tokens:
             if index == 0:
@@ -38,7 +38,7 @@ def plan(options: Options) -> Iterator[Round]:
         prompts = [turn.prompts.ids(name, options.tokens) for name in names]
         yield (priming := target.burst("priming", prompts, 1))
         if not all(request.cached_tokens for request in priming.requests):
-            turn.settle()
+            turn.wait_for_idle()
         drive = functools.partial(_admit_beside_running, prompts[0], prompts[1:])
         for case in (_WARM, _RELOADED) if index // 2 % 2 else (_RELOADED, _WARM):
             if case == _RELOADED:
@@ -47,7 +47,7 @@ def plan(options: Options) -> Iterator[Round]:
 
     arms = [arm for arm in options.arms if arm not in (ENGINE, HOLD)]
     for index in range(options.warm_rounds):
-        yield Round(f"{index + 1}", arms, functools.partial(play, index=index))
+        yield Round(f"{index + 1}", arms, functools.partial(run, index=index))
 
 
 async def _admit_beside_running(shared: list[int], others: list[list[int]], client: Client) -> None:
@@ -59,7 +59,9 @@ async def _admit_beside_running(shared: list[int], others: list[list[int]], clie
     start = client.now()
     await asyncio.gather(*map(client.send, admitted))
     stop = client.now()
-    await asyncio.sleep(stop - start)  # The other case of this round may need a longer window.
+    # The requests run on for a while, since the round's other case may take longer and both are
+    # compared over the same number of tokens.
+    await asyncio.sleep(stop - start)
     for call in running:
         call.hang_up = True
     await streams
@@ -68,7 +70,7 @@ async def _admit_beside_running(shared: list[int], others: list[list[int]], clie
 
 
 def token_gaps_ms(running: Sequence[Call], start: float, stop: float) -> tuple[list[float], int]:
-    """The mean time for each token after `start`, and how many were under way before `stop`."""
+    """The mean wait for each token after `start`, and how many such waits began before `stop`."""
     if any(
         call.progress[-1][0] < stop and call.progress[-1][1] >= call.max_tokens for call in running
     ):
@@ -89,7 +91,7 @@ def token_gaps_ms(running: Sequence[Call], start: float, stop: float) -> tuple[l
 
 def findings(section: Section) -> Findings:
     def gaps(arm: str, case: str, gap: str) -> dict[str, float]:
-        """Over equally many tokens in both cases, or a slow load would dilute its own cost."""
+        """Takes as many tokens in both cases, or a slow load would dilute its own cost."""
         warm, reloaded = section.by_round(arm, _WARM), section.by_round(arm, _RELOADED)
         found = {}
         for name in (name for name in warm if name in reloaded):

@@ -19,7 +19,7 @@ _PAUSE_AFTER_FAILURE_S = 1
 
 
 def plan(options: Options) -> Iterator[Round]:
-    def play(turn: Turn) -> Iterator[Batch]:
+    def run(turn: Turn) -> Iterator[Batch]:
         if turn.target.first_request is not None:
             yield turn.target.first_request
         for load in reference.LOADS:
@@ -28,7 +28,7 @@ def plan(options: Options) -> Iterator[Round]:
             drive = functools.partial(_closed_loop, text, load.concurrency, seconds)
             yield turn.target.measure(load.name, drive)
 
-    yield Round("schedule", [arm for arm in options.arms if arm != HOLD], play)
+    yield Round("schedule", [arm for arm in options.arms if arm != HOLD], run)
 
 
 async def _closed_loop(prompt: str, clients: int, seconds: float, client: Client) -> None:

@@ -18,16 +18,18 @@ _TARGET_FACTOR = 4
 _PAST_DRAM = "past DRAM"
 _PAST_DRAM_FACTOR = 1.2
 _PRIMING = "priming"
-# With room for few prompts, more would have each request queue behind the others' decoding.
+# The output is short. The engine has room for few prompts, so each request would otherwise queue
+# behind the decoding of the others.
 _OUTPUT_TOKENS = 2
 
 
 def plan(options: Options) -> Iterator[Round]:
     seen: WeakKeyDictionary[Target, int] = WeakKeyDictionary()
 
-    def play(turn: Turn, factor: float | None) -> Iterator[Batch]:
+    def run(turn: Turn, factor: float | None) -> Iterator[Batch]:
         target, facts = turn.target, turn.facts
-        # One arm's pool sizes the working set of all, so that they get the same prompts.
+        # The first arm's cache size sets the working set for all arms, so that they get the same
+        # prompts.
         pool = facts.setdefault("pool_tokens", target.server.pool_tokens())
         if factor is None:
             count = math.ceil(_PAST_DRAM_FACTOR * facts["dram_tokens"] / options.tokens)
@@ -38,25 +40,27 @@ def plan(options: Options) -> Iterator[Round]:
             ids = [turn.prompts.ids(f"overflow {i}", options.tokens) for i in range(start, count)]
             return target.burst(case, ids, output)
 
-        # After the smaller set's last pass, this leaves every cache as a whole pass would.
+        # Only the new prompts are sent. After the last pass over the smaller set, that leaves every
+        # cache as a whole pass over this set would.
         if seen.get(target, 0) < count:
             yield ask(_PRIMING, seen.get(target, 0), 1)
             seen[target] = count
-            turn.settle()
+            turn.wait_for_idle()
         batch = ask(_case(factor), 0, _OUTPUT_TOKENS)
         batch.extra["working_set"] = count * options.tokens / pool
         yield batch
 
     tiers = [arm for arm in options.arms if arm != HOLD]
-    # Only the row with a target needs an interval around the engine's minutes of recomputing.
+    # With no connector, a pass takes minutes of recomputing. So that arm runs enough rounds for an
+    # interval only at the size that has a target.
     for factor in options.overflow:
         slow_rounds = options.overflow_passes if factor == _TARGET_FACTOR else 1
         for index in range(max(slow_rounds, options.warm_rounds)):
             arms = [arm for arm in tiers if arm != ENGINE or factor < 1 or index < slow_rounds]
             name = f"{_case(factor)} {index + 1}"
-            yield Round(name, arms, functools.partial(play, factor=factor))
+            yield Round(name, arms, functools.partial(run, factor=factor))
     if options.past_dram:
-        yield Round(_PAST_DRAM, tiers, functools.partial(play, factor=None))
+        yield Round(_PAST_DRAM, tiers, functools.partial(run, factor=None))
 
 
 def findings(section: Section) -> Findings:
@@ -78,7 +82,8 @@ def findings(section: Section) -> Findings:
     if _PAST_DRAM in sizes:
         marks["DRAM full"] = section.facts["dram_tokens"] / section.facts["pool_tokens"]
 
-    # The time to first token would grow with the queue, wherever the KV is.
+    # The plot shows time per request, since the time to first token would grow with the queue
+    # wherever the KV is.
     def per_request_ms(arm: str, case: str) -> list[float]:
         return [b.seconds * 1e3 / len(b.requests) for b in section.by_round(arm, case).values()]
 

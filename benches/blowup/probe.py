@@ -12,7 +12,7 @@ FILE_VARIABLE = "KVCACHE_BENCH_PROBE"
 
 
 def scheduler(**arguments: Any) -> Any:
-    """For `--scheduler-cls`: the scheduler that vLLM would have chosen, observed."""
+    """For `--scheduler-cls`: the scheduler that vLLM would have chosen, with logging added."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.scheduler import Scheduler
 

@@ -7,7 +7,8 @@ import numpy as np
 from benches.blowup.server import Server
 from benches.common.errors import BenchError
 
-# Past the special and single-byte tokens of most vocabularies, and inside the smallest.
+# These ids come after the special and single-byte tokens of most vocabularies, and exist even in
+# the smallest one.
 _CANDIDATES = range(300, 1000)
 _WORDS = 128
 _WORDS_MIN = 16

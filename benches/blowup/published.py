@@ -17,13 +17,13 @@ _BATCHES = 2
 _CONTINUED = "true_100k"
 """The same prompt, made longer. Both arms have now seen the same part of it."""
 _SKEWED = "true_100k_skewed"
-"""A new prompt, of which each arm has seen the same share as before the published scenario."""
+"""A new prompt. Each arm has seen as much of it as it had of the last published scenario's."""
 _LEAD_IN = "lead_in"
 _BLOWUPS = (_LAST.name, _SKEWED, _CONTINUED)
 
 
 def plan(options: Options) -> Iterator[Round]:
-    def play(turn: Turn) -> Iterator[Batch]:
+    def run(turn: Turn) -> Iterator[Batch]:
         hbm_arm = _is_hbm_arm(turn.target.arm)
 
         def send(case: str, prompt: str, tokens: int, at_once: int, output: int) -> Batch:
@@ -47,7 +47,7 @@ def plan(options: Options) -> Iterator[Round]:
         for _ in range(_BATCHES):
             yield send(_SKEWED, "skewed", full, _LAST.concurrency, output)
 
-    yield Round("schedule", [arm for arm in options.arms if arm != HOLD], play)
+    yield Round("schedule", [arm for arm in options.arms if arm != HOLD], run)
 
 
 def findings(section: Section) -> Findings:

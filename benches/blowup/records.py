@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 ABANDONED = "abandoned"
-"""The case of a batch that had failures, in a turn that was later played again."""
+"""Replaces the case of a batch that had failures, once its round has been run again."""
 
 
 class Tokens(Struct):
@@ -37,7 +37,7 @@ class Request(Struct, omit_defaults=True):
     cached_tokens: int | None = None
     output_tokens: int = 0
     tokens: Tokens | None = None
-    """Known only of engines that the harness started."""
+    """This is known only for engines that the benchmark itself started."""
     error: str | None = None
 
     @property
@@ -57,14 +57,14 @@ class Batch(Struct, omit_defaults=True):
     client_cpu_s: float
     round: str = ""
     tokens: Tokens | None = None
-    """By the engine's own counters."""
+    """The batch's tokens, according to the engine's own counters."""
     loaded_bytes: int | None = None
-    """By the kvcache daemon's counter."""
+    """The bytes loaded, according to the kvcache daemon's counter."""
     hbm_tier_bytes: int | None = None
-    """The part of that from the daemon's HBM tier."""
+    """The part of `loaded_bytes` that came from the daemon's HBM tier."""
     extra: dict[str, float] = field(default_factory=dict)
     gaps_ms: list[float] = field(default_factory=list)
-    """In interference: the running requests' time for each token, from the admissions on."""
+    """For the interference experiment: the wait for each token once the new requests are sent."""
 
     @property
     def served(self) -> list[Request]:
@@ -88,12 +88,12 @@ class Section(Struct):
     """All that must be equal for a later run to add to this section."""
     commands: list[str] = field(default_factory=list)
     finished: list[tuple[str, str]] = field(default_factory=list)
-    """Rounds and arms."""
+    """The round and the arm of each finished measurement."""
     cut_short: bool = False
     batches: list[Batch] = field(default_factory=list)
     facts: dict[str, float] = field(default_factory=dict)
     timings_ms: dict[str, list[float]] = field(default_factory=dict)
-    """Of the components, which send no requests."""
+    """The results of the components experiment, which sends no requests."""
 
     @property
     def arms(self) -> list[str]:
@@ -107,7 +107,7 @@ class Section(Struct):
         return [batch for batch in self.batches if (batch.arm, batch.case) == (arm, case)]
 
     def by_round(self, arm: str, case: str) -> dict[str, Batch]:
-        """Without batches that had a failure: a request that fails early would flatter them."""
+        """Leaves out batches with a failure, since a request that fails early looks fast."""
         return {batch.round: batch for batch in self.select(arm, case) if not batch.failed}
 
     def ttfts_ms(self, arm: str, case: str) -> dict[str, float]:

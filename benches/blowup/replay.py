@@ -22,11 +22,11 @@ def plan(options: Options) -> Iterator[Round]:
     assert options.trace is not None
     entries = trace.read(options.trace, options.trace_requests)
 
-    def play(turn: Turn) -> Iterator[Batch]:
+    def run(turn: Turn) -> Iterator[Batch]:
         drive = functools.partial(send, entries, options.trace_speed, turn.prompts)
         yield turn.target.measure("replay", drive)
 
-    yield Round("trace", [arm for arm in options.arms if arm != HOLD], play)
+    yield Round("trace", [arm for arm in options.arms if arm != HOLD], run)
 
 
 def prompt(entry: trace.Entry, prompts: Prompts) -> list[int]:
@@ -41,7 +41,8 @@ async def send(entries: list[trace.Entry], speed: float, prompts: Prompts, clien
         dues.append((entry.timestamp - entries[0].timestamp) / 1e3 / speed)
         await asyncio.sleep(max(0, dues[-1] - client.now()))
         sending.append(asyncio.create_task(client.send(call)))
-        await asyncio.sleep(0)  # Lets it leave before the next prompt is built.
+        # Yielding here sends the request before the next prompt is built.
+        await asyncio.sleep(0)
     await asyncio.gather(*sending)
     lateness = (record.sent_s - due for record, due in zip(client.records, dues, strict=True))
     client.extra["latest_send_ms"] = max(lateness) * 1e3

@@ -1,4 +1,4 @@
-"""Plays an experiment's rounds: arms take turns, and finished rounds are not played again."""
+"""Runs an experiment's rounds. The arms take turns, and a finished round is not run again."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,29 +20,33 @@ class Turn:
     target: Target
     prompts: Prompts
     facts: dict[str, float]
-    """The section's."""
-    settle: Callable[[], None]
-    """Waits until stores and spinning workers have left the CPU."""
+    """The facts of the section that this round belongs to."""
+    wait_for_idle: Callable[[], None]
+    """Waits until the stores have ended and vLLM's workers have stopped polling."""
 
 
 @dataclass(frozen=True)
 class Round:
     name: str
-    """Batches are paired by it."""
+    """Batches are compared with those of the other arms in the round of the same name."""
     arms: Sequence[str]
-    play: Callable[[Turn], Iterator[Batch]]
+    run: Callable[[Turn], Iterator[Batch]]
 
 
 def remaining(section: Section, rounds: Sequence[Round], arms: Sequence[str]) -> list[Round]:
-    """A round that lacks one of `arms` is played whole, so that its pairs are close in time."""
-    cut = (Round(r.name, [arm for arm in r.arms if arm in arms], r.play) for r in rounds)
+    """The rounds that are left to run.
+
+    A round that lacks any of `arms` is run again in full, so that the batches that it compares are
+    close in time.
+    """
+    cut = (Round(r.name, [arm for arm in r.arms if arm in arms], r.run) for r in rounds)
     return [r for r in cut if any((r.name, arm) not in section.finished for arm in r.arms)]
 
 
-def play(
+def run(
     rounds: Sequence[Round], section: Section, results: Results, fleet: Fleet, prompts: Prompts
 ) -> None:
-    def settle() -> None:
+    def wait_for_idle() -> None:
         if fleet.cpu_users:
             wait_for_quiet(fleet.cpu_users)
 
@@ -53,8 +57,10 @@ def play(
             for arm in rotated(round_.arms, index):
                 _discard(section, round_.name, arm)
                 progress.set_postfix_str(f"{round_.name}, {arm}")
-                settle()
-                for batch in round_.play(Turn(fleet.targets[arm], prompts, section.facts, settle)):
+                wait_for_idle()
+                for batch in round_.run(
+                    Turn(fleet.targets[arm], prompts, section.facts, wait_for_idle)
+                ):
                     batch.round = round_.name
                     section.batches.append(batch)
                     results.save()
@@ -67,7 +73,7 @@ def play(
 
 
 def _discard(section: Section, name: str, arm: str) -> None:
-    """Drops an earlier attempt, but for its failures, which must stay counted."""
+    """Drops an earlier attempt's batches, except those with failures, which must stay counted."""
     section.finished = [turn for turn in section.finished if turn != (name, arm)]
     section.batches = [b for b in section.batches if (b.round, b.arm) != (name, arm) or b.failed]
     for batch in section.batches:

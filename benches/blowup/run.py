@@ -1,4 +1,4 @@
-"""Runs the chosen experiments: sizes the engines, starts them, and plays what is left to play."""
+"""Sizes the engines, starts them, and runs the unfinished rounds of the chosen experiments."""
 
 import contextlib
 import itertools
@@ -26,7 +26,8 @@ from harness import isolation
 
 _GPU_MEM = 0.85
 _POOL_PROMPTS = 4
-# Each prompt of room adds four cold prefills to every pass at 4x.
+# The engine's cache is small here, since room for one more prompt adds four cold prefills to each
+# pass over a working set of four times its size.
 _OVERFLOW_POOL_PROMPTS = 2
 _POOL_SPARE_TOKENS = 4096
 # LMCache starts to evict when it is 80% full.
@@ -36,7 +37,7 @@ Work = list[tuple[Section, list[Round]]]
 
 
 def prepare(options: Options, arguments: Sequence[str]) -> None:
-    """Checks and downloads what it can, then leaves the network if a peer will run."""
+    """Checks and downloads what it can. If LMCache will run, it then isolates the network."""
     served = [name for name in options.only if name in SERVED]
     if served and not options.urls:
         _choose_arms(options)
@@ -88,7 +89,7 @@ def run(options: Options, arguments: Sequence[str], results: Results) -> None:
                     for section, planned in work:
                         if left := rounds.remaining(section, planned, names):
                             section.commands += [] if command in section.commands else [command]
-                            rounds.play(left, section, results, running, prompts)
+                            rounds.run(left, section, results, running, prompts)
 
 
 def _work_by_setup(options: Options, results: Results, scratch: Path) -> dict[Setup | None, Work]:
@@ -144,7 +145,7 @@ def _host_settings() -> dict[str, Any]:
 
 
 def _fleets(options: Options, setup: Setup | None, work: Work) -> Iterator[list[str]]:
-    """The arms with work left: all at once so that they alternate, if there is room."""
+    """Starts the arms that have work left: together if they fit, so that they can alternate."""
     left = itertools.chain.from_iterable(rounds.remaining(s, r, options.arms) for s, r in work)
     needed = {arm for round_ in left for arm in round_.arms}
     names = [arm for arm in options.arms if arm in needed]

@@ -1,4 +1,4 @@
-"""All that the harness asks of a vLLM server besides completions."""
+"""All that the benchmark asks of a vLLM server besides completions."""
 
 import json
 import time

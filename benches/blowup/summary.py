@@ -88,5 +88,5 @@ def as_text(summaries: Sequence[Summary]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A server's error message must not steer the terminal."""
+    """Keeps control characters in a server's error message from reaching the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

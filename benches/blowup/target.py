@@ -39,7 +39,7 @@ class Target:
     daemon: Daemon | None = None
     probe: Path | None = None
     first_request: Batch | None = None
-    """The first that an engine served, if the harness started it."""
+    """The first request that the engine served, if the benchmark itself started the engine."""
     _probe_offset: int = field(default=0, init=False)
 
     def measure(self, case: str, drive: Drive) -> Batch:
@@ -52,7 +52,8 @@ class Target:
                 moved = {tier: now - loaded[tier] for tier, now in self._loaded_bytes().items()}
                 batch.loaded_bytes, batch.hbm_tier_bytes = sum(moved.values()), moved.get("hbm")
         except (BenchError, ProcessError, subprocess.TimeoutExpired):
-            # A server that has died stops the run at the next batch. Its failures count first.
+            # If the server has died, this batch's failures are recorded first, and the run stops at
+            # the next batch.
             if not batch.failed:
                 raise
         return batch
@@ -76,7 +77,7 @@ class Target:
             log.seek(self._probe_offset)
             whole, newline, _ = log.read().rpartition(b"\n")
         self._probe_offset += len(whole) + len(newline)
-        # vLLM's id is "cmpl-", ours, and suffixes.
+        # vLLM's request id is "cmpl-", then our id, and then suffixes of its own.
         lines = map(_decode_probe_line, whole.splitlines())
         found = {name.split("-")[1]: tokens for name, tokens in lines}
         for request in batch.requests:

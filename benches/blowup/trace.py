@@ -18,7 +18,7 @@ _Length = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 
 class Entry(msgspec.Struct):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-    """In ms."""
+    """The time of arrival, in milliseconds."""
     input_length: _Length
     output_length: _Length
     hash_ids: list[int]

@@ -38,7 +38,7 @@ def fastest_dtype() -> str:
 
 
 def kvcache_build() -> str:
-    """Changes with the code of the connector or the daemon, where the version does not."""
+    """A hash of the connector's and the daemon's code, since the version seldom changes."""
     folder = Path(kvcache_connector.__file__).parent
     files = sorted([*folder.rglob("*.py"), *folder.glob("*.so")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

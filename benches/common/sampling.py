@@ -11,7 +11,7 @@ from harness.process import Process
 Sample = dict[str, float]
 """What one arm measured in one round, by name."""
 Samples = dict[str, dict[str, list[float]]]
-"""Arm, then name, then one value per round: equal positions are pairs."""
+"""Values by arm and name, one for each round. Values at the same position are compared."""
 
 WARM_UP_ROUNDS = 3
 

@@ -29,7 +29,8 @@ class Model:
 
 
 _CHAT_MODEL = Model(arms.MODEL, context_tokens=5120, document_days=180)
-# For a hub mirror that lacks the first. It cannot answer questions, but its KV reloads alike.
+# This model is for a hub mirror that lacks the first one. It cannot answer questions, but its KV
+# reloads in the same way.
 _SPARE_MODEL = Model("distilbert/distilgpt2", context_tokens=1024, document_days=45)
 
 
@@ -87,7 +88,7 @@ def _fetch_model() -> Model:
 @contextlib.contextmanager
 def _start_engine(title: str, model: Model, daemon: Daemon, log: Path) -> Iterator[Engine]:
     run = [str(installed_program("kvcache")), "run", "--socket", str(daemon.socket), "--"]
-    # Room for one long prompt, so that two others push it out.
+    # vLLM's own cache has room for one long prompt, so two others push it out.
     args = [
         *("--dtype", host.fastest_dtype(), "--max-model-len", str(model.context_tokens)),
         *("--num-gpu-blocks-override", str(model.context_tokens // _PAGE_TOKENS + 1)),
@@ -136,7 +137,8 @@ def _describe(answers: list[Answer]) -> str:
 
 
 def _check(answers: list[Answer]) -> None:
-    # Against the local hit, which splits the work as a reload does and so rounds as it does.
+    # Reloads are compared with the hit in vLLM's own cache. That splits the computation as a reload
+    # does, and so has the same rounding errors.
     _, local, *reloads = answers
     for answer in reloads:
         if not 0 < answer.reloaded_tokens == local.completion.cached_tokens:

@@ -30,9 +30,10 @@ _TIMEOUT_S = 120
 _BLOCK_TOKENS = 16
 # Axes from the outermost: Layer, Block, Head, tokeN and Content.
 _ORDERS = ("LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
-# One of two ranks of MiniMax-M2.5, the published blowup's model. Content is a key and a value.
+# The shape of one of the two ranks of MiniMax-M2.5, the model of the published blowup. The content
+# axis holds a key and a value.
 _REFERENCE = {"L": 62, "H": 4, "N": _BLOCK_TOKENS, "C": 256}
-# Enough for the pool to be pinned in the background.
+# These rounds leave time for the pool to be pinned in the background.
 _WARM_UP_ROUNDS = 4
 _BUSY_CYCLES = 400_000_000
 
@@ -115,7 +116,8 @@ def random_kv(order: str, sizes: dict[str, int], device: str) -> Any:
 
 
 def require_equal(found: Any, expected: Any, what: str) -> None:
-    if not all(map(torch.equal, found, expected)):  # By layer, to spare the GPU's memory.
+    # Comparing layer by layer needs less of the GPU's memory.
+    if not all(map(torch.equal, found, expected)):
         raise BenchError(f"wrong bytes: {what}")
 
 
@@ -148,7 +150,9 @@ def time_reloads(device: str, tokens: int, samples: int) -> list[report.Figure]:
     blocks = tokens // _BLOCK_TOKENS
     kv = random_kv("BLNHC", {**_REFERENCE, "B": blocks}, device)
     original, pages = kv.clone(), random.Random(0).sample(range(blocks), blocks)
-    size = f"{(kv.nbytes >> 20) + 256}MiB"  # A stamp and a remainder are lost in each segment.
+    # The pool is larger than the KV, since each segment loses some room to a header and to
+    # rounding.
+    size = f"{(kv.nbytes >> 20) + 256}MiB"
     tiers = {"DRAM": [f"--dram={size}"]}
     if device != "cpu":
         uuid = _native.Layout(list(kv), blocks).gpu_uuid
@@ -177,11 +181,11 @@ def time_reloads(device: str, tokens: int, samples: int) -> list[report.Figure]:
 
 
 def _milliseconds(work: Callable[[], object], device: str) -> float:
-    settle = torch.get_device_module(device).synchronize
-    settle()
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
     start = time.perf_counter()
     work()
-    settle()
+    synchronize()
     return (time.perf_counter() - start) * 1e3
 
 

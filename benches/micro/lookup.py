@@ -35,7 +35,7 @@ class LookupClient(Protocol):
 
     @property
     def processes(self) -> Sequence[Process]:
-        """All that the arm runs. Timing starts once they are idle."""
+        """All the processes that the arm runs. Timing starts once they are idle."""
 
     def lookup(self, tokens: list[int]) -> int:
         """Timed: the number of leading tokens that are cached. Reuses nothing between calls."""
@@ -55,7 +55,7 @@ def run(names: Sequence[str], rounds: int, folder: Path) -> Samples:
 
         def measure(name: str, _index: int) -> Sample:
             wait_for_quiet(processes)
-            # A list just decoded, as the one that reaches vLLM's scheduler is.
+            # The list is newly decoded, like the one that reaches vLLM's scheduler.
             fresh = json.loads(json.dumps(tokens))
             return {"lookup_ms": _time_full_hit(name, clients[name], fresh) * 1e3}
 

@@ -15,7 +15,8 @@ from harness.engine import Completion, Engine
 ARMS = ("kvcache", "lmcache", "mooncake", "none")
 SAMPLES = 40
 
-# Whole blocks for every system, and the one last token that vLLM always computes.
+# The prompt is a whole number of blocks in every system, plus the last token, which vLLM always
+# computes.
 _CACHED_TOKENS = 4096
 _PROMPT = random_prompt(random.Random(0), _CACHED_TOKENS + 1)
 _STORE_ATTEMPTS = 5
@@ -69,7 +70,8 @@ def _measure(name: str, arm: Arm, reload_first: bool) -> Sample:
     engine = arm.engine
     engine.complete(_PROMPT, 1)  # Wakes the engine, so that neither timed request pays for that.
     if arm.backend.connector is None:
-        # Shows whether a connector slows the hit down, which would flatter its difference.
+        # This arm's hit is the baseline. A connector that slowed vLLM's own hits would otherwise
+        # seem to add less to a reload.
         return {"hit_ms": _hit(name, engine, _LOCAL).ttft * 1e3}
     order = (_EXTERNAL, _LOCAL) if reload_first else (_LOCAL, _EXTERNAL)
     results = {source: _hit(name, engine, source) for source in order}

@@ -13,14 +13,16 @@ from benches.common.sampling import Sample, Samples, alternate, wait_for_quiet
 from harness.daemon import Daemon
 from harness.engine import Completion
 
-# The peers join only on request: each further arm moves the two halves of a pair apart.
+# LMCache and Mooncake run only on request, since each further arm puts more time between the two
+# samples that are compared.
 ARMS = ("kvcache", "none")
-# Many short pairs beat a few long ones: a stall of the host spoils one, and the median drops it.
-# These make 500 prompts, for the 99th percentile of their first tokens.
+# Many short rounds are better than a few long ones: a stall of the host spoils one round, which the
+# median ignores. These rounds have 500 prompts, enough for the 99th percentile of the time to first
+# token.
 SAMPLES = 167
 
 _PROMPTS = 3
-# Just over whole blocks for every system, so that nearly all computed KV is stored.
+# This is just over a whole number of blocks in every system, so nearly all computed KV is stored.
 _PROMPT_TOKENS = 257
 # Decoding goes on while the prompts are stored, which keeps the copies in the timed region.
 _OUTPUT_TOKENS = 4
@@ -37,7 +39,7 @@ def run(arms: Mapping[str, Arm], rounds: int) -> Samples:
             arm = arms[name]
             wait_for_quiet(processes)
             stored = _stored_bytes(arm)
-            # Wakes the engine. Too short to fill a block, so it stores nothing.
+            # This request wakes the engine. It is too short to fill a block, so it stores nothing.
             arm.engine.complete(random_prompt(rng, 8), 1)
             seconds, completions = _serve(name, arm, clients, prompts)
             sample = {"tokens_per_s": _PROMPTS * (_PROMPT_TOKENS + _OUTPUT_TOKENS) / seconds}

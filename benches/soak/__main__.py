@@ -1,4 +1,4 @@
-"""Runs real vLLM at four times its pool through every fault, and checks each reply."""
+"""Injects faults into an overloaded vLLM and its daemon, and checks each reply."""
 
 import argparse
 import itertools
@@ -23,7 +23,8 @@ from harness.engine import Completion, EngineError
 from harness.process import ProcessError
 
 _RESUME_S = 45
-# Shares of the run. In the last part one daemon lives on, so that a leak in it would show.
+# These are fractions of the run. In the remainder the daemon is never restarted, so that a leak in
+# it would show.
 _WARM_UP, _WITH_RESTARTS = 0.1, 0.6
 
 
@@ -58,18 +59,18 @@ def _soak(deployment: Deployment, seconds: float, clients: int, rng: random.Rand
     deployment.start_daemon()
     traffic = Traffic(deployment, cases, clients, rng)
     faults = Faults(deployment, traffic, rng, seconds)
-    with traffic.flowing():
+    with traffic.running():
         traffic.watch(seconds * _WARM_UP)
-    before = leaks.at_rest(deployment, engines=2)
+    before = leaks.idle_resources(deployment, engines=2)
 
-    with traffic.flowing():
-        struck = _strike(deployment, traffic, faults.all, seconds * _WITH_RESTARTS)
+    with traffic.running():
+        injected = _inject(deployment, traffic, faults.all, seconds * _WITH_RESTARTS)
         rest = seconds * (1 - _WARM_UP - _WITH_RESTARTS)
-        struck += _strike(deployment, traffic, faults.sparing_the_daemon, rest, at_least_once=False)
+        injected += _inject(deployment, traffic, faults.without_restarts, rest, at_least_once=False)
     deployment.victim.kill()
-    after = leaks.at_rest(deployment, engines=1)
+    after = leaks.idle_resources(deployment, engines=1)
 
-    totals = {**traffic.counts, **struck, "tokens reloaded": int(deployment.reloaded_tokens())}
+    totals = {**traffic.counts, **injected, "tokens reloaded": int(deployment.reloaded_tokens())}
     totals["preemptions"] = int(deployment.survivor.metric("vllm:num_preemptions"))
     totals["blocks evicted by the last daemon"] = deployment.daemon.status()["evicted_blocks"]
     rows = [(name.replace("_", " "), f"{count:,}") for name, count in totals.items()]
@@ -83,24 +84,24 @@ def _soak(deployment: Deployment, seconds: float, clients: int, rng: random.Rand
     _check_that_corruption_shows(deployment, cases[0])
 
 
-def _strike(
+def _inject(
     deployment: Deployment,
     traffic: Traffic,
     faults: Sequence[Fault],
     seconds: float,
     at_least_once: bool = True,
 ) -> Counter[str]:
-    """Takes `faults` in turn. After each one, the survivor must reload again."""
-    struck: Counter[str] = Counter()
+    """Injects `faults` in turn. After each one, the surviving engine must reload again."""
+    injected: Counter[str] = Counter()
     end = time.monotonic() + seconds
     for turn, fault in enumerate(itertools.cycle(faults)):
         if time.monotonic() > end and (turn >= len(faults) or not at_least_once):
             break
-        deployment.admit_victim()
+        deployment.route_to_victim()
         if fault():
-            struck[fault.__name__] += 1
+            injected[fault.__name__] += 1
             _wait_for_reloads(deployment, traffic, fault.__name__.replace("_", " "))
-    return struck
+    return injected
 
 
 def _wait_for_reloads(deployment: Deployment, traffic: Traffic, fault: str) -> None:
@@ -113,7 +114,7 @@ def _wait_for_reloads(deployment: Deployment, traffic: Traffic, fault: str) -> N
 
 
 def _check_that_corruption_shows(deployment: Deployment, case: Case) -> None:
-    """A comparison that passes wrong KV would have proved nothing."""
+    """Corrupts a page, since a check of replies that accepts wrong KV would prove nothing."""
     engine = deployment.survivor
 
     def reload() -> Completion | None:

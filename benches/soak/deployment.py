@@ -1,4 +1,8 @@
-"""The soak's processes: a daemon, an engine that must survive, and one whose worker is killed."""
+"""The soak's processes: a daemon and two engines.
+
+The "survivor" engine must serve correctly throughout. The "victim" engine has its worker frozen and
+killed, and its weights changed.
+"""
 
 import contextlib
 import itertools
@@ -15,9 +19,9 @@ BLOCK = 128
 BLOCK_BYTES = BLOCK * SHAPE.kv_bytes_per_token
 ENGINE_BLOCKS = 48
 WORKING_SET_BLOCKS = 4 * ENGINE_BLOCKS
-# Less than the working set, so that the daemon is full and evicts all the time.
+# The pool is smaller than the working set, so that the daemon evicts all the time.
 POOL_BYTES = 3 * ENGINE_BLOCKS * BLOCK_BYTES
-# Chunks then end inside blocks.
+# This is not a multiple of the block size, so the chunks of a prefill end inside blocks.
 STEP_TOKENS = 200
 
 _ENGINE_ARGS = (
@@ -26,7 +30,7 @@ _ENGINE_ARGS = (
     f"--max-num-batched-tokens={STEP_TOKENS}",
     "--max-num-seqs=96",
     "--disable-uvicorn-access-log",
-    "--worker-extension-cls=benches.soak.in_worker.Retraining",
+    "--worker-extension-cls=benches.soak.in_worker.WeightUpdates",
 )
 
 
@@ -40,7 +44,7 @@ class Deployment(contextlib.ExitStack):
         self.victim = self._start_engine("victim")
         self.victim_serves = threading.Event()
         self.victim_updates = 0
-        """How often its weights have changed. While it is odd they are not the reference's."""
+        """Counts the victim's weight updates. While it is odd, its replies are not checked."""
         self.daemon: Daemon
 
     def log(self, name: str) -> Path:
@@ -54,15 +58,15 @@ class Deployment(contextlib.ExitStack):
         self.victim.kill()
         self.victim = self._start_engine("victim")
 
-    def admit_victim(self) -> None:
+    def route_to_victim(self) -> None:
         """Lets traffic reach a new victim, if it has started."""
         if self.victim.returncode is not None:
-            raise BenchError(f"an engine died unprovoked; see {self.victim.log}")
+            raise BenchError(f"an engine died unexpectedly; see {self.victim.log}")
         if not self.victim_serves.is_set() and self.victim.is_healthy():
             self.victim_serves.set()
 
     def reloaded_tokens(self) -> float:
-        """By the survivor. Loads that failed do not count."""
+        """The tokens that the survivor has reloaded. Loads that failed do not count."""
         return self.survivor.metric("vllm:prompt_tokens_by_source", source="external_kv_transfer")
 
     def _start_engine(self, name: str) -> Engine:

@@ -1,4 +1,4 @@
-"""What goes wrong. Each fault returns once its cause has been taken away."""
+"""The faults that the soak injects. Each returns once its cause has been removed."""
 
 import itertools
 import random
@@ -12,10 +12,10 @@ from benches.soak.traffic import Traffic
 from harness.process import Process, frozen
 
 Fault = Callable[[], bool]
-"""Returns whether it could strike."""
+"""Injects a fault, and returns whether that was possible at this moment."""
 
 _LONG_OUTAGE_S = 60
-# Each side of the 2 s after which a client gives up its session.
+# Some freezes are shorter, and some longer, than the 2 s after which a client gives up its session.
 _FREEZES_S = (3.0, 0.3, 1.5, 8.0)
 _CATCH_ATTEMPTS = 100
 _RESET = "/reset_prefix_cache?reset_running_requests=true"
@@ -29,7 +29,7 @@ class Faults:
         outages = [0.1, min(_LONG_OUTAGE_S, seconds / 20)]
         self._outages_s = itertools.chain(outages, itertools.cycle([0.1, 2, 0.1, 5]))
         self._freezes_s = itertools.cycle(_FREEZES_S)
-        self.sparing_the_daemon: list[Fault] = [
+        self.without_restarts: list[Fault] = [
             self.freeze_the_daemon,
             self.reset_the_cache,
             self.update_weights,
@@ -39,7 +39,7 @@ class Faults:
             self.fill_the_pool,
         ]
         tiers = TierFaults(deployment, traffic)
-        self.all = [self.kill_the_daemon, *self.sparing_the_daemon, self.restart_the_daemon]
+        self.all = [self.kill_the_daemon, *self.without_restarts, self.restart_the_daemon]
         self.all += [tiers.fill_the_disk, tiers.restart_the_store]
 
     def kill_the_daemon(self) -> bool:
@@ -61,7 +61,7 @@ class Faults:
         return True
 
     def reset_the_cache(self) -> bool:
-        """With requests running, which vLLM refuses with an error if any page stays held."""
+        """Resets vLLM's cache while requests run. vLLM fails the reset if any page stays held."""
         for _ in range(5):
             self._deployment.survivor.post(_RESET)
             self._traffic.watch(self._rng.uniform(0, 0.3))
@@ -92,7 +92,7 @@ class Faults:
         return True
 
     def freeze_a_worker(self) -> bool:
-        """Any store that it is in stalls, while the survivor is sent the same prompts."""
+        """A store in progress stalls, while the survivor is sent the same prompts."""
         if serves := self._deployment.victim_serves.is_set():
             with frozen(self._deployment.victim.processes("Worker")[0]):
                 self._traffic.watch(self._rng.uniform(1, 4))
@@ -107,7 +107,7 @@ class Faults:
         return serves
 
     def fill_the_pool(self) -> bool:
-        """Another client floods the pool, is stuck in a copy of all of it, and dies."""
+        """Another client fills the pool, freezes while it is copying all of it, and is killed."""
         deployment = self._deployment
         command = [sys.executable, "-m", "benches.gpu.copier", str(deployment.socket), "cpu"]
         with Process([*command, str(POOL_BYTES), "0"], deployment.log("copier")) as copier:

@@ -3,10 +3,10 @@
 from typing import Any
 
 
-class Retraining:
+class WeightUpdates:
     model_runner: Any
 
     def scale_weights(self, factor: str) -> None:
-        """A power of two can be undone exactly."""
+        """`factor` should be a power of two, so that the change can be undone exactly."""
         name = "model.layers.0.input_layernorm.weight"
         self.model_runner.get_model().get_parameter(name).data.mul_(float(factor))

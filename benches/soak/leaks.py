@@ -11,19 +11,19 @@ from benches.soak.deployment import STEP_TOKENS, Deployment
 from harness.engine import Engine
 
 _POOL_FILE = "memfd:kvcache-pool"
-# For allocators that keep what a larger batch once needed.
+# Some growth is allowed, since allocators keep the memory that a larger batch once needed.
 _ENGINE_GROWTH_MIB = 48
 _DAEMON_GROWTH_MIB = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Holdings:
+class Resources:
     descriptors: int
     pool_segments: int
     private_mib: float
 
     @classmethod
-    def of(cls, process: psutil.Process) -> "Holdings":
+    def of(cls, process: psutil.Process) -> "Resources":
         maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
         segments = {line.split()[4] for line in maps if _POOL_FILE in line}
         memory = process.memory_info()
@@ -31,12 +31,12 @@ class Holdings:
 
 
 def warm_up(engine: Engine) -> None:
-    """vLLM's CPU backend keeps kernels for each size of step, which would pass for a leak."""
+    """Runs each size of step once. vLLM's CPU backend caches a kernel for each, like a leak."""
     for tokens in range(1, STEP_TOKENS + 1):
         engine.complete([tokens] * tokens, 1)
 
 
-def at_rest(deployment: Deployment, engines: int) -> dict[str, Holdings]:
+def idle_resources(deployment: Deployment, engines: int) -> dict[str, Resources]:
     """Call with no traffic. Fails if a lease, a session or a page is still held."""
 
     def is_clean() -> bool:
@@ -54,14 +54,15 @@ def at_rest(deployment: Deployment, engines: int) -> dict[str, Holdings]:
         "scheduler": deployment.survivor.processes("EngineCore")[0],
         "worker": deployment.survivor.processes("Worker")[0],
     }
-    time.sleep(1)  # For the last status call's connection to close.
-    held = {name: Holdings.of(process) for name, process in processes.items()}
+    # This lets the connection of the last status call close.
+    time.sleep(1)
+    held = {name: Resources.of(process) for name, process in processes.items()}
     # An engine's scheduler and worker each have two connections.
     own = held["daemon"].descriptors - 4 * engines
     return {**held, "daemon": dataclasses.replace(held["daemon"], descriptors=own)}
 
 
-def compare(before: dict[str, Holdings], after: dict[str, Holdings]) -> None:
+def compare(before: dict[str, Resources], after: dict[str, Resources]) -> None:
     for name, early in before.items():
         late = after[name]
         allowed = _DAEMON_GROWTH_MIB if name == "daemon" else _ENGINE_GROWTH_MIB

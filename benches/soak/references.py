@@ -19,7 +19,7 @@ class Case:
     expected: Completion
 
     def agrees_with(self, reply: Completion) -> bool:
-        """Two tokens that are equally likely may swap, after which nothing can be compared."""
+        """Compares up to the first tie between two tokens, after which the replies may differ."""
         expected = self.expected
         if not len(reply.logprobs) == len(reply.token_ids) == _OUTPUT_TOKENS:
             return False

@@ -44,7 +44,7 @@ class TierFaults:
         return True
 
     def _wait_until_healed(self, name: str) -> None:
-        """Until it is written and read again. A daemon without it then takes over the run."""
+        """Waits until the tier is written and read again, then restarts the daemon without it."""
         old = self._deployment.daemon.status()["tiers"][name]
 
         def is_healed(tier: dict[str, Any]) -> bool:

@@ -30,8 +30,8 @@ class Traffic:
         self.slowest_s = 0.0
 
     @contextlib.contextmanager
-    def flowing(self) -> Iterator[None]:
-        """On leaving, every request has ended."""
+    def running(self) -> Iterator[None]:
+        """Sends requests during the `with` block, and waits for all of them to end after it."""
         stop = threading.Event()
         for to_victim in [False] * self._clients + [True] * _VICTIM_CLIENTS:
             arguments = (to_victim, random.Random(self._rng.random()), stop)
@@ -48,7 +48,7 @@ class Traffic:
         self.watch(0)
 
     def watch(self, seconds: float) -> None:
-        """Lets time pass, and raises the first thing to have gone wrong."""
+        """Sleeps, and then raises the first problem that any client has met."""
         time.sleep(seconds)
         if self._problems:
             raise BenchError(self._problems[0])
@@ -78,7 +78,8 @@ class Traffic:
     def _send(self, name: str, engine: Engine, rng: random.Random) -> None:
         case, start = rng.choice(self._cases), time.monotonic()
         if rng.random() < _ABORTED_SHARE:
-            # From a millisecond to a few seconds, to meet a request in each of its states.
+            # The delay ranges from a millisecond to a few seconds, so that aborts meet requests in
+            # every state.
             engine.abandon(case.prompt, 200, after=10 ** rng.uniform(-3, 0.5))
             outcome = "requests aborted"
         else:

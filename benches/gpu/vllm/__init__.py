@@ -1,1 +1,1 @@
-"""A real vLLM on a GPU, beside its own cache and its own offloader."""
+"""Compares kvcache with vLLM's own cache and its own offloader, in a real vLLM on a GPU."""

@@ -24,7 +24,8 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
 def run(setup: Setup) -> None:
     requests, prompt_tokens, answer_tokens = sizes(setup)
-    # Two batches, so that warming up pins all of it. Under LRU every block is then stored.
+    # The pool holds only two batches, so that the warm-up pins all of it. LRU admits every block,
+    # so each one is stored.
     pool = 2 * requests * (prompt_tokens + answer_tokens) * setup.timed_bytes_per_token
     engines = {_ALONE: setup.start(f"decode {_ALONE}", arguments(setup))}
     engines[_OURS] = setup.start(f"decode {_OURS}", arguments(setup) | setup.kvcache(pool, "lru"))

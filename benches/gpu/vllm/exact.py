@@ -20,7 +20,7 @@ _CONTEXT = 8192
 
 
 def arguments(setup: Setup) -> dict[str, Any]:
-    """With no share of the GPU named, so that vLLM fills it as it does by default."""
+    """Sets no GPU memory share, so that vLLM fills the GPU as it does by default."""
     shape = small_models.Shape(8 if setup.on_gpu else 2, 8 if setup.on_gpu else 2, _CONTEXT, 256)
     return {"model": str(small_models.write(setup.scratch, shape)), **setup.arguments()}
 

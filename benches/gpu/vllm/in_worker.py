@@ -9,7 +9,7 @@ class Extension:
     vllm_config: Any
 
     def kvcache_describe(self) -> dict[str, Any]:
-        """What vLLM made of its settings, which it may change as it starts."""
+        """The settings in effect, which vLLM may have changed as it started."""
         config = self.vllm_config
         cache, graphs = config.cache_config, config.compilation_config.cudagraph_mode
         return {
@@ -21,7 +21,7 @@ class Extension:
         }
 
     def kvcache_wipe_pages(self) -> None:
-        """A cache reset leaves the bytes in place, where they could stand in for a missed copy."""
+        """Zeroes the pages. A cache reset leaves their bytes, which could hide a missed copy."""
         for layer in self.vllm_config.compilation_config.static_forward_context.values():
             cache = getattr(layer, "kv_cache", ())
             for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:

@@ -1,4 +1,4 @@
-"""The first token after a reload, beside vLLM's own cache, its offloader, and the link."""
+"""Times a reload against vLLM's own cache, its offloader, and a plain copy to the GPU."""
 
 import statistics
 import time
@@ -32,7 +32,7 @@ def arguments(setup: Setup) -> dict[str, Any]:
 
 
 def pool_bytes(setup: Setup) -> int:
-    """For the long prompt and the short ones, with room to spare."""
+    """The pool holds the long prompt and the short ones, with room to spare."""
     return max(64 << 20, int(2.2 * tokens(setup) * setup.timed_bytes_per_token))
 
 
@@ -41,7 +41,7 @@ def offloader_arguments(setup: Setup) -> dict[str, Any]:
 
 
 def run(setup: Setup) -> None:
-    # One token more, since the last one is always computed.
+    # The prompt has one token more, since vLLM always computes the last one.
     long = setup.prompt(tokens(setup) + 1)
     cases = {
         f"{tokens(setup):,} tokens": [long],
@@ -95,7 +95,7 @@ def _filled(engine: Engine, cases: dict[str, list[list[int]]]) -> Engine:
 
 
 def _all_hit(prompts: list[list[int]], hits: list[int]) -> bool:
-    """A prompt's last block need not be full."""
+    """Whether each prompt hit, apart from its last block, which need not be full."""
     return all(hit >= 0.99 * len(prompt) for prompt, hit in zip(prompts, hits, strict=True))
 
 
@@ -108,7 +108,7 @@ def _first_token_ms(engine: Engine, prompts: list[list[int]]) -> float:
 
 
 def _link_timer(setup: Setup) -> Callable[[], float]:
-    """It gives the time that the long prompt's KV would take at the speed of one large copy."""
+    """The timer gives the time that the long prompt's KV takes at the speed of one large copy."""
     wanted = tokens(setup) * setup.timed_bytes_per_token
     source = torch.ones(min(wanted, 1 << 30), dtype=torch.uint8, pin_memory=setup.on_gpu)
     target = torch.zeros_like(source, device=setup.device)

@@ -17,7 +17,8 @@ from harness import small_models
 from harness.daemon import connector_config
 
 OFFLOADER = "OffloadingConnector"
-# Sampling stops here, which leaves a minute of the eight for the last round and the report.
+# Each part of `make gpu-test` has under eight minutes. Sampling stops at this time, which leaves a
+# minute for the last round and the report.
 _SAMPLING_ENDS_S = 400
 _HEAD_SIZE = 128
 # Layers, hidden size, MLP size, query heads and KV heads. The GPU's are those of Llama 3.2 3B.
@@ -28,7 +29,7 @@ _TIMED_SHAPES = {"cuda": (28, 3072, 8192, 24, 8), "cpu": (2, 128, 128, 1, 1)}
 class Setup:
     device: str
     out: Path
-    """For the engines' logs."""
+    """The folder for the engines' logs."""
     scratch: Path
     rounds: int
     started: float = field(default_factory=time.monotonic)
@@ -105,7 +106,7 @@ class Setup:
         return self._random.choices(range(1, small_models.VOCABULARY), k=tokens)
 
     def turns(self, arms: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-        """Each round's number and order of arms. Those below 0 warm up."""
+        """Yields each round's number and its order of arms. Rounds below 0 are the warm-up."""
         for index in range(-WARM_UP_ROUNDS, self.rounds):
             if time.monotonic() - self.started > _SAMPLING_ENDS_S:
                 if index <= 0:
@@ -116,7 +117,7 @@ class Setup:
 
 
 def _print_connector_log(name: str, engine: Engine) -> None:
-    """It says how pages were copied, and whether any of the pool stayed unpinned."""
+    """The log says how pages were copied, and whether any of the pool stayed unpinned."""
     for line in engine.log_text().splitlines():
         if "kvcache:" in line:
             print(f"{name}: {line}")

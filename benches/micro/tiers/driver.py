@@ -33,7 +33,7 @@ class Driver:
         self._worker.store(self._digest, chain.keys(0, len(chain)), range(len(chain)))
 
     def hit(self, chain: _native.KeyChain, start: int = 0) -> float:
-        """The seconds that a lookup takes, and a load of its blocks from `start` on."""
+        """Times a lookup of the chain and a load of its blocks from `start` on, in seconds."""
         keys, pages = chain.keys(start, len(chain)), list(range(start, len(chain)))
         started = time.perf_counter()
         if (found := self._scheduler.cached_tokens(chain, len(chain))) != len(chain):

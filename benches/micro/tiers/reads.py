@@ -21,7 +21,7 @@ DISK_BYTES = 1 << 30
 VALKEY_BYTES = 512 << 20
 
 Arms = dict[str, Callable[[], float]]
-"""Each reads everything once, and returns bytes a second."""
+"""Each arm reads all the data once, and returns its speed in bytes a second."""
 
 
 def _own_arms(driver: Driver, tier: str) -> Arms:
@@ -50,7 +50,7 @@ def disk(folder: Path, block_bytes: int, rounds: int, foyer: Path | None) -> Sam
     fio += [f"--bs={block_bytes}", f"--iodepth={QUEUE_DEPTH}", "--direct=1", "--ioengine=io_uring"]
 
     def run_fio(mode: str = "read") -> float:
-        # Its buffers get huge pages, as the pool does. On small ones it is much slower.
+        # fio's buffers get huge pages, as the pool does. On small pages fio is much slower.
         env = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
         output = subprocess.check_output([*fio, f"--rw={mode}", "--output-format=json"], env=env)
         return float(json.loads(output)["jobs"][0][mode]["bw_bytes"])
@@ -91,7 +91,7 @@ def valkey(folder: Path, block_bytes: int, rounds: int) -> Samples:
     with Valkey(folder) as server:
         command = [str(tool("valkey-benchmark", "valkey-server")), "-h", "127.0.0.1", "--csv"]
         command += ["-p", str(server.port), "-c", str(CONNECTIONS), "-d", str(block_bytes)]
-        # Each key once, as in the other arms.
+        # The tool reads each key once, as the other arms do.
         command += ["-n", str(blocks), "-r", str(blocks), "--sequential"]
 
         def run_benchmark(verb: str = "get") -> float:

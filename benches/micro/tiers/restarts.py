@@ -51,7 +51,7 @@ def after_a_kill(folder: Path, blocks: int, rounds: int) -> list[float]:
 
 
 def in_a_takeover(folder: Path, blocks: int, rounds: int) -> list[float]:
-    """The longest of a stream of hits, in seconds. It fails if one misses or a block is lost."""
+    """The slowest hit during each takeover, in seconds. Fails on a miss or a lost block."""
     dram, seconds = f"{blocks * _BLOCK_BYTES}B", []
     with contextlib.ExitStack() as daemons:
         old = daemons.enter_context(Daemon(folder / "s", dram, folder / "log"))

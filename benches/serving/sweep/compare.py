@@ -36,7 +36,7 @@ class Row:
     measured: Outcome
     modelled: Outcome
     ttft_range_ms: tuple[float, float]
-    """Of the rounds' measured means."""
+    """The lowest and the highest of the rounds' measured means."""
 
     @property
     def hit_error(self) -> float:
@@ -61,7 +61,7 @@ def rows(sweep: Grid, results: Results, loads: Section, gpu: str | None) -> list
 
 
 def _predict(sweep: Grid, results: Results, gpu: str | None) -> list[dict[str, Any]]:
-    """Of the results the planner reads only the single requests."""
+    """The planner is calibrated on the single requests alone, and never sees the measured load."""
     folder, first = results.folder, sweep.setups[0]
     workload.write(sweep.entries, folder / "trace.jsonl")
     engines = ",".join(map(grid.engine_size, sweep.setups))

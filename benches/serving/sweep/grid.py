@@ -8,7 +8,7 @@ from benches.blowup import fleet, models, trace
 from benches.common.errors import BenchError
 from benches.serving.sweep import workload
 
-# In working sets. Both tiers run from well below one to above it.
+# Sizes are multiples of the working set. Both caches range from well below it to above it.
 _POOLS = (0.25, 0.6, 1.3)
 _DRAMS = (0.45, 0.8, 1.5)
 _SPARE_TOKENS = 512
@@ -20,7 +20,7 @@ class Grid:
     setups: list[fleet.Setup]
     """One for each size of vLLM's own cache."""
     drams: list[int]
-    """In bytes. Zero is the same engine with no daemon."""
+    """The daemon's pool sizes in bytes. Zero stands for the same engine with no daemon."""
 
     @property
     def longest_prompt(self) -> int:
@@ -72,7 +72,7 @@ def plan(options: argparse.Namespace, scratch: Path) -> Grid:
 
 
 def engine_size(setup: fleet.Setup) -> str:
-    """As `kvcache plan` takes it."""
+    """The size of vLLM's own cache, in the form that `kvcache plan` takes."""
     if setup.pool_tokens is None:
         return str(setup.gpu_mem)
     return f"{setup.pool_tokens * setup.model.kv_bytes_per_token // setup.tp}B"

@@ -21,7 +21,7 @@ from harness.daemon import Daemon
 
 _CALIBRATION_ROUNDS = 3
 _CALIBRATION_LENGTHS = 4
-# For the stores of one request to end before the next.
+# This pause lets the stores of one request end before the next request starts.
 _PAUSE_S = 0.2
 
 
@@ -30,7 +30,7 @@ def log_folder(results: Results, setup: fleet.Setup) -> Path:
 
 
 def run(sweep: Grid, results: Results, singles: Section, loads: Section, rounds: int) -> None:
-    """Leaves out what `loads` has already. Rounds go back and forth, to even out a host's drift."""
+    """Skips what `loads` already has. Each round reverses the order, to even out any drift."""
     left = []
     for round_ in range(rounds):
         order = -1 if round_ % 2 else 1
@@ -73,7 +73,7 @@ def _single_requests(target: Target, prompts: Prompts, longest: int) -> Iterator
 
 @contextlib.contextmanager
 def _empty_caches(target: Target, dram: int, log: Path) -> Iterator[None]:
-    """A new daemon, so that its policy has learnt nothing."""
+    """Starts a new daemon, so that its eviction policy has learnt nothing from earlier rounds."""
     assert target.daemon is not None
     first, target.daemon = target.daemon, None
     first.stop()
