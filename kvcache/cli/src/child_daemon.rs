@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use kvcache_daemon::Settings;
 
-use crate::config::variables;
-use crate::{output, status};
+use crate::{names, output, status};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,13 +31,13 @@ impl ChildDaemon {
         ensure!(settings.takeover.is_none(), "only `kvcache serve` can take over from a daemon");
         let mut command = Command::new(&launcher.program);
         // The user's own settings are for another daemon, or are in `settings` already.
-        let child = variables::present()
+        let child = names::variables_set()
             .fold(&mut command, Command::env_remove)
             .args(&launcher.args)
             .args(["serve", "--until-stdin-closes"])
             .args(flags(settings))
             // Not as a flag, which every user of the host can read.
-            .envs(settings.remote.iter().map(|r| (variables::name("remote"), r.address.reveal())))
+            .envs(settings.remote.iter().map(|r| (names::variable("remote"), r.address.reveal())))
             .stdin(Stdio::piped())
             .stderr(log)
             // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.

@@ -1,9 +1,9 @@
 //! `kvcache completions`.
 
-use clap::{Args, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::{Command, output};
+use crate::output;
 
 #[derive(Debug, Args)]
 pub struct Options {
@@ -11,9 +11,9 @@ pub struct Options {
     shell: Shell,
 }
 
-pub fn print(options: &Options) -> anyhow::Result<()> {
+pub fn print(options: &Options, mut command: Command) -> anyhow::Result<()> {
     // Not straight to standard output: the generator panics if that is closed.
     let mut script = Vec::new();
-    clap_complete::generate(options.shell, &mut Command::command(), "kvcache", &mut script);
+    clap_complete::generate(options.shell, &mut command, "kvcache", &mut script);
     output::line(String::from_utf8_lossy(&script).trim_end())
 }

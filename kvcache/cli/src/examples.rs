@@ -1,6 +1,6 @@
 //! The examples at the end of `--help`.
 
-pub const TOP: &str = "\
+pub const KVCACHE: &str = "\
 Examples:
   kvcache run --dram 64GiB -- vllm serve Qwen/Qwen3-8B
   kvcache serve --config /etc/kvcache.toml
@@ -28,6 +28,49 @@ pub const STATUS: &str = "\
 Examples:
   kvcache status
   kvcache status --socket /run/kvcache/kvcache.sock --json";
+
+pub const TOP: &str = "\
+Examples:
+  kvcache top
+  kvcache top --interval 10 --count 6 > a-minute.txt";
+
+pub const MODELS: &str = "\
+Examples:
+  kvcache models --json";
+
+pub const CLEAR: &str = "\
+Examples:
+  kvcache clear --model Qwen/Qwen3-32B
+  kvcache clear --all --remote";
+
+pub const PIN: &str = "\
+Examples:
+  kvcache pin --model Qwen/Qwen3-32B --tokens prompt.json --for 12h";
+
+pub const PREFETCH: &str = "\
+Examples:
+  kvcache prefetch --model Qwen/Qwen3-32B --tokens prompt.json";
+
+pub const QUOTA: &str = "\
+Examples:
+  kvcache quota --model Qwen/Qwen3-32B --dram 40GiB
+  kvcache quota --model Qwen/Qwen3-32B --none";
+
+pub const RESIZE: &str = "\
+Examples:
+  kvcache resize --dram 96GiB";
+
+pub const PLAN: &str = "\
+Examples:
+  kvcache plan --model Qwen/Qwen3-32B --gpu h100 --tp 2
+  kvcache plan --model config.json --gpu mi300x --tp 2 --users 32 --context 100k --target-ttft 2s
+  kvcache plan --model config.json --gpu h200 --trace trace.jsonl --html plan.html
+  kvcache plan replay trace.jsonl --capacity-tokens 1Mi";
+
+pub const REPLAY: &str = "\
+Examples:
+  kvcache plan replay trace.jsonl --capacity-tokens 1Mi
+  kvcache plan replay trace.jsonl --capacity-tokens 4Mi --policy lru --json";
 
 pub const DOCTOR: &str = "\
 Examples:

@@ -3,13 +3,16 @@
 mod admin;
 mod bench;
 mod child_daemon;
+mod command_line;
 mod completions;
 mod config;
 mod conflicts;
 mod doctor;
 mod engine_command;
 mod examples;
+mod flags;
 mod migrate;
+mod names;
 mod output;
 mod plan;
 mod procfs;
@@ -17,34 +20,33 @@ mod run;
 mod serve;
 mod status;
 mod top;
-mod usage;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use kvcache_proto::socket_path;
+use clap::{CommandFactory, Parser, Subcommand};
 
 pub use child_daemon::Launcher;
 
 /// A tiered KV-cache service for vLLM
 #[derive(Debug, Parser)]
-#[command(name = "kvcache", version, after_help = examples::TOP)]
+#[command(name = "kvcache", version, after_help = examples::KVCACHE)]
 enum Command {
     /// Run the daemon
     #[command(after_help = examples::SERVE)]
-    Serve(serve::Options),
+    Serve(flags::ServeFlags),
     /// Run vLLM with the connector, and a daemon too if none is listening
     #[command(after_help = examples::RUN)]
     Run(run::Options),
     /// Show what a daemon holds, and who uses it
     #[command(after_help = examples::STATUS)]
-    Status(status::Options),
+    Status(flags::ClientFlags),
     /// Watch a daemon's tiers, hit rates, speeds and latencies
+    #[command(after_help = examples::TOP)]
     Top(top::Options),
     #[command(flatten)]
     Admin(admin::Command),
     /// Predict hit rates and times to first token, and choose the gpu-mem fraction and pool sizes
+    #[command(after_help = examples::PLAN)]
     Plan(Box<plan::Options>),
     /// Check that this host can run kvcache at full speed, and say how to mend it
     #[command(after_help = examples::DOCTOR)]
@@ -73,23 +75,10 @@ enum Benchmark {
     Lookup(bench::lookup::Options),
 }
 
-#[derive(Debug, Args)]
-struct Socket {
-    /// The daemon's Unix socket [default: $KVCACHE_SOCKET, or /tmp/kvcache-$UID/kvcache.sock]
-    #[arg(long = "socket", value_name = "PATH", value_parser = crate::usage::path())]
-    chosen: Option<PathBuf>,
-}
-
-impl Socket {
-    fn path(&self) -> PathBuf {
-        self.chosen.clone().unwrap_or_else(socket_path::default)
-    }
-}
-
 /// Runs the command that `args` name, without the program's own name, and returns its exit status.
 pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = ["kvcache".into()].into_iter().chain(args).collect();
-    let (command, sources) = match usage::parse(&args) {
+    let (command, sources) = match command_line::parse(&args) {
         Ok(parsed) => parsed,
         Err(status) => return status,
     };
@@ -98,7 +87,9 @@ pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8
         Command::Serve(options) => serve::serve(options, &sources).map(succeeded),
         Command::Run(options) => run::run(launcher, options, &sources),
         Command::Migrate(options) => migrate::run(&options).map(succeeded),
-        Command::Completions(options) => completions::print(&options).map(succeeded),
+        Command::Completions(options) => {
+            completions::print(&options, Command::command()).map(succeeded)
+        }
         Command::SettingsPage => output::line(&config::page::markdown()).map(succeeded),
         Command::Status(options) => status::show(&options).map(succeeded),
         Command::Top(options) => top::run(&options).map(succeeded),

@@ -92,6 +92,11 @@ pub fn shortened(name: &str) -> String {
     name.chars().take(NAME_CHARACTERS_MAX).collect()
 }
 
+/// Escapes control characters, so that a name which a client chose cannot control the terminal.
+pub fn printable(name: &str) -> String {
+    name.escape_debug().to_string()
+}
+
 /// In the largest unit that loses nothing.
 pub fn exact_size(bytes: u64) -> String {
     let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20)];

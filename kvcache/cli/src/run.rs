@@ -18,10 +18,10 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::child_daemon::{ChildDaemon, Launcher};
-use crate::config::{Sources, variables};
+use crate::config::Sources;
 use crate::engine_command::EngineArgs;
-use crate::serve::DaemonFlags;
-use crate::{conflicts, procfs};
+use crate::flags::DaemonFlags;
+use crate::{conflicts, names, procfs};
 
 /// The settings that mean the same to `run` whether or not it starts a daemon.
 const OWN_SETTINGS: [&str; 4] = ["config", "socket", "log-format", "takeover"];
@@ -65,7 +65,7 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     let args = args.with_connector(&socket);
     let engine = spawn(launcher, program, |command| {
         let command = command.args(&args).envs(environment.clone());
-        [TOKEN_VARIABLE, PASSWORD_VARIABLE, &variables::name("remote")]
+        [TOKEN_VARIABLE, PASSWORD_VARIABLE, &names::variable("remote")]
             .into_iter()
             .fold(command, Command::env_remove)
     })

@@ -1,32 +1,17 @@
 //! `kvcache serve`.
 
-mod flags;
 mod log;
 
 use std::io;
 
-use clap::Args;
 use kvcache_daemon::{Daemon, Settings, Takeover};
 use signal_hook::consts::SIGXFSZ;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::flags::{DaemonFlags, NEEDS};
 use crate::config::Sources;
+use crate::flags::{DaemonFlags, ServeFlags};
 
-#[derive(Debug, Args)]
-pub struct Options {
-    #[command(flatten)]
-    daemon: DaemonFlags,
-    /// Take over the pools and clients of the daemon on the socket, if there is one, so that an
-    /// upgrade loses no block. Only for `kvcache serve`
-    #[arg(long)]
-    takeover: bool,
-    /// Ties the daemon to a parent that holds the other end, even one that is killed.
-    #[arg(long, hide = true)]
-    until_stdin_closes: bool,
-}
-
-pub fn serve(mut options: Options, sources: &Sources) -> anyhow::Result<()> {
+pub fn serve(mut options: ServeFlags, sources: &Sources) -> anyhow::Result<()> {
     sources.apply(&mut options)?;
     // Calls only decide, under one lock. A second thread would add a wake-up to each.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

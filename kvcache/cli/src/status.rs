@@ -2,23 +2,13 @@
 
 use std::path::Path;
 
-use clap::Args;
 use kvcache_core::ByteSize;
 use kvcache_proto::v1::{Client, Eviction, Model, StatusResponse, Tier};
 
-use crate::Socket;
-use crate::output::{self, table};
+use crate::flags::ClientFlags;
+use crate::output::{self, printable, table};
 
-#[derive(Debug, Args)]
-pub struct Options {
-    #[command(flatten)]
-    socket: Socket,
-    /// Print JSON instead of tables
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn show(options: &Options) -> anyhow::Result<()> {
+pub fn show(options: &ClientFlags) -> anyhow::Result<()> {
     output::print(&fetch(&options.socket.path())?, options.json, describe)
 }
 
@@ -143,9 +133,4 @@ fn model_row(model: &Model) -> Vec<String> {
 fn client_row(client: &Client) -> Vec<String> {
     let pid = if client.pid == 0 { "-".into() } else { client.pid.to_string() };
     vec![printable(&client.name), pid]
-}
-
-/// Clients choose their names, which must not steer the terminal.
-pub fn printable(name: &str) -> String {
-    name.escape_debug().to_string()
 }

@@ -16,17 +16,12 @@ use signal_hook::consts::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
-use crate::{Socket, status};
+use crate::flags::Socket;
+use crate::status;
 use frame::History;
 use screen::Screen;
 
-const EXAMPLES: &str = "\
-Examples:
-  kvcache top
-  kvcache top --interval 10 --count 6 > a-minute.txt";
-
 #[derive(Debug, Args)]
-#[command(after_help = EXAMPLES)]
 pub struct Options {
     #[command(flatten)]
     socket: Socket,

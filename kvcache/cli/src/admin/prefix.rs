@@ -11,7 +11,7 @@ use kvcache_core::{ByteSize, Extra, ExtraTag, Key, KeyChain, Namespace};
 use kvcache_proto::{KEYS_PER_CALL_MAX, v1};
 use serde_json::Value;
 
-use crate::status::printable;
+use crate::output::printable;
 
 pub const NOT_CACHED: &str = "no tier has the start of this prompt: send it to the engine first, \
                               with the same tokens and cache_salt";
@@ -24,7 +24,7 @@ pub struct Prompt {
     model: String,
     /// The prompt's token ids: a reply of vLLM's /tokenize, a JSON list, or plain numbers. - reads
     /// standard input
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
     /// The cache_salt of its requests
     #[arg(long, value_name = "TEXT")]

@@ -55,7 +55,7 @@ pub struct Options {
     #[arg(long)]
     json: bool,
     /// Also draw the results, as SVG
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
 }
 

@@ -5,26 +5,22 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use kvcache_core::ByteSize;
 use kvcache_proto::user_path;
 use toml::{Spanned, Value};
 
-use super::{Given, Sources, key, names, near_miss, variables};
+use super::{Setting, Sources};
+use crate::flags::CONFIG_SIZE_MAX;
 use crate::migrate;
+use crate::names::{self, key};
 use crate::output::shortened;
 
-const SIZE_MAX: ByteSize = ByteSize(64 << 10);
 /// The least Jaro-Winkler similarity at which a key is suggested.
 const ALIKE: f64 = 0.8;
 
-pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    kvcache_plan::read_text(path, SIZE_MAX)
-}
-
-pub(super) fn read(written: &Path) -> anyhow::Result<Sources> {
+pub fn read(written: &Path) -> anyhow::Result<Sources> {
     let path =
         &user_path::expand(written.into()).map_err(|cause| anyhow!("{written:?}: {cause}"))?;
-    let text = read_text(path)?;
+    let text = kvcache_plan::read_text(path, CONFIG_SIZE_MAX)?;
     let place = |offset: usize| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         format!("{path:?}, line {line}")
@@ -44,13 +40,13 @@ pub(super) fn read(written: &Path) -> anyhow::Result<Sources> {
             return from_lmcache(path, &text).map_err(|_| fault);
         }
     };
-    let mut given: Vec<Given> = Vec::new();
+    let mut given: Vec<Setting> = Vec::new();
     for (written, value) in table {
         let place = place(written.span().start);
         let name = name_of(written.get_ref(), &value).context(place.clone())?;
         let origin = format!("{} in {place}", key(&name));
         ensure!(given.iter().all(|other| other.name != name), "{origin} is there twice: keep one");
-        given.push(Given { name, values: values(value).context(origin.clone())?, origin });
+        given.push(Setting { name, values: values(value).context(origin.clone())?, origin });
     }
     given.retain(|given| !given.values.is_empty());
     Ok(Sources { given, notes: Vec::new() })
@@ -58,7 +54,7 @@ pub(super) fn read(written: &Path) -> anyhow::Result<Sources> {
 
 fn from_lmcache(path: &Path, text: &str) -> anyhow::Result<Sources> {
     let (settings, notes) = migrate::for_daemon(text).with_context(|| format!("{path:?}"))?;
-    let given = settings.into_iter().map(|(name, value)| Given {
+    let given = settings.into_iter().map(|(name, value)| Setting {
         name: name.into(),
         values: vec![value.into()],
         origin: format!("{} from {path:?}", key(name)),
@@ -70,18 +66,20 @@ fn from_lmcache(path: &Path, text: &str) -> anyhow::Result<Sources> {
 fn name_of(written: &str, value: &Value) -> anyhow::Result<String> {
     let name = written.trim().to_lowercase().replace('_', "-");
     let shown = format!("{:?}", shortened(written));
-    let (known, variable) = (names(), variables::name(&name));
+    let (known, variable) = (names::all(), names::variable(&name));
     ensure!(!value.is_table(), "{shown} is a table: put every key at the top level, as disk_size");
     ensure!(name != "config", "one file cannot name another: remove {shown}");
     if known.contains(&name) {
         return Ok(name);
     }
-    let is_variable = variables::OTHERS.iter().any(|(other, _)| *other == variable);
+    let is_variable = names::ENVIRONMENT_ONLY.iter().any(|(other, _)| *other == variable);
     ensure!(!is_variable, "{shown} is not read from this file: set {variable} instead");
     let known = known.iter().map(String::as_str).filter(|other| *other != "config");
     let likeness = |other: &&str| strsim::jaro_winkler(&name, other);
     let closest = known.clone().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match near_miss(&name, known.clone()).or(closest.filter(|other| likeness(other) >= ALIKE)) {
+    match names::correction(&name, known.clone())
+        .or(closest.filter(|other| likeness(other) >= ALIKE))
+    {
         Some(meant) => bail!("unknown key {shown}: did you mean {}?", key(meant)),
         None => bail!("unknown key {shown}: use {}", known.map(key).collect::<Vec<_>>().join(", ")),
     }

@@ -2,22 +2,22 @@
 
 mod file;
 pub mod page;
-pub mod variables;
+mod variables;
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use clap::{ArgMatches, FromArgMatches};
 
-pub use self::file::read_text;
+use crate::flags::{NEEDS, definition};
+use crate::names;
 use crate::output::LogFormat;
-use crate::serve::{self, NEEDS};
 
 /// A setting as one source has it.
-pub struct Given {
+pub struct Setting {
     /// Its flag, without the dashes.
     pub name: String,
     values: Vec<OsString>,
@@ -28,33 +28,9 @@ pub struct Given {
 /// Each setting from the first source that has it.
 #[derive(Default)]
 pub struct Sources {
-    pub given: Vec<Given>,
+    pub given: Vec<Setting>,
     /// What was assumed about an LMCache file, and what was left out.
     pub notes: Vec<String>,
-}
-
-fn definition() -> Command {
-    serve::Options::augment_args(Command::new("kvcache").no_binary_name(true))
-}
-
-/// The flags that are variables too, and but for `config`, keys.
-pub fn names() -> Vec<String> {
-    let definition = definition();
-    let shown = definition.get_arguments().filter(|arg| !arg.is_hide_set());
-    shown.filter_map(Arg::get_long).map(String::from).collect()
-}
-
-pub fn key(name: &str) -> String {
-    name.replace('-', "_")
-}
-
-/// The one of `known` that `name` is, but for letter case and a slip or two.
-pub fn near_miss<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let plain = |name: &str| key(name).to_lowercase();
-    let distance = |other: &str| strsim::osa_distance(&plain(name), &plain(other));
-    let alike = known.into_iter().filter(|other| other.len().abs_diff(name.len()) <= 2);
-    let closest = alike.min_by_key(|other| distance(other))?;
-    (distance(closest) <= if closest.len() > 7 { 2 } else { 1 }).then_some(closest)
 }
 
 impl Sources {
@@ -66,7 +42,7 @@ impl Sources {
                 && flags.value_source(id) == Some(ValueSource::CommandLine)
             {
                 let values = values.map(OsString::from).collect();
-                self.add([Given { name: name.into(), values, origin: format!("--{name}") }]);
+                self.add([Setting { name: name.into(), values, origin: format!("--{name}") }]);
             }
         }
         self.add(variables::read());
@@ -80,7 +56,7 @@ impl Sources {
             given.check().with_context(|| given.origin.clone())?;
             let needs = NEEDS.iter().find(|(name, _)| *name == given.name);
             if let Some((_, other)) = needs.filter(|(_, other)| self.value(other).is_none()) {
-                let (variable, key) = (variables::name(other), key(other));
+                let (variable, key) = (names::variable(other), names::key(other));
                 let flags = definition();
                 let flag = flags.get_arguments().find(|flag| flag.get_long() == Some(other));
                 let value = flag.and_then(|flag| flag.get_value_names()?.first());
@@ -95,7 +71,7 @@ impl Sources {
     }
 
     pub fn apply(&self, flags: &mut impl FromArgMatches) -> anyhow::Result<()> {
-        let args = self.given.iter().map(Given::args).collect::<anyhow::Result<Vec<_>>>()?;
+        let args = self.given.iter().map(Setting::args).collect::<anyhow::Result<Vec<_>>>()?;
         Ok(flags.update_from_arg_matches(&definition().try_get_matches_from(args.concat())?)?)
     }
 
@@ -108,7 +84,7 @@ impl Sources {
         self.given.iter().find(|given| given.name == name)?.values.first()
     }
 
-    fn add(&mut self, source: impl IntoIterator<Item = Given>) {
+    fn add(&mut self, source: impl IntoIterator<Item = Setting>) {
         for given in source {
             if self.value(&given.name).is_none() {
                 self.given.push(given);
@@ -117,7 +93,7 @@ impl Sources {
     }
 }
 
-impl Given {
+impl Setting {
     fn args(&self) -> anyhow::Result<Vec<OsString>> {
         let (definition, flag) = (definition(), format!("--{}", self.name));
         let arg = definition.get_arguments().find(|arg| arg.get_long() == Some(&self.name));
@@ -149,11 +125,11 @@ impl Given {
 }
 
 /// The socket in the file that `KVCACHE_CONFIG` names, unless a variable overrides it.
-pub fn socket() -> anyhow::Result<Option<PathBuf>> {
+pub fn socket() -> anyhow::Result<Option<OsString>> {
     let variables = Sources { given: variables::read(), notes: Vec::new() };
     let (None, Some(path)) = (variables.value("socket"), variables.value("config")) else {
         return Ok(None);
     };
     let file = file::read(Path::new(path)).context("cannot find the socket in KVCACHE_CONFIG")?;
-    Ok(file.value("socket").map(PathBuf::from))
+    Ok(file.value("socket").cloned())
 }

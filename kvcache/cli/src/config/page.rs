@@ -2,12 +2,12 @@
 
 use clap::Arg;
 
-use super::{definition, key, variables};
-use crate::serve::NEEDS;
+use crate::flags::{NEEDS, definition};
+use crate::names::{self, key};
 
 const INTRODUCTION: &str = r#"# Settings
 
-<!-- Generated from kvcache/cli/src/serve/flags.rs: cargo run -p kvcache -- settings-page > docs/settings.md -->
+<!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache -- settings-page > docs/settings.md -->
 
 `kvcache serve` and `kvcache run` take each setting from its flag, or else from its variable, or else from
 the file that `--config` names:
@@ -42,7 +42,7 @@ pub fn markdown() -> String {
     let definition = definition();
     let rows = definition.get_arguments().filter(|arg| !arg.is_hide_set()).map(row);
     let rows = rows.collect::<Vec<_>>().join("\n");
-    let others = variables::OTHERS.map(|(name, meaning)| format!("| `{name}` | {meaning} |"));
+    let others = names::ENVIRONMENT_ONLY.map(|(name, meaning)| format!("| `{name}` | {meaning} |"));
     format!(
         "{INTRODUCTION}\n{rows}\n\nThese are variables only:\n\n\
          | Variable | Meaning |\n|---|---|\n{}\n\n{RULES}",
@@ -55,7 +55,7 @@ fn row(arg: &Arg) -> String {
     let value = arg.get_value_names().and_then(<[_]>::first);
     let value = value.filter(|_| arg.get_action().takes_values());
     let value = value.map(|value| format!(" {value}")).unwrap_or_default();
-    let variable = variables::name(name);
+    let variable = names::variable(name);
     let key = if name == "config" { String::new() } else { format!("`{}`", key(name)) };
     let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
     let (meaning, default) = help.split_once(" [default: ").unwrap_or((&help, ""));

@@ -12,7 +12,8 @@ use kvcache_core::ByteSize;
 use kvcache_transfer::gpu::{Driver, Vendor};
 use serde::Serialize;
 
-use crate::{Launcher, Socket, output};
+use crate::flags::Socket;
+use crate::{Launcher, output};
 
 #[derive(Debug, Args)]
 pub struct Options {

@@ -5,7 +5,7 @@ use anyhow::{bail, ensure};
 use super::conversion::Conversion;
 use super::entries::{Entries, Entry};
 use super::{reasons, store};
-use crate::config;
+use crate::names;
 
 const DEFAULT_CPU_GIB: f64 = 5.0;
 const CONVERTED: [&str; 7] = [
@@ -66,9 +66,9 @@ pub fn convert(
 
 /// A file that is misspelt, or not LMCache's, would otherwise give a pool of the default size.
 fn check_keys(entries: &Entries) -> anyhow::Result<()> {
-    let ours: Vec<_> = config::names().iter().map(|name| config::key(name)).collect();
+    let ours: Vec<_> = names::all().iter().map(|name| names::key(name)).collect();
     for Entry { key, label, .. } in entries.0.iter().filter(|e| !CONVERTED.contains(&&*e.key)) {
-        if let Some(meant) = config::near_miss(key, CONVERTED) {
+        if let Some(meant) = names::correction(key, CONVERTED) {
             bail!("LMCache has no key {label}: did you mean {meant}?");
         }
         ensure!(

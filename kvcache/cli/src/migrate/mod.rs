@@ -18,14 +18,14 @@ use self::conversion::Conversion;
 pub use self::conversion::Setting;
 use self::entries::Entries;
 use crate::engine_command::EngineArgs;
-use crate::{Socket, config, output};
+use crate::flags::{CONFIG_SIZE_MAX, Socket};
+use crate::{names, output};
 
 const FILE_VARIABLE: &str = "LMCACHE_CONFIG_FILE";
 
 #[derive(Debug, Args)]
 pub struct Options {
     /// LMCache's YAML file. LMCACHE_* variables override it [default: $LMCACHE_CONFIG_FILE]
-    #[arg(value_parser = crate::usage::path())]
     file: Option<PathBuf>,
     /// The vLLM workers (one for each GPU) that will share the daemon. LMCache's file and variables
     /// give sizes for each [default: 1]
@@ -72,7 +72,8 @@ fn read(options: &Options) -> anyhow::Result<Entries> {
     let file = options.file.clone().or(named);
     let mut entries = match &file {
         Some(path) => {
-            Entries::from_yaml(&config::read_text(path)?).with_context(|| format!("{path:?}"))?
+            let text = kvcache_plan::read_text(path, CONFIG_SIZE_MAX)?;
+            Entries::from_yaml(&text).with_context(|| format!("{path:?}"))?
         }
         None => Entries::default(),
     };
@@ -89,7 +90,7 @@ fn read(options: &Options) -> anyhow::Result<Entries> {
 /// All but the settings is in comments, so that the whole is a config file.
 fn describe(Conversion { settings, notes, left_out, .. }: &Conversion, flag: &str) -> String {
     let setting = |(name, value): &Setting| {
-        format!("{} = {}", config::key(name), toml::Value::from(value.as_str()))
+        format!("{} = {}", names::key(name), toml::Value::from(value.as_str()))
     };
     let comment = |title: &str, lines: &[String]| {
         let lines = lines.iter().map(|line| line.replace(char::is_control, " "));

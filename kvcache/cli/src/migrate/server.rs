@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use super::conversion::Conversion;
 use super::entries::{self, Entries};
 use super::store;
-use crate::config;
+use crate::names;
 use crate::output::shortened;
 
 const DEFAULT_HTTP_PORT: u16 = 8080;
@@ -31,7 +31,7 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
             (flag, words.next_if(|next| !next.starts_with("--")).map_or("true", String::as_str))
         });
         let (label, key) = (format!("--{}", shortened(name)), entries::key(name));
-        if let Some(meant) = config::near_miss(name, CONVERTED) {
+        if let Some(meant) = names::correction(name, CONVERTED) {
             ensure!(entries::key(meant) == key, "LMCache has no {label}: did you mean --{meant}?");
         }
         if key == "l1_manager" || key == "l2_adapter" {

@@ -1,9 +1,14 @@
 //! LMCache's remote URLs, and the options that it keeps beside them, as one URL of ours.
 
 use kvcache_daemon::remote::{Address, PASSWORD_VARIABLE};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::conversion::Conversion;
 use super::entries::{Entries, Entry};
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// For text that may be percent-encoded already.
+const RESERVED_BUT_PERCENT: &AsciiSet = &RESERVED.remove(b'%');
 
 /// In its parts. The credentials are percent-encoded.
 struct Store {
@@ -53,9 +58,10 @@ fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     // LMCache decodes the credentials of a plain Redis URL, but not a cluster's.
     let written = |text: &str| {
-        (!text.is_empty()).then(|| encode(text, if scheme == "redis-cluster" { "" } else { "%" }))
+        let escaped = if scheme == "redis-cluster" { RESERVED } else { RESERVED_BUT_PERCENT };
+        (!text.is_empty()).then(|| encode(text, escaped))
     };
-    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, ""));
+    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, RESERVED));
     let user = secret(&["valkey_username", "username", "resp_username"]).or(written(user));
     let password = secret(&["valkey_password", "password", "resp_password"]).or(written(password));
     // One node of a cluster tells of the others.
@@ -87,7 +93,7 @@ fn s3(
     let is_plain = option(options, &["disable_tls"]).is_some_and(|plain| plain.is_true());
     let region = option(options, &["s3_region"]);
     let mut query =
-        Vec::from_iter(region.map(|name| format!("region={}", encode(&name.value, ""))));
+        Vec::from_iter(region.map(|name| format!("region={}", encode(&name.value, RESERVED))));
     let bucket = if host.contains(['@', '/', '?']) {
         return Err("it is more than a bucket's host name: set remote to s3://BUCKET/PREFIX");
     } else if host.contains(".s3express-") {
@@ -103,7 +109,7 @@ fn s3(
             .push("The first part of the S3 host's name was taken as the bucket.".into());
         bucket
     };
-    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, ""));
+    let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, RESERVED));
     let keys = secret(&["aws_access_key_id"]).zip(secret(&["aws_secret_access_key"]));
     let (user, password) = keys.unzip();
     let place = format!("{bucket}?{}", query.join("&")).trim_end_matches('?').into();
@@ -116,8 +122,6 @@ fn option(options: &mut Entries, names: &[&str]) -> Option<Entry> {
     keys.filter_map(|key| options.take(&key)).reduce(|first, _| first)
 }
 
-fn encode(text: &str, kept: &str) -> String {
-    let is_kept = |c: char| c.is_ascii_alphanumeric() || "-._~".contains(c) || kept.contains(c);
-    let piece = |c| if is_kept(c) { c.to_string() } else { format!("%{:02X}", c as u32) };
-    text.bytes().map(char::from).map(piece).collect()
+fn encode(text: &str, escaped: &'static AsciiSet) -> String {
+    utf8_percent_encode(text, escaped).to_string()
 }

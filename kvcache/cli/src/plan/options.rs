@@ -7,22 +7,11 @@ use kvcache_core::{ByteSize, Policy};
 use kvcache_plan::{KvDtype, ModelDtype, Statistic};
 
 use super::{replay, values};
-
-const EXAMPLES: &str = "\
-Examples:
-  kvcache plan --model Qwen/Qwen3-32B --gpu h100 --tp 2
-  kvcache plan --model config.json --gpu mi300x --tp 2 --users 32 --context 100k --target-ttft 2s
-  kvcache plan --model config.json --gpu h200 --trace trace.jsonl --html plan.html
-  kvcache plan replay trace.jsonl --capacity-tokens 1Mi";
-
-const REPLAY_EXAMPLES: &str = "\
-Examples:
-  kvcache plan replay trace.jsonl --capacity-tokens 1Mi
-  kvcache plan replay trace.jsonl --capacity-tokens 4Mi --policy lru --json";
+use crate::examples;
 
 #[derive(Debug, Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
-#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true)]
 pub struct Options {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -30,7 +19,7 @@ pub struct Options {
     #[arg(long)]
     pub json: bool,
     /// Also write a report with the curves
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Deployment")]
     pub deployment: DeploymentFlags,
@@ -48,7 +37,7 @@ pub struct Options {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// A trace's hit rate in one pool, beside LRU's and the clairvoyant bound
-    #[command(after_help = REPLAY_EXAMPLES)]
+    #[command(after_help = examples::REPLAY)]
     Replay(replay::Options),
 }
 
@@ -86,7 +75,7 @@ pub struct DeploymentFlags {
 #[derive(Debug, Args)]
 pub struct WorkloadFlags {
     /// Requests in Mooncake's format, as from `kvcache serve --record-trace`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["users", "context"], value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["users", "context"])]
     pub trace: Option<PathBuf>,
     /// Play the trace so many times faster. For one of N replicas, give 1/N
     #[arg(long, default_value = "1", value_name = "FACTOR", value_parser = values::rate, requires = "trace")]
@@ -142,10 +131,10 @@ pub struct SweepFlags {
 #[derive(Debug, Args)]
 pub struct CalibrationFlags {
     /// A benchmark's JSON, to fit speeds to. May be repeated [default: the GPU's datasheet]
-    #[arg(long = "calibration", value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long = "calibration", value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// A vLLM start-up log, for the engine's memory overhead [default: 5 GiB on each GPU]
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     pub vllm_log: Option<PathBuf>,
     /// The disk's read speed
     #[arg(long, default_value = "5", value_name = "GB/S", value_parser = values::rate)]

@@ -12,7 +12,6 @@ use crate::output::{self, table};
 #[derive(Debug, Args)]
 pub struct Options {
     /// Requests in Mooncake's format, gzipped or not
-    #[arg(value_parser = crate::usage::path())]
     trace: PathBuf,
     /// The pool's size, such as 1048576 or 1Mi
     #[arg(long, value_name = "TOKENS", value_parser = values::count, allow_negative_numbers = true)]

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use kvcache_core::ByteSize;
 use kvcache_proto::v1::{Histogram, Model, StatusResponse, Tier};
 
-use crate::output::{self, table};
-use crate::status::printable;
+use crate::output::{self, printable, table};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const TIERS: [&str; 4] = ["hbm", "dram", "disk", "remote"];

@@ -16,6 +16,7 @@ mod gpu_engine;
 mod group;
 mod help;
 mod http;
+mod imports;
 mod life_cycle;
 mod metrics;
 mod migrate;

@@ -1,17 +1,21 @@
-//! The one definition of the daemon's settings. Variables, keys and docs/settings.md follow from it.
+//! The flags that several commands share.
+//!
+//! [`ServeFlags`] is the one definition of the daemon's settings. The variables, the config file's
+//! keys and docs/settings.md are derived from it.
 
+use std::any::TypeId;
 use std::ffi::OsStr;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::TypedValueParser;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, Args, Command, value_parser};
 use kvcache_core::{ByteSize, Policy};
 use kvcache_daemon::{Settings, default_pool_size, disk, remote};
+use kvcache_proto::{socket_path, user_path};
 
-use crate::Socket;
 use crate::output::LogFormat;
 
 /// The first of each pair needs the second. Not clap's `requires`, which would see only flags.
@@ -24,13 +28,51 @@ pub const NEEDS: [(&str, &str); 7] = [
     ("remote-timeout", "remote"),
     ("http-token-file", "http"),
 ];
+pub const SOCKET_ID: &str = "socket";
+pub const CONFIG_SIZE_MAX: ByteSize = ByteSize(64 << 10);
 const TIMEOUT_MAX: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Args)]
+pub struct Socket {
+    /// The daemon's Unix socket [default: $KVCACHE_SOCKET, or /tmp/kvcache-$UID/kvcache.sock]
+    #[arg(id = SOCKET_ID, long = "socket", value_name = "PATH")]
+    pub chosen: Option<PathBuf>,
+}
+
+impl Socket {
+    pub fn path(&self) -> PathBuf {
+        self.chosen.clone().unwrap_or_else(socket_path::default)
+    }
+}
+
+// The flags of a command that calls a running daemon.
+#[derive(Debug, Args)]
+pub struct ClientFlags {
+    #[command(flatten)]
+    pub socket: Socket,
+    /// Print JSON instead of text
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
+    pub daemon: DaemonFlags,
+    /// Take over the pools and clients of the daemon on the socket, if there is one, so that an
+    /// upgrade loses no block. Only for `kvcache serve`
+    #[arg(long)]
+    pub takeover: bool,
+    /// Ties the daemon to a parent that holds the other end, even one that is killed.
+    #[arg(long, hide = true)]
+    pub until_stdin_closes: bool,
+}
 
 /// The flags that `serve` and `run` share.
 #[derive(Debug, Args)]
 pub struct DaemonFlags {
     /// A TOML file of these settings, or an LMCache YAML file
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
     pub socket: Socket,
@@ -53,7 +95,7 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "UUIDS", value_delimiter = ',')]
     hbm_gpus: Vec<String>,
     /// A directory for a disk tier, whose content outlasts the daemon [default: none]
-    #[arg(long, value_name = "DIR", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "DIR")]
     disk: Option<PathBuf>,
     /// The most that the disk tier's files take together, such as 1TiB
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
@@ -78,14 +120,14 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     http: Option<SocketAddr>,
     /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     http_token_file: Option<PathBuf>,
     /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
     #[arg(long)]
     pub policy: Option<Policy>,
     /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
     /// [default: none]
-    #[arg(long, value_name = "FILE", value_parser = crate::usage::path())]
+    #[arg(long, value_name = "FILE")]
     record_trace: Option<PathBuf>,
     /// The log on standard error: text, or json for one object a line [default: text]
     #[arg(long, value_name = "FORMAT")]
@@ -116,6 +158,25 @@ impl DaemonFlags {
             takeover: None,
         }
     }
+}
+
+/// A parser of the daemon's settings alone.
+pub fn definition() -> Command {
+    expand_paths(ServeFlags::augment_args(Command::new("kvcache").no_binary_name(true)))
+}
+
+/// Makes every path argument expand a leading `~`, which a shell does not do in `--disk=~/cache`.
+pub fn expand_paths(command: Command) -> Command {
+    map_args(command, &|arg| {
+        let is_path = arg.get_value_parser().type_id() == TypeId::of::<PathBuf>();
+        let parser = PathBufValueParser::new().try_map(user_path::expand);
+        if is_path { arg.value_parser(parser) } else { arg }
+    })
+}
+
+/// Applies `change` to the arguments of `command` and of all its subcommands.
+pub fn map_args(command: Command, change: &impl Fn(Arg) -> Arg) -> Command {
+    command.mut_args(change).mut_subcommands(|inner| map_args(inner, change))
 }
 
 /// clap's own parsers repeat a bad value, and this one may hold a password.
