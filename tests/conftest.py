@@ -7,8 +7,7 @@ import pytest
 from harness import small_models
 from harness.daemon import Daemon
 from harness.stores import Valkey
-from kvcache_connector import log
-from kvcache_connector.client import Client
+from kvcache_connector.client import Client, log
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=4096, hidden=128)
 

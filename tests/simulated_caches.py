@@ -7,7 +7,7 @@ import torch
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from kvcache_connector.vllm_versions import OLD_INTERFACE
+from kvcache_connector.vllm.compat.versions import OLD_INTERFACE
 
 HAS_MANAGERS = hasattr(specs, "ManagerConfig")
 BLOCK = 32

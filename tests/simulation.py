@@ -30,8 +30,11 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from harness.daemon import connector_config
-from kvcache_connector import KVCacheConnector, _native, vllm_facts, vllm_versions
-from kvcache_connector.jobs import KEY_BYTES
+from kvcache_connector import KVCacheConnector, _native
+from kvcache_connector.client.jobs import KEY_BYTES
+from kvcache_connector.vllm import engine_config
+from kvcache_connector.vllm.compat import versions
+from kvcache_connector.vllm.identity import facts
 from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name
 from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
 from tests.simulated_workers import Executor
@@ -39,7 +42,7 @@ from tests.simulated_workers import Executor
 PAGE_BYTES = LAYER_BYTES * len(LAYERS)
 """Of one rank."""
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-OLDEST = vllm_versions.OLD_INTERFACE
+OLDEST = versions.OLD_INTERFACE
 
 both_schedulers = pytest.mark.parametrize("run_ahead", [False, True], ids=["sync", "async"])
 refused_on_oldest = pytest.mark.skipif(OLDEST, reason="the connector refuses this on vLLM 0.19")
@@ -147,7 +150,7 @@ class Simulation(SimulatedModel):
         self.speculates = False
         """Whether drafts are proposed unasked. A scheduler that runs ahead always expects some."""
         self.outputs = collections.defaultdict(list)
-        self._draft_tokens = vllm_facts.draft_tokens(config)
+        self._draft_tokens = engine_config.draft_tokens(config)
         self._depth = max(stages, 2 if run_ahead else 1)
         self._in_flight = collections.deque()
         self._aggregator = KVOutputAggregator(ranks)
@@ -193,8 +196,8 @@ class Simulation(SimulatedModel):
             for layer in range(cache.layers_on(stage))
         }
         with (
-            mock.patch.object(vllm_facts, "rank", return_value=rank),
-            mock.patch.object(vllm_facts, "get_current_attn_backends", return_value=[]),
+            mock.patch.object(engine_config, "rank", return_value=rank),
+            mock.patch.object(facts, "get_current_attn_backends", return_value=[]),
             mock.patch.object(_native, "Worker", native),
         ):
             connector.register_kv_caches(tensors | self._extra_tensors)
@@ -247,7 +250,7 @@ class Simulation(SimulatedModel):
         connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
         (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
         connector.on_new_request(request := self.add(tokens, max_tokens))  # 0.19 would not.
-        lookup = connector._scheduler._tracked[request.request_id].pending_lookup
+        lookup = connector._scheduler._requests[request.request_id].lookup
         assert lookup is None or lookup.wait(15) is not None
         return request
 

@@ -10,7 +10,7 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from harness.daemon import Daemon
 from harness.process import installed_program
-from kvcache_connector import events
+from kvcache_connector.vllm.scheduler import events
 from tests.router import Router
 from tests.simulation import BLOCK, PAGE_BYTES
 from tests.support import eventually, fresh_prompt

@@ -2,12 +2,14 @@
 
 import collections
 import time
+from unittest import mock
 
 import pytest
 from vllm.v1.request import RequestStatus
 
 from harness.daemon import Daemon, connector_config
-from kvcache_connector import vllm_versions
+from kvcache_connector import _native
+from kvcache_connector.vllm.compat import versions
 from tests.simulation import BLOCK, OLDEST, PAGE_BYTES
 from tests.support import eventually, fresh_prompt, frozen
 
@@ -30,6 +32,20 @@ def test_an_engine_warns_once_and_attaches_to_each_new_daemon(simulate, socket, 
         with Daemon(socket, "1MiB", tmp_path / "log"):
             eventually(lambda: engine.serve(prompt) == 4 * BLOCK)
         assert engine.serve(prompt) == 0
+
+
+def test_a_new_cause_of_an_outage_is_logged_once(simulate, monkeypatch, warnings):
+    """As when there was no daemon at first, and then one of another version starts."""
+    client = mock.Mock()
+    client.check_attached.side_effect = _native.DaemonError("no daemon")
+    client.search.return_value.wait.side_effect = _native.DaemonError("another version")
+    monkeypatch.setattr(_native, "Client", lambda *_: client)
+    engine, prompt = simulate(), fresh_prompt(4 * BLOCK + 1)
+    assert [engine.serve(prompt) for _ in range(3)] == [0, 0, 0]
+    assert warnings == [
+        f"kvcache: {cause}; serving uncached until a daemon answers"
+        for cause in ("no daemon", "another version")
+    ]
 
 
 @pytest.mark.parametrize("run_ahead", [False, True])
@@ -182,7 +198,7 @@ def test_a_slow_daemon_does_not_cost_a_long_prompt_its_place_in_the_queue(daemon
 def test_a_poll_starts_stores_only_after_the_forward_pass_has_ended(
     daemon, simulate, monkeypatch, has_ended
 ):
-    monkeypatch.setattr(vllm_versions, "POLLS_FOR_TRANSFERS", True)
+    monkeypatch.setattr(versions, "POLLS_FOR_TRANSFERS", True)
     engine = simulate().attached()
     engine.announce(fresh_prompt(4 * BLOCK + 1))
     (worker,), jobs = engine.workers, engine.scheduler.schedule().kv_connector_metadata

@@ -16,10 +16,9 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.daemon import Daemon
-from kvcache_connector import KVCacheConnector
-from kvcache_connector.copies import Copies
-from kvcache_connector.jobs import Load, Namespace, Store
-from kvcache_connector.settings import Settings
+from kvcache_connector import KVCacheConnector, _native
+from kvcache_connector.client.jobs import Load, Namespace, Store
+from kvcache_connector.client.transfers import Outcome, Route, TransferQueue
 from tests.fake_gpu import CHUNK_BYTES, FakeGpu, GpuSimulation
 from tests.simulated_caches import FULL, WINDOW
 from tests.simulation import BLOCK, PAGE_BYTES, make_config, refused_on_oldest
@@ -79,31 +78,39 @@ def test_what_was_stored_through_preemption_reloads_whole(daemon, simulate_on_gp
         assert engine.serve(list(request.all_token_ids)) == 4 * BLOCK
 
 
+def open_queue(daemon, tensor, page_bytes, gpu_copies="auto"):
+    """Returns a queue for the tensor's rows, the routes of its jobs, and their first parent."""
+    layout = _native.Layout([tensor], tensor.shape[0])
+    queue = TransferQueue(daemon.socket, "test", layout, gpu_copies=gpu_copies)
+    queue.prepare_gpu(1.0)
+    namespace = Namespace(os.urandom(32), "test", 1, (page_bytes,))
+    return queue, {0: Route(namespace.to_native(), 0, [layout])}, namespace.digest
+
+
 def test_a_load_waits_for_the_pages_last_user(daemon, gpu):
     kv, keys = torch.full((1, 64), 7), os.urandom(32)
-    copies = Copies(Settings.parse({"socket": str(daemon.socket)}), "test", 0, [gpu.adopt(kv)], 1)
-    space = Namespace(os.urandom(32), "test", 1, (kv.nbytes,))
-    copies.start(space, [Store(0, space.digest, keys, [0])])
-    assert [blocks for _, blocks in copies.take_ended(10)] == [1]
+    copies, routes, root = open_queue(daemon, gpu.adopt(kv), kv.nbytes)
+    copies.submit([Store(0, root, keys, [0])], routes)
+    assert [outcome.blocks for outcome in copies.take_outcomes(10)] == [1]
     gpu.pause(0.2)
     gpu.queue_write(kv[0], torch.zeros_like(kv))
-    copies.start(space, [Load("request", keys, [0])])
-    assert [blocks for _, blocks in copies.take_ended(10)] == [1]
+    copies.submit([Load("request", keys, [0])], routes)
+    assert [outcome.blocks for outcome in copies.take_outcomes(10)] == [1]
     gpu.drain()
     assert kv.unique().tolist() == [7]
 
 
 def test_loads_that_may_overtake_wait_only_for_what_was_queued_before_the_first(daemon, gpu):
     kv, keys = torch.full((1, 64), 7), os.urandom(32)
-    copies = Copies(Settings.parse({"socket": str(daemon.socket)}), "test", 0, [gpu.adopt(kv)], 1)
-    space, load = Namespace(os.urandom(32), "test", 1, (kv.nbytes,)), Load("request", keys, [0])
+    copies, routes, root = open_queue(daemon, gpu.adopt(kv), kv.nbytes)
+    load = Load("request", keys, [0])
     copies.let_loads_overtake()
-    for job, waits in ((Store(0, space.digest, keys, [0]), True), (load, True), (load, False)):
+    for job, waits in ((Store(0, root, keys, [0]), True), (load, True), (load, False)):
         with gpu.stalled():
-            copies.start(space, [job])
-            early = list(copies.take_ended(0.2 if waits else 10))
-        assert early == ([] if waits else [(job, 1)])
-        assert early or list(copies.take_ended(10)) == [(job, 1)]
+            copies.submit([job], routes)
+            early = copies.take_outcomes(0.2 if waits else 10)
+        assert early == ([] if waits else [Outcome(job, 1)])
+        assert early or copies.take_outcomes(10) == [Outcome(job, 1)]
 
 
 @pytest.mark.parametrize("aligned_chunks", [False, True])
@@ -111,15 +118,13 @@ def test_loads_that_may_overtake_wait_only_for_what_was_queued_before_the_first(
 def test_pages_that_lie_across_vmm_chunks_come_back_whole(daemon, gpu, method, aligned_chunks):
     kv = torch.randint(2**62, (9, 3 * CHUNK_BYTES // 64 + 5))
     expected, pages, keys = kv.clone(), list(range(9)), os.urandom(32 * 9)
-    settings = Settings.parse({"socket": str(daemon.socket), "gpu_copies": method})
-    copies = Copies(settings, "test", 0, [gpu.adopt(kv, aligned_chunks)], len(kv))
-    space = Namespace(os.urandom(32), "test", 1, (kv[0].nbytes,))
-    for job in (Store(0, space.digest, keys, pages), *[Load("request", keys, pages)] * 2):
-        copies.start(space, [job])
-        assert [blocks for _, blocks in copies.take_ended(10)] == [9]
+    copies, routes, root = open_queue(daemon, gpu.adopt(kv, aligned_chunks), kv[0].nbytes, method)
+    for job in (Store(0, root, keys, pages), *[Load("request", keys, pages)] * 2):
+        copies.submit([job], routes)
+        assert [outcome.blocks for outcome in copies.take_outcomes(10)] == [9]
         assert torch.equal(kv, expected)
         kv.zero_()
-        eventually(lambda: copies.pin_cost()[0] > 0)  # So the loads are not staged.
+        eventually(lambda: copies.pin_cost().host_bytes > 0)  # So the loads are not staged.
 
 
 @refused_on_oldest
@@ -150,7 +155,7 @@ def test_polls_between_steps_never_wait(daemon, simulate_on_gpu, gpu):
     engine.announce(prompt)
     (worker,) = engine.workers
     assert worker.supports_transfer_polling
-    native = worker._worker._copies._worker = mock.Mock(wraps=worker._worker._copies._worker)
+    native = worker._worker._transfers._worker = mock.Mock(wraps=worker._worker._transfers._worker)
     with gpu.stalled():
         worker.bind_connector_metadata(engine.scheduler.schedule().kv_connector_metadata)
         worker.get_transfer_results(set())
@@ -164,7 +169,7 @@ def test_polls_between_steps_never_wait(daemon, simulate_on_gpu, gpu):
 def test_a_load_that_the_driver_fails_is_recomputed(daemon, simulate_on_gpu, gpu, warnings, fault):
     engine, prompt = simulate_on_gpu().attached(), fresh_prompt(4 * BLOCK + 1)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 4 * BLOCK]
-    engine.workers[0]._worker._copies.let_loads_overtake()  # So the next load records an event.
+    engine.workers[0]._worker._transfers.let_loads_overtake()  # So the next load records an event.
     (gpu.folder / fault).touch()
     assert engine.serve(prompt) == 0
     assert any("a load failed: hip" in warning for warning in warnings)

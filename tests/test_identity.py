@@ -9,10 +9,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, 
 from vllm.v1 import kv_cache_interface
 
 from harness import small_models
-from kvcache_connector.contents import Contents
-from kvcache_connector.fingerprint import Checkpoint
-from kvcache_connector.jobs import Namespace
-from kvcache_connector.keys import Keys
+from kvcache_connector.client.fingerprint import Checkpoint
+from kvcache_connector.client.jobs import Namespace
+from kvcache_connector.vllm.identity.contents import Contents
+from kvcache_connector.vllm.identity.keys import KeyFactory
 from tests.conftest import SHAPE
 from tests.simulated_caches import FULL, STATE, WINDOW, Cache
 from tests.simulation import BLOCK, OLDEST, Simulation, make_config, make_request
@@ -249,7 +249,7 @@ def test_a_picture_that_is_only_described_is_not_cached(seeing, warnings):
 class TestMediaAndEmbeddings:
     @pytest.fixture
     def keys(self, model, socket):
-        return Keys(make_config(model, socket), Namespace(bytes(32), "m", BLOCK, (1,)))
+        return KeyFactory(make_config(model, socket), Namespace(bytes(32), "m", BLOCK, (1,)))
 
     @staticmethod
     def shared_blocks(first, second):
@@ -259,18 +259,30 @@ class TestMediaAndEmbeddings:
         def chain(identifier, offset=2 * BLOCK):
             place = PlaceholderRange(offset, BLOCK)
             image = MultiModalFeatureSpec(None, "image", identifier, place, mm_hash="a" * 64)
-            return keys.chains(make_request(PROMPT, mm_features=[image]), Contents(media=[b"x"]))[0]
+            return keys.for_request(
+                make_request(PROMPT, mm_features=[image]), Contents(media=[b"x"])
+            ).chains[0]
 
         assert self.shared_blocks(chain("cropped"), chain("cropped")) == 4
         assert self.shared_blocks(chain("cropped"), chain("padded")) == 2
         assert self.shared_blocks(chain("cropped"), chain("cropped", 2 * BLOCK + 1)) == 2
+
+    def test_images_with_different_names_have_different_keys(self, keys):
+        def chain(name):
+            place = PlaceholderRange(2 * BLOCK, BLOCK)
+            image = MultiModalFeatureSpec(None, "image", "one identifier", place, mm_hash=name)
+            request = make_request(PROMPT, mm_features=[image])
+            return keys.for_request(request, Contents(media=[b"x"])).chains[0]
+
+        assert self.shared_blocks(chain("a" * 64), chain("a" * 64)) == 4
+        assert self.shared_blocks(chain("a" * 64), chain("b" * 64)) == 2
 
     def test_embeddings_part_at_the_first_block_that_differs(self, keys):
         original = torch.ones(HIT, 8, dtype=torch.bfloat16)
         changed = original.clone()
         changed[3 * BLOCK + 1, 5] = 2
         first, same, different = (
-            keys.chains(make_request(None, prompt_embeds=embeddings), Contents())[0]
+            keys.for_request(make_request(None, prompt_embeds=embeddings), Contents()).chains[0]
             for embeddings in (original, original.clone(), changed)
         )
         assert (self.shared_blocks(first, same), self.shared_blocks(first, different)) == (4, 3)

@@ -7,7 +7,9 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.v1.request import RequestStatus
 
-from kvcache_connector import adapters, checksum, contents, vllm_facts
+from kvcache_connector.client import checksum
+from kvcache_connector.vllm import engine_config
+from kvcache_connector.vllm.identity import adapters, contents
 from tests.simulated_caches import FULL, STATE, WINDOW
 from tests.simulation import BLOCK, LOADING, OLDEST, both_schedulers
 from tests.support import eventually, fresh_prompt, write_adapter
@@ -77,7 +79,7 @@ def test_an_engine_in_the_callers_process_checks_whenever_it_has_been_idle(
     daemon, simulate, monkeypatch, moment
 ):
     simulate(engine_args={"enable_prefix_caching": False}).attached().serve(PROMPT)
-    monkeypatch.setattr(vllm_facts, "runs_in_callers_process", lambda: True)
+    monkeypatch.setattr(engine_config, "runs_in_callers_process", lambda: True)
     engine = simulate(engine_args={"enable_prefix_caching": False}).attached()
     if moment != "at start":
         assert engine.serve(PROMPT) == HIT
@@ -192,11 +194,11 @@ def test_an_adapters_files_that_hang_hold_up_no_other_request(
     engine, scan = simulate().attached(), adapters.scan
     with monkeypatch.context() as patch:
         patch.setattr(adapters, "scan", lambda own: thawed.wait(30) and scan(own))
-        patch.setattr(contents, "_PATIENCE_S", 30)
+        patch.setattr(contents, "_TIMEOUT_S", 30)
         adapted, plain = engine.add(PROMPT, lora_request=lora), engine.add(fresh_prompt(HIT))
         engine.step_until(plain.is_finished)
         assert not adapted.is_finished()
-        patch.setattr(contents, "_PATIENCE_S", 0)
+        patch.setattr(contents, "_TIMEOUT_S", 0)
         engine.drain()
     assert adapted.status == DONE
     thawed.set()

@@ -5,7 +5,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from vllm.v1.request import RequestStatus
 
 from harness.daemon import connector_config
-from kvcache_connector import KVCacheConnector, layouts
+from kvcache_connector import KVCacheConnector
+from kvcache_connector.vllm.compat import layouts
 from tests.other_connector import LAYOUT
 from tests.simulation import BLOCK, OLDEST, make_config
 from tests.support import fresh_prompt

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvcache_connector import worker
+from kvcache_connector.vllm.worker import worker
 from tests.simulated_caches import FULL, MLA, STATE, WINDOW
 from tests.simulation import BLOCK, OLDEST, PAGE_BYTES, both_schedulers, refused_on_oldest
 from tests.support import eventually, fresh_prompt

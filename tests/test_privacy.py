@@ -11,7 +11,7 @@ import re
 import pytest
 
 from harness.daemon import Daemon
-from kvcache_connector import log
+from kvcache_connector.client import log
 from tests.simulation import BLOCK
 from tests.support import eventually, frozen
 

@@ -19,8 +19,10 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
 
 import kvcache_connector
-from kvcache_connector import admission, block_hashes, unknown_settings, vllm_requirements
-from kvcache_connector.contents import Contents
+from kvcache_connector.vllm import entry
+from kvcache_connector.vllm.compat import requirements
+from kvcache_connector.vllm.identity import block_hashes, unknown_settings
+from kvcache_connector.vllm.identity.contents import Contents
 from tests import simulation
 from tests.simulated_caches import FULL, HAS_MANAGERS, MLA, STATE, WINDOW
 from tests.simulation import BLOCK, OLDEST, make_config, make_request
@@ -48,7 +50,7 @@ def test_keys_are_those_that_users_have_stored(daemon, simulate, monkeypatch):
         transfer = {"kv_connector_extra_config": {"socket": daemon.socket, "weights_id": "w"}}
         engine = simulate(transfer=transfer, adjust=without_transformers_version, **options)
         request = make_request(list(range(HIT)), cache_salt="salt")
-        chains = engine.scheduler.connector._scheduler._keys.chains(request, Contents())
+        chains = engine.scheduler.connector._scheduler._keys.for_request(request, Contents()).chains
         return [chain.keys(3, 4).hex()[:16] for chain in chains]
 
     monkeypatch.setattr(vllm, "__version__", f"{RELEASE}.0")
@@ -214,8 +216,8 @@ def without_a_hook(patch):
 
 
 def without_its_caller(patch):
-    calls = vllm_requirements._connector_calls() - {"build_connector_worker_meta"}
-    patch.setattr(vllm_requirements, "_connector_calls", lambda: calls)
+    calls = requirements._connector_calls() - {"build_connector_worker_meta"}
+    patch.setattr(requirements, "_connector_calls", lambda: calls)
     return "never calls the connector's build_connector_worker_meta"
 
 
@@ -232,7 +234,7 @@ def with_another_argument(patch):
 
 
 def with_a_new_duty(patch):
-    from kvcache_connector.connector import KVCacheConnector
+    from kvcache_connector.vllm.connector import KVCacheConnector
 
     duties = KVConnectorBase_V1.__abstractmethods__ | {"lend"}
     patch.setattr(KVConnectorBase_V1, "__abstractmethods__", duties)
@@ -249,7 +251,7 @@ def test_a_changed_interface_serves_uncached_and_is_named(
 ):
     with monkeypatch.context() as patch:
         named = change(patch)
-        patch.setattr(admission, "refusal", admission.refusal.__wrapped__)
+        patch.setattr(entry, "refusal", entry.refusal.__wrapped__)
         monkeypatch.setattr(simulation, "KVCacheConnector", kvcache_connector.KVCacheConnector)
         engine = simulate()
     assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
@@ -261,22 +263,22 @@ def test_a_changed_interface_serves_uncached_and_is_named(
 def test_a_field_counts_only_if_the_class_or_its_instances_have_it():
     owner = "vllm.v1.request:Request"
     names = ["num_tokens", "cache_salt", "salt", "max"]
-    assert [vllm_requirements.has(owner, name) for name in names] == [True, True, False, False]
-    assert not vllm_requirements.has("vllm.v1.nowhere:Request", "cache_salt")
+    assert [requirements.has(owner, name) for name in names] == [True, True, False, False]
+    assert not requirements.has("vllm.v1.nowhere:Request", "cache_salt")
 
 
 def test_a_call_to_another_kind_of_connector_does_not_count():
     source = "self.connector.a(); self.ec_connector.b(); budget.c(); get_kv_transfer_group().d()"
-    assert vllm_requirements.hooks_called_in(source) == ["a", "d"]
+    assert requirements.hooks_called_in(source) == ["a", "d"]
 
 
 def test_every_field_that_the_connector_reads_of_a_request_is_required():
     def is_request(node):
         return getattr(node, "id", getattr(node, "attr", None)) == "request"
 
-    sources = Path(kvcache_connector.__file__).parent.glob("*.py")
+    sources = Path(kvcache_connector.__file__).parent.rglob("*.py")
     nodes = (node for source in sources for node in ast.walk(ast.parse(source.read_text())))
     read = {node.attr for node in nodes if type(node) is ast.Attribute and is_request(node.value)}
-    listed = re.findall(r"\w+", Path(vllm_requirements.__file__).read_text())
+    listed = re.findall(r"\w+", Path(requirements.__file__).read_text())
     assert "cache_salt" in read
     assert read <= set(listed)

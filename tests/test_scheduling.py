@@ -303,7 +303,7 @@ def test_counts_equal_those_of_a_miss_a_half_hit_and_a_full_hit(daemon, simulate
     saved = totals.pop("kvcache_saved_seconds", 0)
     expected = {"lookups": 3, "loads": 2, "loaded_tokens": 12 * BLOCK, "stored_tokens": 8 * BLOCK}
     assert totals == {f"kvcache_{name}": count for name, count in expected.items()}
-    assert connector._scheduler.tally.prefill_rate > 0
+    assert connector._scheduler.stats.prefill_rate > 0
     eventually(lambda: daemon.status()["loaded_tokens"] == 12 * BLOCK)
     status = daemon.status()
     assert (status["looked_up_blocks"], status["hit_blocks"]) == (20, 12)

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from harness.daemon import connector_config
-from kvcache_connector import log
-from kvcache_connector.settings import Settings
+from kvcache_connector.client import log
+from kvcache_connector.vllm.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from harness import small_models
-from kvcache_connector import vllm_facts
-from kvcache_connector.contents import Contents
-from kvcache_connector.jobs import Namespace
-from kvcache_connector.keys import Keys
+from kvcache_connector.client.jobs import Namespace
+from kvcache_connector.vllm import engine_config
+from kvcache_connector.vllm.identity.contents import Contents
+from kvcache_connector.vllm.identity.keys import KeyFactory
 from tests.conftest import SHAPE
 from tests.simulated_caches import DRAFT, FULL, STATE, WINDOW
 from tests.simulation import (
@@ -120,16 +120,21 @@ def test_the_draft_models_weights_keep_entries_apart(daemon, speculate, simulate
 def test_media_and_embeddings_reach_back_into_the_block_before(model, socket):
     config = make_config(model, socket, **NGRAM)
     drafting_by("eagle", config)(config)
-    keys, prompt = Keys(config, Namespace(bytes(32), "m", BLOCK, (1,))), fresh_prompt(3 * BLOCK)
+    keys, prompt = (
+        KeyFactory(config, Namespace(bytes(32), "m", BLOCK, (1,))),
+        fresh_prompt(3 * BLOCK),
+    )
 
     def with_image(name):
         image = MultiModalFeatureSpec(None, "image", name * 64, PlaceholderRange(2 * BLOCK, 4))
-        return keys.chains(make_request(prompt, mm_features=[image]), Contents(media=[b"x"]))[0]
+        return keys.for_request(
+            make_request(prompt, mm_features=[image]), Contents(media=[b"x"])
+        ).chains[0]
 
     def with_embedding(value):
         embeddings = torch.ones(3 * BLOCK, 8)
         embeddings[2 * BLOCK] = value
-        return keys.chains(make_request(None, prompt_embeds=embeddings), Contents())[0]
+        return keys.for_request(make_request(None, prompt_embeds=embeddings), Contents()).chains[0]
 
     for one, other in (map(with_image, "ab"), map(with_embedding, (1, 2))):
         assert one.keys(0, 1) == other.keys(0, 1)
@@ -137,7 +142,7 @@ def test_media_and_embeddings_reach_back_into_the_block_before(model, socket):
 
 
 def test_other_methods_are_served_uncached(daemon, simulate, warnings, monkeypatch):
-    monkeypatch.setattr(vllm_facts, "_SPECULATION_WITHOUT_KV", ())
+    monkeypatch.setattr(engine_config, "_SPECULATION_WITHOUT_KV", ())
     engine, prompt = simulate(engine_args=NGRAM), fresh_prompt(2 * BLOCK)
     assert [engine.serve(prompt), engine.serve(prompt)] == [0, 0]
     assert "speculative decoding with ngram is not supported" in warnings[0]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from kvcache_connector.copies import Copies
-from kvcache_connector.jobs import Load, Namespace, Store
-from kvcache_connector.settings import Settings
+from kvcache_connector import _native
+from kvcache_connector.client.jobs import Load, Namespace, Store
+from kvcache_connector.client.transfers import Route, TransferQueue
 
 _PAGE_BYTES = 1 << 18
 _TIMEOUT_S = 60
@@ -23,17 +23,20 @@ def main(socket: Path, device: str, size: int, idle_s: float) -> None:
     parent, pages = os.getppid(), list(range(size // _PAGE_BYTES))
     kv = torch.full((len(pages), _PAGE_BYTES), 0x7F, dtype=torch.uint8, device=device)
     print("warming up", flush=True)
-    copies = Copies(Settings.parse({"socket": str(socket)}), "copier", 0, [kv], len(pages))
+    layout = _native.Layout([kv], len(pages))
+    copies = TransferQueue(socket, "copier", layout)
+    copies.prepare_gpu(1.0)
     copies.wait_for_daemon(_TIMEOUT_S)
     print("idle", flush=True)
     time.sleep(idle_s)
     namespace, copied = Namespace(bytes(32), "copier", 1, (_PAGE_BYTES,)), False
+    routes = {0: Route(namespace.to_native(), 0, [layout])}
     while os.getppid() == parent:
         keys = os.urandom(32 * len(pages))
         jobs: list[Load | Store] = [Store(0, namespace.digest, keys, pages), Load("", keys, pages)]
         for job in jobs:
-            copies.start(namespace, [job])
-            moved = sum(blocks for _, blocks in copies.take_ended(_TIMEOUT_S))
+            copies.submit([job], routes)
+            moved = sum(outcome.blocks for outcome in copies.take_outcomes(_TIMEOUT_S))
             if moved and not copied:
                 copied = True
                 print("copying", flush=True)

@@ -21,9 +21,8 @@ import torch
 from benches.common import report, stats
 from benches.common.errors import BenchError
 from kvcache_connector import _native
-from kvcache_connector.copies import Copies
-from kvcache_connector.jobs import Load, Namespace, Store
-from kvcache_connector.settings import Settings
+from kvcache_connector.client.jobs import Load, Namespace, Store
+from kvcache_connector.client.transfers import Outcome, PinCost, Route, TransferQueue
 
 _KVCACHE = [sys.executable, "-m", "kvcache_connector"]
 _TIMEOUT_S = 120
@@ -72,12 +71,14 @@ class Rank:
     """A worker, and one prompt of `blocks` blocks."""
 
     def __init__(self, daemon: Daemon, kv: Any, blocks: int) -> None:
-        settings = Settings.parse({"socket": str(daemon.socket)})
-        self._copies = Copies(settings, "gpu-test", 0, list(kv), kv.shape[1])
+        layout = _native.Layout(list(kv), kv.shape[1])
+        self._copies = TransferQueue(daemon.socket, "gpu-test", layout)
+        self._copies.prepare_gpu(1.0)
         self._copies.wait_for_daemon(_TIMEOUT_S)
-        sizes = (self._copies.layout.page_bytes,)
+        sizes = (layout.page_bytes,)
         digest = sizes[0].to_bytes(32, "little")
         self._namespace = Namespace(digest, "gpu-test", _BLOCK_TOKENS, sizes)
+        self._routes = {0: Route(self._namespace.to_native(), 0, [layout])}
         self.prompt = os.urandom(32 * blocks)
 
     def take_a_new_prompt(self) -> None:
@@ -93,20 +94,21 @@ class Rank:
         """Stores that many new prompts in the background."""
         keys = (os.urandom(len(self.prompt)) for _ in range(prompts))
         jobs = [Store(0, self._namespace.digest, own, pages) for own in keys]
-        self._copies.start(self._namespace, jobs)
+        self._copies.submit(jobs, self._routes)
 
     def finish_storing(self) -> None:
         while self._copies.any_running():
-            if not list(self._copies.take_ended(_TIMEOUT_S)):
+            if not self._copies.take_outcomes(_TIMEOUT_S):
                 raise BenchError("a store did not end")
 
-    def pin_cost(self) -> tuple[int, int, float]:
+    def pin_cost(self) -> PinCost:
         return self._copies.pin_cost()
 
     def _complete(self, job: Load | Store) -> None:
-        self._copies.start(self._namespace, [job])
-        if list(self._copies.take_ended(_TIMEOUT_S)) != [(job, len(job.pages))]:
-            raise BenchError(f"a {type(job).__name__.lower()} did not move every block")
+        self._copies.submit([job], self._routes)
+        if (ended := self._copies.take_outcomes(_TIMEOUT_S)) != [Outcome(job, len(job.pages))]:
+            errors = "".join(f": {outcome.error}" for outcome in ended if outcome.error)
+            raise BenchError(f"a {type(job).__name__.lower()} did not move every block{errors}")
 
 
 def random_kv(order: str, sizes: dict[str, int], device: str) -> Any:

@@ -7,12 +7,12 @@ import torch
 import vllm
 from vllm.distributed import get_pp_group
 
-from kvcache_connector.copies import Copies
-from kvcache_connector.jobs import KEY_BYTES, Load, Store
+from kvcache_connector.client.jobs import KEY_BYTES, Load, Store
+from kvcache_connector.client.transfers import TransferQueue
 from tests.models import cpu_gaps
 from tests.support import eventually
 
-_start_jobs = Copies.start
+_submit = TransferQueue.submit
 _changed_jobs = []
 
 
@@ -89,16 +89,16 @@ class WorkerExtension:
 
     def mend(self):
         """Returns how many jobs the fault struck."""
-        Copies.start = _start_jobs
+        TransferQueue.submit = _submit
         struck = len(_changed_jobs)
         _changed_jobs.clear()
         return struck
 
 
 def _change_jobs(kind, change):
-    def start(copies, namespace, jobs, *route):
+    def submit(queue, jobs, routes):
         changed = [change(job) if isinstance(job, kind) else job for job in jobs]
         _changed_jobs.extend(job for job in jobs if isinstance(job, kind))
-        _start_jobs(copies, namespace, changed, *route)
+        _submit(queue, changed, routes)
 
-    Copies.start = start
+    TransferQueue.submit = submit

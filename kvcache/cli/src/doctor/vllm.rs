@@ -12,7 +12,7 @@ const CHECK: &str = "vLLM";
 const OLDEST: (u32, u32) = (0, 19);
 /// `make compat` has passed on these, so the slow check in Python can be left out for them.
 const CHECKED: [(u32, u32); 2] = [(0, 30), (0, 36)];
-/// As in the connector's `admission.py`.
+/// As in the connector's `vllm/__main__.py`.
 const REFUSED_STATUS: i32 = 3;
 const USE_ANOTHER: &str = "install vLLM 0.19 or one from 0.30 on, and the newest kvcache";
 
@@ -53,7 +53,7 @@ fn support(program: &Path, version: Option<&str>) -> Finding {
     let python =
         program.canonicalize().unwrap_or_else(|_| program.into()).with_file_name("python3");
     let mut check = Command::new(&python);
-    match check.args(["-m", "kvcache_connector.admission"]).stdin(Stdio::null()).output() {
+    match check.args(["-m", "kvcache_connector.vllm"]).stdin(Stdio::null()).output() {
         Ok(output) if output.status.success() => {
             Finding::ok(CHECK, format!("{name}, which has all that the connector needs"))
         }
@@ -69,7 +69,7 @@ fn support(program: &Path, version: Option<&str>) -> Finding {
         Err(error) => Finding::warning(
             CHECK,
             format!("{name}, could not be checked with {python:?}: {error}"),
-            "run `python -m kvcache_connector.admission` in vLLM's environment",
+            "run `python -m kvcache_connector.vllm` in vLLM's environment",
         ),
     }
 }

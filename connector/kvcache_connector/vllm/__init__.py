@@ -1,0 +1,1 @@
+"""The connector for vLLM. Start at `connector.py`, which has the hooks that vLLM calls."""

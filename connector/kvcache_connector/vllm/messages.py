@@ -1,0 +1,62 @@
+"""What the connector's scheduler and its workers send each other, through vLLM."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from kvcache_connector.client.jobs import Load, Store
+from kvcache_connector.client.parts import Part, RankGroup
+
+
+@dataclass
+class RankInfo:
+    """What a worker tells the scheduler once, at start."""
+
+    refusal: str | None = None
+    """Why this rank cannot be cached."""
+    groups: list[RankGroup] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the namespace must cover, and only a worker can see."""
+    numa_node: int | None = None
+    host: str = ""
+    rank: int = 0
+
+
+@dataclass
+class StepJobs(KVConnectorMetadata):
+    """What the scheduler sends to every worker with each step."""
+
+    parts: Sequence[Part] = ()
+    """It is empty if there are no jobs."""
+    loads: list[Load] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+    timeout_s: float = 0
+    """How long a worker may wait for its copies at the end of the step."""
+    is_last: bool = False
+    """No step may follow, so a worker waits for all its copies, and not only for one load."""
+    runs_model: bool = True
+
+
+@dataclass
+class StoreReport(KVConnectorWorkerMetadata):
+    """What the workers send back after a step. vLLM merges the reports of all ranks."""
+
+    ranks_done: Counter[int] = field(default_factory=Counter)
+    """For each store's id, how many ranks have just ended it."""
+    incomplete: set[int] = field(default_factory=set)
+    """Stores of which some rank did not get every block into the pool."""
+    weights_are_updated: bool = False
+    """A worker then refuses jobs until the scheduler has had the weights checked."""
+
+    def aggregate(self, other: "StoreReport") -> "StoreReport":
+        return StoreReport(
+            self.ranks_done + other.ranks_done,
+            self.incomplete | other.incomplete,
+            self.weights_are_updated or other.weights_are_updated,
+        )

@@ -1,0 +1,183 @@
+"""Publishes KV events, which tell routers in which of the daemon's tiers this engine's blocks are.
+
+The daemon knows where blocks are, but only by their keys. An event needs a block's tokens and
+vLLM's hash, so those are kept here for the blocks that this engine has stored or hit.
+"""
+
+import itertools
+import time
+from collections import OrderedDict
+from typing import Any
+
+from vllm.config import VllmConfig
+
+from kvcache_connector import _native
+from kvcache_connector.client.jobs import KEY_BYTES
+from kvcache_connector.client.log import warn_once
+from kvcache_connector.client.parts import Part
+from kvcache_connector.vllm.scheduler.event_blocks import STORAGE, EventBlock, announce
+from kvcache_connector.vllm.scheduler.request import RequestState
+
+_BLOCKS_MAX = 1 << 18
+# These two bound the work in one step of the engine.
+_LOCATED_AT_ONCE = 2048
+_ANNOUNCED_AT_ONCE = 4096
+_POLL_S = 0.02
+# After its last request, an engine keeps stepping this long to hear of writes to lower tiers.
+_AWAKE_S = 10.0
+
+
+class KVEvents:
+    def __init__(self, client: _native.Client, part: Part, hash_tokens: int) -> None:
+        self._client, self._part = client, part
+        self._namespace = part.namespace.to_native()
+        self._hashes_per_block = part.kind.block_tokens // hash_tokens
+        self._blocks: OrderedDict[bytes, EventBlock] = OrderedDict()
+        """By key, least recently used first."""
+        self._changed: set[EventBlock] = set()
+        self._backlog: list[EventBlock] = []
+        """Changed blocks, sorted so that the next to be announced is last."""
+        self._unwritten: set[bytes] = set()
+        """Stored blocks that may yet be written to a lower tier."""
+        self._unlocated: dict[bytes, None] = {}
+        """Blocks about which the daemon must be asked, in order."""
+        self._in_no_tier: set[bytes] = set()
+        self._cursor: int | None = None
+        self._call: _native.Changes | None = None
+        self._called_at = self._awake_until = 0.0
+        self._is_poll_due = self._is_disconnected = self._own_cache_was_reset = False
+
+    @classmethod
+    def if_enabled(
+        cls, config: VllmConfig, client: _native.Client, part: Part, hash_tokens: int
+    ) -> "KVEvents | None":
+        if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
+            return None
+        if part.kind.is_sparse:
+            warn_once("no KV events are published for a model without full attention")
+            return None
+        return cls(client, part, hash_tokens)
+
+    def track_hit(self, state: RequestState, blocks: range) -> None:
+        self._track(state, blocks)
+
+    def track_store(self, state: RequestState, blocks: range) -> None:
+        keys = self._track(state, blocks)
+        self._unwritten.update(keys)
+        # Known blocks are located again too, since an answer in flight may predate the store.
+        self._unlocated.update(dict.fromkeys(keys))
+
+    def _track(self, state: RequestState, blocks: range) -> list[bytes]:
+        """Starts to follow blocks that the daemon may have. Returns their keys."""
+        if state.has_stale_keys:
+            return []
+        request, size = state.request, self._part.kind.block_tokens
+        hashed_blocks = len(request.block_hashes) // self._hashes_per_block
+        blocks = blocks[: max(0, hashed_blocks - blocks.start)]
+        keys = _split(state.keys.chains[0].keys(blocks.start, blocks.stop)) if blocks else []
+        for depth, key in zip(blocks, keys, strict=True):
+            if key not in self._blocks:
+                self._blocks[key] = EventBlock.of(request, depth, size, self._hashes_per_block)
+                self._unlocated[key] = None
+        for key in reversed(keys):
+            self._blocks.move_to_end(key)
+        while len(self._blocks) > _BLOCKS_MAX:
+            self._withdraw(self._blocks.popitem(last=False)[1])
+        self.wake()
+        return keys
+
+    def wake(self) -> None:
+        self._is_poll_due, self._awake_until = True, time.monotonic() + _AWAKE_S
+
+    def note_own_cache_reset(self) -> None:
+        """vLLM then tells routers that all of this engine's blocks are gone, in every tier."""
+        self._own_cache_was_reset = True
+
+    def withdraw_all(self) -> None:
+        while self._blocks:
+            self._withdraw(self._blocks.popitem()[1])
+        self._unwritten.clear()
+        self.wake()
+
+    def is_busy(self) -> bool:
+        """Whether there are events to publish, or some are expected soon."""
+        is_waiting = self._is_poll_due or self._call is not None or bool(self._unwritten)
+        has_events = self._changed or self._backlog or self._own_cache_was_reset
+        return bool(has_events) or (is_waiting and time.monotonic() < self._awake_until)
+
+    def take(self) -> list[Any]:
+        if self._own_cache_was_reset:
+            self._own_cache_was_reset = False
+            self._changed, self._backlog = set(self._blocks.values()), []
+            for block in self._changed:
+                block.announced_tiers = 0
+        self._collect_changes()
+        if self._call is None and time.monotonic() - self._called_at >= _POLL_S:
+            self._ask_for_changes()
+        if not self._backlog:
+            self._backlog = sorted(self._changed, key=_announcement_order, reverse=True)
+            self._changed = set()
+        changed = self._backlog[-_ANNOUNCED_AT_ONCE:]
+        del self._backlog[-_ANNOUNCED_AT_ONCE:]
+        return announce(changed, self._part.kind.block_tokens, self._part.groups[0])
+
+    def _ask_for_changes(self) -> None:
+        count = 0 if self._is_disconnected else _LOCATED_AT_ONCE
+        keys = list(itertools.islice(self._unlocated, count))
+        for key in keys:
+            del self._unlocated[key]
+        self._called_at, self._is_poll_due = time.monotonic(), bool(self._unlocated)
+        if not self._blocks:
+            self._unwritten.clear()
+        else:
+            self._call = self._client.changes(self._cursor, self._namespace, b"".join(keys))
+
+    def _collect_changes(self) -> None:
+        try:
+            if self._call is None or (answer := self._call.wait(0)) is None:
+                return
+        except _native.DaemonError:
+            if not self._is_disconnected:
+                for block in self._blocks.values():
+                    self._withdraw(block)
+            self._call, self._is_disconnected, self._awake_until = None, True, 0.0
+            return
+        self._cursor, missed_changes, keys, changes, is_writing = answer
+        if missed_changes or self._is_disconnected:
+            # All blocks are located again, shallowest first, since a router needs the parent.
+            by_depth = sorted(self._blocks, key=lambda key: self._blocks[key].depth)
+            self._unlocated = dict.fromkeys(by_depth)
+        self._call, self._is_disconnected = None, False
+        if self._unlocated:
+            self.wake()
+        for key, change in zip(_split(keys), changes, strict=True):
+            if (known := self._blocks.get(key)) is not None:
+                tier, is_present = divmod(change, 2)
+                known.tiers = known.tiers & ~(1 << tier) | is_present << tier
+                # A block that waits to be located may have a parent that routers do not know yet.
+                if key not in self._unlocated:
+                    self._changed.add(known)
+                (self._in_no_tier.discard if known.tiers else self._in_no_tier.add)(key)
+                if known.tiers & STORAGE:
+                    self._unwritten.discard(key)
+        if not is_writing and not self._unlocated:
+            self._unwritten.clear()
+        # A block on its way to a lower tier may be in none yet, so it is kept while writes go on.
+        if not is_writing or len(self._in_no_tier) > _BLOCKS_MAX // 8:
+            for key in self._in_no_tier:
+                if key not in self._unlocated:
+                    self._blocks.pop(key, None)
+            self._in_no_tier.clear()
+
+    def _withdraw(self, block: EventBlock) -> None:
+        block.tiers = 0
+        self._changed.add(block)
+
+
+def _announcement_order(block: EventBlock) -> int:
+    """Removals go deepest first, then additions shallowest first, so no router sees an orphan."""
+    return block.depth if block.tiers & ~block.announced_tiers else -1 - block.depth
+
+
+def _split(joined: bytes) -> list[bytes]:
+    return [joined[start : start + KEY_BYTES] for start in range(0, len(joined), KEY_BYTES)]

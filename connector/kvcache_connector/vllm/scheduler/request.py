@@ -1,0 +1,277 @@
+"""The state of one request, from its arrival in vLLM's scheduler to its end.
+
+    IDENTIFYING ─► QUEUED ─► LOOKING_UP ─► ALLOCATING ─► LOADING ─► RUNNING ─► FINISHED
+         │           ▲                                      │        ▲  │
+         ▼           │                                 LOAD_FAILED ──┘  │
+      UNCACHED       └─────────────────── preempted ────────────────────┘
+
+A request skips the phases that it does not need: one without a hit never loads, and one whose
+lookup is answered in time is never LOOKING_UP. An abort ends it in any phase. Storing is no phase
+of its own, since blocks are stored in the background while the request runs.
+
+Only the methods of `RequestState` write its fields, and only `ConnectorScheduler` calls them. The
+scheduler's helpers read the state, and return their decisions.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vllm.v1.request import Request
+
+from kvcache_connector import _native
+from kvcache_connector.vllm.identity.contents import PendingContents
+from kvcache_connector.vllm.identity.keys import RequestKeys
+from kvcache_connector.vllm.scheduler.options import RequestOptions
+
+
+class Phase(enum.Enum):
+    IDENTIFYING = enum.auto()
+    """Its adapter and media are being hashed, so it has no keys yet."""
+    UNCACHED = enum.auto()
+    """No keys can describe it, so vLLM serves it without the cache."""
+    QUEUED = enum.auto()
+    """It waits for its turn in vLLM's queue, and its lookup runs in the background."""
+    LOOKING_UP = enum.auto()
+    """Its turn has come, but its lookup has not ended. vLLM serves others, and asks again."""
+    ALLOCATING = enum.auto()
+    """vLLM has the lookup's result, and has yet to find pages for the request."""
+    LOADING = enum.auto()
+    """The workers are copying its hit into its pages."""
+    LOAD_FAILED = enum.auto()
+    """None of the load can be used, so vLLM will compute those tokens."""
+    RUNNING = enum.auto()
+    """vLLM has admitted it. Each block is stored after the step that fills it."""
+    FINISHED = enum.auto()
+    """vLLM is done with it. Its last stores may still be in flight."""
+
+
+WITHOUT_KEYS = (Phase.IDENTIFYING, Phase.UNCACHED)
+WITH_LOAD = (Phase.LOADING, Phase.LOAD_FAILED)
+
+
+class Hit(NamedTuple):
+    """The daemon's answer to a lookup."""
+
+    tokens: int
+    """How many leading tokens all parts can serve."""
+    stored_blocks: list[int]
+    """For each part, how many leading blocks need no store."""
+
+
+class CachedTokens(NamedTuple):
+    """The tokens of a prompt that were not computed, by where they came from."""
+
+    local: int
+    loaded: int
+
+
+class Following(NamedTuple):
+    """A wait for another request's load, which brings the same prefix into vLLM's own cache."""
+
+    leader: RequestState
+    local_tokens: int
+    """The length of the follower's local hit during that wait."""
+
+
+class PrefillProgress(NamedTuple):
+    """How much of a prompt has arrived from a prefill engine, and when that last grew."""
+
+    tokens: int
+    grew_at: float
+
+
+class PageRun(NamedTuple):
+    """The pages of consecutive blocks. Each block has one page of each KV group in its part."""
+
+    first_block: int
+    pages: list[int]
+
+
+class RequestState:
+    keys: RequestKeys
+    """It is set when the request leaves IDENTIFYING for QUEUED."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.phase = Phase.IDENTIFYING
+        self.pending_contents: PendingContents | None = None
+        self.options = RequestOptions()
+        self.has_stale_keys = False
+        """Its keys no longer describe its KV, so it neither loads nor stores."""
+
+        self.lookup: _native.Match | None = None
+        """The lookup that is in flight."""
+        self.looked_up_at = 0.0
+        self.looked_up_blocks = 0
+        self.hit_tokens = 0
+        self.prefix_blocks = 0
+        """How far the first part hit. That can be further than a window or a state did."""
+        self.prefill_progress: PrefillProgress | None = None
+
+        self.local_tokens = 0
+        """The length of its hit in vLLM's own cache, when vLLM last asked."""
+        self.following: Following | None = None
+        self.following_since: float | None = None
+        self.load_tokens = range(0)
+        self.load_pages: list[int] = []
+        self.load_started_at = 0.0
+
+        self.block_tables: Sequence[Sequence[Any]] = ()
+        """The pages of each KV group. They are vLLM's own lists, which it keeps up to date."""
+        self.cached_tokens: CachedTokens | None = None
+        """As of its first admission."""
+        self.admitted_tokens: int | None = None
+        """The tokens that had KV at its admission. It is kept until the request's next step."""
+        self.stored_blocks: list[int] | None = None
+        """For each part, the first block that may need a store. None until the daemon has said."""
+        self.store_retries: list[int] = []
+        self.last_store_id: int | None = None
+        self.announced_blocks = 0
+        """How many leading blocks of its hit have been handed to the KV events."""
+
+    # Transitions, in the order of a request's life.
+
+    def wait_for_contents(self, pending: PendingContents) -> None:
+        """It stays IDENTIFYING."""
+        self.pending_contents = pending
+
+    def refuse(self) -> None:
+        """IDENTIFYING to UNCACHED."""
+        self.phase, self.pending_contents = Phase.UNCACHED, None
+
+    def enqueue(self, keys: RequestKeys, options: RequestOptions) -> None:
+        """IDENTIFYING to QUEUED."""
+        self.phase, self.pending_contents = Phase.QUEUED, None
+        self.keys, self.options = keys, options
+        self.store_retries = [0] * len(keys.chains)
+
+    def defer(self) -> None:
+        """QUEUED to LOOKING_UP."""
+        self.phase = Phase.LOOKING_UP
+
+    def offer_hit(self) -> None:
+        """QUEUED or LOOKING_UP to ALLOCATING."""
+        self.phase = Phase.ALLOCATING
+
+    def offer_miss(self) -> None:
+        """The same after a timeout. The lookup stays in flight, since stores need its answer."""
+        self.phase, self.hit_tokens = Phase.ALLOCATING, 0
+
+    def start_load(self, tokens: range, pages: list[int]) -> None:
+        """ALLOCATING to LOADING."""
+        self.phase = Phase.LOADING
+        self.load_tokens, self.load_pages, self.load_started_at = tokens, pages, time.monotonic()
+
+    def fail_load(self) -> None:
+        """LOADING to LOAD_FAILED."""
+        self.phase, self.load_tokens, self.load_pages = Phase.LOAD_FAILED, range(0), []
+
+    def admit(self, loaded_tokens: int) -> None:
+        """Any phase with keys to RUNNING."""
+        self.phase, self.load_tokens, self.load_pages = Phase.RUNNING, range(0), []
+        self.following = self.following_since = None
+        self.cached_tokens = self.cached_tokens or CachedTokens(self.local_tokens, loaded_tokens)
+        self.admitted_tokens = max(self.local_tokens, self.request.num_computed_tokens)
+
+    def requeue(self) -> None:
+        """RUNNING to QUEUED, after a preemption."""
+        self.phase = Phase.QUEUED
+
+    def rekey(self, keys: RequestKeys) -> None:
+        """Back to QUEUED, for a request without KV. Answers about its old keys are forgotten."""
+        self.phase, self.keys = Phase.QUEUED, keys
+        self.lookup = self.stored_blocks = self.following = None
+        self.hit_tokens = self.prefix_blocks = self.announced_blocks = 0
+
+    def finish(self) -> None:
+        """Any phase to FINISHED."""
+        self.phase = Phase.FINISHED
+
+    # Events that leave the phase as it is.
+
+    def lookup_sent(self, lookup: _native.Match | None) -> None:
+        """`lookup` is None if the request has no whole block to ask about."""
+        self.lookup, self.looked_up_at = lookup, time.monotonic()
+        self.looked_up_blocks = len(self.keys.chains[0])
+
+    def lookup_progressed(self, hit: Hit) -> None:
+        self.hit_tokens, self.stored_blocks = hit
+        self.prefix_blocks = hit.stored_blocks[0]
+
+    def lookup_answered(self, hit: Hit) -> None:
+        self.lookup_progressed(hit)
+        self.lookup = None
+
+    def lookup_failed(self) -> None:
+        self.lookup = self.stored_blocks = None
+        self.hit_tokens = self.prefix_blocks = 0
+
+    def prefill_arrived(self, tokens: int) -> PrefillProgress:
+        if self.prefill_progress is None or tokens > self.prefill_progress.tokens:
+            self.prefill_progress = PrefillProgress(tokens, time.monotonic())
+        return self.prefill_progress
+
+    def local_hit_found(self, tokens: int) -> None:
+        self.local_tokens = tokens
+
+    def follow(self, leader: RequestState) -> float:
+        """Returns how many seconds it has spent following, since its last admission."""
+        self.following = Following(leader, self.local_tokens)
+        if self.following_since is None:
+            self.following_since = time.monotonic()
+        return time.monotonic() - self.following_since
+
+    def set_block_tables(self, block_tables: Sequence[Sequence[Any]]) -> None:
+        self.block_tables = block_tables
+
+    def load_pages_freed(self) -> None:
+        self.load_pages = []
+
+    def take_admitted_tokens(self) -> int | None:
+        tokens, self.admitted_tokens = self.admitted_tokens, None
+        return tokens
+
+    def hit_announced(self) -> None:
+        self.announced_blocks = self.prefix_blocks
+
+    def store_planned(self, store_id: int, part: int, stop_block: int) -> None:
+        if self.stored_blocks is not None:
+            self.stored_blocks[part], self.last_store_id = stop_block, store_id
+
+    def store_failed(self, part: int, attempt: int) -> None:
+        """The daemon may have lost the prefix, so the part is stored again from its first block.
+
+        All stores of one attempt tend to fail together, so only the first failure counts.
+        """
+        if attempt == self.store_retries[part]:
+            self.store_retries[part] += 1
+            if self.stored_blocks is not None:
+                self.stored_blocks[part] = 0
+
+    def store_from_start(self) -> None:
+        """That is cheap even if little is missing, since the daemon skips the blocks it has."""
+        self.stored_blocks = [0] * len(self.keys.chains)
+
+    def invalidate_keys(self) -> None:
+        self.has_stale_keys = True
+
+    # Queries.
+
+    def held_pages(self, groups: Sequence[int], start: int, stop: int) -> PageRun:
+        """The pages of blocks `start` to `stop`, less those that a sliding window has freed."""
+        tables = [self.block_tables[group] for group in groups]
+        for table in tables:
+            start = bisect.bisect_left(table, True, start, max(start, stop), key=_is_held)
+        if len(tables) == 1:
+            return PageRun(start, [page.block_id for page in tables[0][start:stop]])
+        blocks = zip(*(table[start:stop] for table in tables), strict=True)
+        return PageRun(start, [page.block_id for block in blocks for page in block])
+
+
+def _is_held(page: Any) -> bool:
+    return not page.is_null

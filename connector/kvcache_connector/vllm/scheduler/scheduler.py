@@ -1,0 +1,466 @@
+"""Moves each request through the phases in `request.py`, as vLLM's scheduler calls its hooks.
+
+The methods are in the order of a request's life: arrival, lookup, load, running and storing, end.
+Resets and weight changes, which affect all requests at once, come last.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from kvcache_connector import _native
+from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.log import logger, warn_once
+from kvcache_connector.client.parts import Part
+from kvcache_connector.vllm import engine_config
+from kvcache_connector.vllm.compat import versions
+from kvcache_connector.vllm.compat.engine_core import MethodWrappers
+from kvcache_connector.vllm.identity.contents import ContentHasher
+from kvcache_connector.vllm.identity.keys import KeyFactory
+from kvcache_connector.vllm.messages import StepJobs, StoreReport
+from kvcache_connector.vllm.scheduler import failure_policy
+from kvcache_connector.vllm.scheduler.copy_timeout import CopyTimeout
+from kvcache_connector.vllm.scheduler.events import KVEvents
+from kvcache_connector.vllm.scheduler.load_admission import LoadAdmission
+from kvcache_connector.vllm.scheduler.loads import LoadPlanner
+from kvcache_connector.vllm.scheduler.lookups import LookupClient, NoAnswer
+from kvcache_connector.vllm.scheduler.options import RequestOptions, is_prefilled_elsewhere
+from kvcache_connector.vllm.scheduler.recurrent_states import Checkpoints
+from kvcache_connector.vllm.scheduler.request import (
+    WITH_LOAD,
+    WITHOUT_KEYS,
+    CachedTokens,
+    Hit,
+    Phase,
+    RequestState,
+)
+from kvcache_connector.vllm.scheduler.resets import PageReleaser
+from kvcache_connector.vllm.scheduler.shared_prefills import SharedPrefills
+from kvcache_connector.vllm.scheduler.stats import Stats
+from kvcache_connector.vllm.scheduler.stores import StorePlanner
+from kvcache_connector.vllm.scheduler.weight_checks import WeightChecks
+from kvcache_connector.vllm.settings import Settings
+
+# The daemon protects a hit from eviction for twice this long, so an older answer is asked again.
+_LOOKUP_FRESH_S = 0.5
+_PREFILL_POLL_S = 0.005
+_FOLLOW_TIMEOUT_S = 5.0
+_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+
+
+class ConnectorScheduler:
+    def __init__(
+        self,
+        config: VllmConfig,
+        settings: Settings,
+        parts: Sequence[Part],
+        core: Any,
+        has_other_connectors: bool,
+    ) -> None:
+        """`core` is vLLM's `EngineCore`."""
+        self._requests: dict[str, RequestState] = {}
+
+        pool, first = core.scheduler.kv_cache_manager.block_pool, parts[0]
+        self._settings, self._parts, self._core, self._pool = settings, parts, core, pool
+        self.has_other_connectors = has_other_connectors
+        self._is_paused_or_asleep = core.is_sleeping
+        self._block_sizes = [part.kind.block_tokens for part in parts]
+        # A hit must end where a block of every part does.
+        self._hit_unit = math.lcm(*self._block_sizes)
+        self._has_sparse_part = any(part.kind.is_sparse for part in parts)
+        self._lookahead = versions.lookahead_tokens(config)
+        self._in_callers_process = engine_config.runs_in_callers_process()
+        self._may_load = config.kv_transfer_config.is_kv_consumer
+        self._may_store = config.kv_transfer_config.is_kv_producer
+        if self._in_callers_process and engine_config.has_draft_kv(config):
+            # The last step's stores would start too late to be reported, and keep their pages.
+            logger.warning(
+                "kvcache: with a draft model, an in-process engine loads but never stores"
+            )
+            self._may_store = False
+        self._steps_in_flight = config.parallel_config.pipeline_parallel_size + 1
+        self._steps_without_stores = 0
+
+        client = _native.Client(
+            settings.socket,
+            engine_config.engine_name(config),
+            first.namespace.to_native(),
+            len(pool.blocks) * first.kind.block_tokens // len(first.groups),
+        )
+        has_own_cache = config.cache_config.enable_prefix_caching
+        self.stats = Stats(client)
+        self.events = KVEvents.if_enabled(config, client, first, pool.hash_block_size)
+        self._contents = ContentHasher(config)
+        namespaces = [part.namespace for part in parts]
+        self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
+        self._lookups = LookupClient(client, parts, settings.lookup_timeout_ms, self.stats)
+        self._loads = LoadPlanner(parts, has_own_cache)
+        self._stores = StorePlanner(config, parts, pool)
+        self._copy_timeout = CopyTimeout(config, self._stores)
+        self._releaser = PageReleaser(core, parts, self._stores)
+        self._weights = WeightChecks(core.model_executor, has_own_cache)
+        if self._in_callers_process:
+            self._weights.schedule()
+        holds_followers = settings.hold_followers and has_own_cache
+        self._prefills = SharedPrefills(first.kind.block_tokens) if holds_followers else None
+        self._admission = LoadAdmission.if_needed(config, len(pool.blocks), self._hit_unit)
+
+    def attach(self, wrappers: MethodWrappers) -> None:
+        """Hooks into the parts of vLLM that would not otherwise call a connector."""
+        failure_policy.recompute_own_loads(
+            self._core.scheduler, wrappers, self._loading, self.has_other_connectors
+        )
+        wrappers.around(self._pool, "reset_prefix_cache", self._reset_own_cache)
+        # The user's code can change the weights through an RPC, or while the engine is paused.
+        for name in ("collective_rpc", "resume_scheduler"):
+            wrappers.before(self._core, name, self._weights.schedule)
+
+    # 1. A request arrives, gets its keys, and is looked up.
+
+    def add_request(self, request: Request) -> RequestState:
+        """It may be called again, and then goes on with a request that is still IDENTIFYING."""
+        if (state := self._requests.get(request.request_id)) is None:
+            state = self._requests[request.request_id] = RequestState(request)
+        if state.phase is not Phase.IDENTIFYING:
+            return state
+        try:
+            pending = state.pending_contents or self._contents.start(request)
+            if (contents := self._contents.poll(pending)) is None:
+                state.wait_for_contents(pending)
+                return state
+            options = RequestOptions.parse(request.kv_transfer_params, self._settings.phase)
+            state.enqueue(self._keys.for_request(request, contents), options)
+        except NotCacheable as reason:
+            warn_once(f"a request is not cached: {reason}")
+            state.refuse()
+            return state
+        # Even if vLLM's own cache has the prompt, since a lookup keeps the daemon's copy recent.
+        self._send_lookup(state)
+        return state
+
+    def _send_lookup(self, state: RequestState, resumes: bool = False) -> None:
+        state.keys.hash_new_tokens()
+        if any(state.keys.chains):
+            state.lookup_sent(self._lookups.send(state, resumes))
+            return
+        state.lookup_sent(None)
+        if self._lookups.is_reachable:
+            state.store_from_start()
+        else:
+            state.lookup_failed()
+
+    def _collect_lookup(self, state: RequestState) -> bool:
+        """Takes in what the daemon has answered. Returns False while the lookup is in flight."""
+        if (lookup := state.lookup) is None:
+            return True
+        answer = self._lookups.poll(lookup, state.looked_up_at)
+        if answer is NoAnswer.FAILED:
+            state.lookup_failed()
+        elif answer is not NoAnswer.PENDING:
+            state.lookup_answered(answer)
+        elif state.stored_blocks is None and (local_tiers := lookup.so_far()):
+            state.lookup_progressed(Hit(*local_tiers))  # Stores need not wait for the remote tier.
+        return state.lookup is None
+
+    # 2. Its turn comes, and vLLM asks how much can be loaded.
+
+    def loadable_tokens(self, request: Request, local_tokens: int) -> int | None:
+        """How many tokens can be loaded after vLLM's own hit. None has vLLM ask again later."""
+        self._check_weights()
+        state = self.add_request(request)  # Not every release announces its requests.
+        if state.phase in WITHOUT_KEYS:
+            return 0 if state.phase is Phase.UNCACHED else None
+        if self._admission is not None:
+            self._admission.add(state)
+        state.local_hit_found(local_tokens)
+        if state.phase in WITH_LOAD:
+            # vLLM asks about a loading request again only if none of the load can be used.
+            self._loads.release_followers(state)
+            state.fail_load()
+            return 0
+        if state.phase is Phase.RUNNING:
+            state.requeue()
+
+        if versions.must_compute_everything(request):
+            return 0
+        if self.has_other_connectors and is_prefilled_elsewhere(request.kv_transfer_params):
+            return 0
+        if self._prefills is not None and self._prefills.is_being_computed(state):
+            return None
+        # The engine must compute one token, to have logits to sample from.
+        limit = (request.num_tokens - 1) // self._hit_unit * self._hit_unit
+        # Under EAGLE vLLM drops the last block of its own hit, which is not worth a load.
+        dropped = self._hit_unit if self._lookahead and local_tokens else 0
+        if local_tokens + dropped >= limit or not self._may_load or state.has_stale_keys:
+            return 0
+        state.keys.hash_new_tokens()
+        leader = self._loads.leader_for(state)
+        if leader is not None and state.follow(leader) < _FOLLOW_TIMEOUT_S:
+            return None
+
+        self._resolve_lookup(state, limit)
+        if state.phase is Phase.LOOKING_UP:
+            return None
+        if self._has_sparse_part:
+            # The prompt diverges from stored ones here. A state saved here lets the next one hit.
+            versions.keep_state_at(request, min(self._longest_match(state), limit))
+        hit = min(state.hit_tokens, limit)
+        if hit <= local_tokens or not self._validate_keys(state):
+            return 0
+        if self._admission is not None and not self._admission.allows_load(state):
+            return None
+        return int(hit - local_tokens)
+
+    def _resolve_lookup(self, state: RequestState, limit: int) -> None:
+        """Leaves the request ALLOCATING if its hit is settled, and otherwise LOOKING_UP."""
+        # A request that has waited for an answer takes it, however old it is.
+        if state.phase is not Phase.LOOKING_UP:
+            is_old = time.monotonic() - state.looked_up_at > _LOOKUP_FRESH_S
+            if is_old or state.looked_up_blocks < len(state.keys.chains[0]):
+                self._send_lookup(state)
+        # One that waits for pages is never deferred, or those behind it would take the pages.
+        if self._collect_lookup(state) or state.phase is Phase.ALLOCATING:
+            if self._awaits_prefill_engine(state, limit):
+                state.defer()
+            else:
+                state.offer_hit()
+        elif self._lookups.gives_up_on(state):
+            state.offer_miss()
+        else:
+            state.defer()
+
+    def _awaits_prefill_engine(self, state: RequestState, limit: int) -> bool:
+        """Whether more of the prompt may be on its way from the engine that computed it."""
+        if state.options.role != "decode" or not self._lookups.is_reachable:
+            return False
+        has_waited = state.phase is Phase.ALLOCATING or state.cached_tokens is not None
+        if has_waited or state.hit_tokens >= limit:
+            return False
+        progress, now = state.prefill_arrived(self._longest_match(state)), time.monotonic()
+        if (now - progress.grew_at) * 1e3 > self._settings.prefill_wait_ms:
+            warn_once("a prompt did not arrive within prefill_wait_ms, so its rest is computed")
+            return False
+        if now - state.looked_up_at > _PREFILL_POLL_S:
+            self._send_lookup(state, resumes=True)
+        return True
+
+    def _longest_match(self, state: RequestState) -> int:
+        """In tokens. Full attention can match further than a window or a state allows a hit."""
+        return max(state.hit_tokens, state.prefix_blocks * self._block_sizes[0])
+
+    # 3. vLLM gives it pages: once for the load, if there is one, and once to run.
+
+    def pages_allocated(self, request: Request, tokens_to_load: int) -> None:
+        state = self._requests.get(request.request_id)
+        if state is None or state.phase in WITHOUT_KEYS:
+            return
+        # Not from the hook's argument, which a MultiConnector of vLLM 0.19 leaves empty.
+        manager = self._core.scheduler.kv_cache_manager
+        state.set_block_tables(manager.get_blocks(request.request_id).blocks)
+        self._weights.note_new_kv()
+        if tokens_to_load > 0:
+            tokens = range(state.local_tokens, state.local_tokens + tokens_to_load)
+            state.start_load(tokens, self._loads.plan(state, tokens))
+            return
+        loaded = self._end_load(state) if state.phase in WITH_LOAD else 0
+        self.stats.note_admitted(request, request.num_tokens - state.local_tokens - loaded)
+        state.admit(loaded)
+        if self._admission is not None:
+            self._admission.remove(state)
+        if self._prefills is not None:
+            self._prefills.add(state)
+
+    def _end_load(self, state: RequestState) -> int:
+        """Returns how many tokens the load brought."""
+        self._loads.release_followers(state)
+        request, promised = state.request, len(state.load_tokens)
+        loaded: int = max(0, request.num_computed_tokens - state.local_tokens)
+        if (loaded == 0 or loaded < promised) and state.stored_blocks is not None:
+            state.store_from_start()  # The daemon has lost blocks since the lookup.
+        if loaded < promised:
+            versions.correct_hit_metrics(request, state.local_tokens, loaded)
+        seconds = time.monotonic() - state.load_started_at
+        self.stats.note_load(loaded, 0 < loaded == promised, seconds)
+        return loaded
+
+    # 4. It runs. Each step carries the new loads, and the stores of the blocks that it fills.
+
+    def plan_step(self, output: SchedulerOutput) -> StepJobs:
+        scheduled: Mapping[str, int] = output.num_scheduled_tokens
+        self.stats.time_prefills()
+        if scheduled:
+            self._check_weights()
+            self._weights.note_new_kv()
+        if self.has_other_connectors:
+            self._pause_stores_after_foreign_loads(scheduled)
+        for request_id, tokens in scheduled.items():
+            state = self._requests.get(request_id)
+            if state is None or state.phase in WITHOUT_KEYS:
+                continue
+            self._collect_lookup(state)
+            if self.events is not None and state.prefix_blocks > state.announced_blocks:
+                self.events.track_hit(state, range(state.announced_blocks, state.prefix_blocks))
+                state.hit_announced()
+            if self._may_store:
+                checkpoints = versions.state_checkpoints(output, request_id, self._pool)
+                known_tokens = state.request.num_tokens - self._lookahead
+                self._plan_stores(state, tokens, known_tokens, checkpoints)
+        jobs = StepJobs(loads=self._loads.take_planned(), stores=self._stores.take_planned())
+        if jobs.loads or jobs.stores:
+            jobs.parts = self._parts
+        jobs.runs_model = bool(scheduled)
+        jobs.is_last = not (versions.STEPS_UNTIL_COPIES_END or self._requests)
+        jobs.timeout_s = self._copy_timeout.seconds(self._requests, scheduled, jobs.is_last)
+        return jobs
+
+    def _plan_stores(
+        self, state: RequestState, step_tokens: int, known_tokens: int, checkpoints: Checkpoints
+    ) -> None:
+        """Tokens past `known_tokens` are drafts, or their KV depends on a token not yet sampled."""
+        if not state.options.store or self._steps_without_stores:
+            return
+        if self._weights.own_cache_is_stale:
+            warn_once("vLLM's own cache has KV of the old weights; reset it, and stores resume")
+            return
+        start = state.request.num_computed_tokens
+        step = range(start, start + step_tokens)
+        final_tokens = min(step.stop, known_tokens)
+        for part, stored in enumerate(state.stored_blocks or ()):
+            if final_tokens // self._block_sizes[part] > stored and self._validate_keys(state):
+                stores = self._stores.plan(state, part, stored, final_tokens, step, checkpoints)
+                for store in stores:
+                    state.store_planned(store.id, part, store.blocks.stop)
+
+    def _pause_stores_after_foreign_loads(self, scheduled: Mapping[str, int]) -> None:
+        """Another connector may load within a step, and report a failure only after it.
+
+        Until then any request can hit the bad pages, so no request may store.
+        """
+        self._steps_without_stores = max(0, self._steps_without_stores - 1)
+        for state in filter(None, map(self._requests.get, scheduled)):
+            admitted = state.take_admitted_tokens()
+            if admitted is not None and state.request.num_computed_tokens > admitted:
+                self._steps_without_stores = self._steps_in_flight
+
+    def stores_reported(self, report: StoreReport) -> None:
+        failed, ended = self._stores.apply(report)
+        for store in failed:
+            store.owner.store_failed(store.part, store.attempt)
+        for store in ended:
+            # The first part stands for all, so that no token is counted twice.
+            tokens = len(store.blocks) * self._block_sizes[0] if store.part == 0 else 0
+            is_complete = store.is_complete
+            self.stats.add(stored_tokens=tokens * is_complete, short_stores=not is_complete)
+            if self.events is not None and store.part == 0:
+                self.events.track_store(store.owner, store.blocks)
+        if report.weights_are_updated:
+            self._weights.schedule()
+
+    # 5. It ends.
+
+    def finish_request(self, request: Request, pages: Sequence[list[int]]) -> CachedTokens | None:
+        state = self._requests.pop(request.request_id, None)
+        if self._in_callers_process and not self._requests:
+            self._weights.schedule()  # The caller can now reach the model directly.
+        if state is None:
+            return None
+        if state.phase not in WITHOUT_KEYS:
+            self._remove_from_helpers(state)
+            self._plan_last_stores(state, pages)
+        state.finish()
+        return state.cached_tokens
+
+    def _remove_from_helpers(self, state: RequestState) -> None:
+        if state.phase is Phase.LOADING:
+            self._releaser.note_aborted_load(state.request)
+        self._loads.release_followers(state)
+        self.stats.note_finished(state.request)
+        if self.events is not None:
+            self.events.wake()
+        if self._admission is not None:
+            self._admission.remove(state)
+        if self._prefills is not None:
+            self._prefills.remove(state)
+
+    def _plan_last_stores(self, state: RequestState, pages: Sequence[list[int]]) -> None:
+        """With async scheduling or speculation, a step is planned before its tokens are known."""
+        # An engine in the caller's process takes no further step, so it could not store them.
+        may_store = self._may_store and not self._in_callers_process
+        if may_store and state.request.status in _COMPLETED and state.phase not in WITH_LOAD:
+            is_unanswered = not self._collect_lookup(state) and state.stored_blocks is None
+            if is_unanswered and not self._lookups.is_stalled():
+                state.store_from_start()
+            self._plan_stores(state, 0, state.request.num_tokens - 1, {})
+        if pages and not self._parts[0].kind.is_sparse:
+            self._stores.free_with_last_store(state, pages[self._parts[0].groups[0]])
+
+    def has_work(self) -> bool:
+        """Whether the engine must keep stepping even without requests."""
+        return self._stores.any_in_flight() or (self.events is not None and self.events.is_busy())
+
+    def will_free_pages(self) -> bool:
+        return self._stores.will_free_pages()
+
+    # At any time, keys can lose their meaning: through a reset, new weights or a reused name.
+
+    def reset(self) -> None:
+        """The operator has asked vLLM to reset its connector."""
+        logger.info("kvcache: cache reset; this engine shares no blocks with others from now on")
+        for state in self._start_new_scope():
+            state.invalidate_keys()
+
+    def _check_weights(self) -> None:
+        if not self._weights.have_changed():
+            return
+        logger.warning("kvcache: the weights have changed, so nothing stored before is a hit")
+        for state in self._start_new_scope():
+            request = state.request
+            is_running = request.status == RequestStatus.RUNNING
+            if is_running or request.num_computed_tokens or state.phase in WITH_LOAD:
+                state.invalidate_keys()  # It has KV of the old weights.
+            elif not state.has_stale_keys:
+                if self._prefills is not None:
+                    self._prefills.remove(state)
+                state.rekey(self._keys.for_request(request, state.keys.contents))
+                self._send_lookup(state)
+
+    def _start_new_scope(self) -> list[RequestState]:
+        """Makes all new keys differ from the old ones. Returns the requests that have old ones."""
+        self._keys.start_new_scope()
+        if self.events is not None:
+            self.events.withdraw_all()
+        return [state for state in self._requests.values() if state.phase not in WITHOUT_KEYS]
+
+    def _validate_keys(self, state: RequestState) -> bool:
+        """Whether its keys still hold. A later request can reuse an adapter or media name."""
+        try:
+            if not state.has_stale_keys:
+                self._contents.check_still_valid(state.request)
+        except NotCacheable as reason:
+            warn_once(f"a request is not cached: {reason}")
+            state.invalidate_keys()
+        return not state.has_stale_keys
+
+    def _reset_own_cache(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """Wraps the reset of vLLM's own prefix cache, which fails while any page is held."""
+        loading = self._loading()
+        if self._releaser.release_all([state.request for state in loading]):
+            for state in loading:
+                state.load_pages_freed()
+        self._weights.schedule()
+        # Checking now spares the next request the wait, unless the weights can still change.
+        if not (self._is_paused_or_asleep() or self._in_callers_process):
+            self._check_weights()
+        if succeeded := reset(*args, **kwargs):
+            self._weights.note_own_cache_reset()
+            if self.events is not None:
+                self.events.note_own_cache_reset()
+        return succeeded
+
+    def _loading(self) -> list[RequestState]:
+        return [state for state in self._requests.values() if state.phase is Phase.LOADING]
