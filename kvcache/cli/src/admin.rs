@@ -19,19 +19,19 @@ use crate::{examples, output, status};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// List the models that a daemon holds or serves
+    /// List the models that have cached blocks or an attached engine
     #[command(after_help = examples::MODELS)]
     Models(ClientFlags),
     /// Drop one model's blocks, or all blocks, from DRAM, HBM and the disk
     #[command(after_help = examples::CLEAR)]
     Clear {
-        /// Its name, or the start of a namespace, as `kvcache models` lists them
+        /// The model's name, or the start of its namespace, as `kvcache models` lists them
         #[arg(long, value_name = "NAME", required_unless_present = "all")]
         model: Option<String>,
-        /// Every model
+        /// Clear every model
         #[arg(long, conflicts_with = "model")]
         all: bool,
-        /// From the remote tier too, and so for every host
+        /// Also clear the remote store, which affects every host that shares it
         #[arg(long)]
         remote: bool,
         #[command(flatten)]
@@ -42,7 +42,7 @@ pub enum Command {
     Pin {
         #[command(flatten)]
         prompt: Prompt,
-        /// For how long from now, such as 30m or 12h. 0s ends a pin
+        /// How long to keep the blocks, such as 30m or 12h. 0s removes the pin
         #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
         time: Duration,
         #[command(flatten)]
@@ -56,30 +56,26 @@ pub enum Command {
         #[command(flatten)]
         flags: ClientFlags,
     },
-    /// Limit the DRAM that a model takes
+    /// Limit how much of the DRAM pool a model may use
     #[command(after_help = examples::QUOTA)]
     Quota {
-        /// Its name. It need not have attached yet
+        /// The model's name. Its engine need not be running yet
         #[arg(long, value_name = "NAME")]
         model: String,
-        /// The most that it may take, such as 40GiB
-        #[arg(
-            long,
-            value_name = "SIZE",
-            required_unless_present = "none",
-            allow_negative_numbers = true
-        )]
+        /// The most DRAM that the model may use, such as 40GiB
+        #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+        #[arg(required_unless_present = "none")]
         dram: Option<ByteSize>,
-        /// End its quota
+        /// Remove the model's quota
         #[arg(long, conflicts_with = "dram")]
         none: bool,
         #[command(flatten)]
         flags: ClientFlags,
     },
-    /// Grow or shrink the DRAM pool while it serves
+    /// Grow or shrink the DRAM pool without restarting the daemon
     #[command(after_help = examples::RESIZE)]
     Resize {
-        /// Its new size, such as 96GiB
+        /// The pool's new size, such as 96GiB
         #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
         dram: ByteSize,
         #[command(flatten)]

@@ -1,4 +1,4 @@
-//! A daemon in a process of its own, which lasts no longer than this one.
+//! Runs a daemon as a child process, which ends when this process does.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -30,24 +30,24 @@ impl ChildDaemon {
     pub fn start(launcher: &Launcher, settings: &Settings, log: Stdio) -> anyhow::Result<Self> {
         ensure!(settings.takeover.is_none(), "only `kvcache serve` can take over from a daemon");
         let mut command = Command::new(&launcher.program);
-        // The user's own settings are for another daemon, or are in `settings` already.
+        // The child must not inherit `KVCACHE_*` settings: `settings` has all that apply to it.
         let child = names::variables_set()
             .fold(&mut command, Command::env_remove)
             .args(&launcher.args)
             .args(["serve", "--until-stdin-closes"])
             .args(flags(settings))
-            // Not as a flag, which every user of the host can read.
+            // The URL may contain a password, and every user of the host can read a command line.
             .envs(settings.remote.iter().map(|r| (names::variable("remote"), r.address.reveal())))
             .stdin(Stdio::piped())
             .stderr(log)
-            // Out of reach of the terminal's Ctrl-C, so that it outlasts the engine's shutdown.
+            // In its own process group the daemon misses Ctrl-C, and serves until the engine exits.
             .process_group(0)
             .spawn()
             .with_context(|| format!("cannot start {}", launcher.program.display()))?;
         let mut daemon = Self(child);
         let deadline = Instant::now() + START_TIMEOUT;
         loop {
-            // A child that lost a race for the socket has left a daemon that serves as well.
+            // If the child exited because another daemon took the socket first, that one will do.
             let exit = daemon.0.try_wait()?;
             match (status::fetch(&settings.socket), exit) {
                 (Ok(_), _) => return Ok(daemon),
@@ -64,12 +64,13 @@ impl ChildDaemon {
         self.0.id()
     }
 
-    /// With SIGKILL, as a crash would.
+    /// Sends SIGKILL, to imitate a crash.
     pub fn kill(&mut self) -> std::io::Result<()> {
         self.0.kill().and_then(|()| self.0.wait()).map(drop)
     }
 }
 
+/// The flags that make `kvcache serve` use `settings`, except the remote store's URL.
 fn flags(settings: &Settings) -> Vec<OsString> {
     let path = |flag: &str, path: &PathBuf| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
     let (disk, remote) = (settings.disk.as_ref(), settings.remote.as_ref());

@@ -1,6 +1,7 @@
-//! Settings under which any KV connector stops vLLM, or changes its attention backend.
+//! Finds vLLM settings that conflict with any KV connector: vLLM then refuses to start, or picks
+//! another attention backend.
 //!
-//! They hold from vLLM 0.30 on, and not for 0.19.
+//! These conflicts exist from vLLM 0.30 on, and not in 0.19.
 
 use crate::engine_command::EngineArgs;
 
@@ -14,8 +15,12 @@ pub struct Conflict {
     pub remedy: &'static str,
 }
 
-/// `variable` gives the value that the engine's environment has for a name, or else nothing.
-pub fn find(args: &EngineArgs, variable: impl Fn(&str) -> String, on_amd: bool) -> Vec<Conflict> {
+/// The conflicts in `args` and in this process's environment, which the engine inherits.
+pub fn find(args: &EngineArgs, on_amd: bool) -> Vec<Conflict> {
+    find_with(args, &std::env::var(ALLOCATOR_VARIABLE).unwrap_or_default(), on_amd)
+}
+
+fn find_with(args: &EngineArgs, allocator: &str, on_amd: bool) -> Vec<Conflict> {
     let stop = |cause: &str, remedy| Conflict {
         stops_vllm: true,
         detail: format!("vLLM 0.30 and later do not start with {cause} beside a KV connector"),
@@ -23,7 +28,7 @@ pub fn find(args: &EngineArgs, variable: impl Fn(&str) -> String, on_amd: bool) 
     };
     let mut found = Vec::new();
     let has_own_allocator = args.has("--enable-cumem-allocator") || args.has("--enable-sleep-mode");
-    if variable(ALLOCATOR_VARIABLE).contains("expandable_segments:True") && !has_own_allocator {
+    if allocator.contains("expandable_segments:True") && !has_own_allocator {
         found.push(stop(
             &format!("{ALLOCATOR_VARIABLE}=expandable_segments:True"),
             "unset it, or give vLLM --enable-cumem-allocator",
@@ -50,10 +55,6 @@ pub fn find(args: &EngineArgs, variable: impl Fn(&str) -> String, on_amd: bool) 
     found
 }
 
-pub fn from_environment(name: &str) -> String {
-    std::env::var(name).unwrap_or_default()
-}
-
 #[cfg(test)]
 mod tests {
     use std::ffi::OsString;
@@ -62,7 +63,7 @@ mod tests {
 
     fn details(command: &str, allocator: &str, on_amd: bool) -> String {
         let args: Vec<_> = command.split(' ').map(OsString::from).collect();
-        let found = find(&EngineArgs::parse(&args).unwrap(), |_| allocator.into(), on_amd);
+        let found = find_with(&EngineArgs::parse(&args).unwrap(), allocator, on_amd);
         found.into_iter().map(|conflict| conflict.detail).collect()
     }
 

@@ -13,50 +13,55 @@ const EXTRA: &str = "kv_connector_extra_config";
 
 type Object = Map<String, Value>;
 
-/// vLLM's arguments, with whatever settings they already give for this connector kept.
+/// vLLM's arguments, split so that kvcache can add to `--kv-transfer-config` and keep the rest.
 #[derive(Debug, Default)]
 pub struct EngineArgs {
+    /// Every argument except `--kv-transfer-config`.
     others: Vec<OsString>,
+    /// The user's settings for this connector, without `extra`.
     config: Object,
+    /// This connector's `kv_connector_extra_config`.
     extra: Object,
     /// Present if the command has other connectors too.
-    shared: Option<Shared>,
+    multi: Option<MultiConnector>,
 }
 
-/// A `MultiConnector`, without this connector.
+/// vLLM's wrapper for several connectors, with this connector taken out of its list.
 #[derive(Debug)]
-struct Shared {
+struct MultiConnector {
     config: Object,
     extra: Object,
     children: Vec<Value>,
-    /// Where this connector goes among them.
-    place: usize,
+    /// This connector's index in `children`.
+    index: usize,
 }
 
-impl Shared {
-    /// Also returns the settings that `config` has for this connector.
+impl MultiConnector {
+    /// Splits `config` into the other connectors and this connector's settings. A single other
+    /// connector is wrapped in a new `MultiConnector`.
     fn split(mut config: Object) -> anyhow::Result<(Self, Object)> {
         if config["kv_connector"] != MULTI_CONNECTOR {
-            // vLLM reads the role and the failure policy from the outer config, and passes its id on.
+            // vLLM reads the role and the failure policy from the outer config, and copies the
+            // outer `engine_id` to each child.
             let mut child = config.clone();
             child.remove("engine_id");
             config.retain(|key, _| key != EXTRA && key != "kv_connector_module_path");
             config.insert("kv_connector".into(), MULTI_CONNECTOR.into());
-            let shared = Self { config, extra: Map::new(), children: vec![child.into()], place: 1 };
-            return Ok((shared, Map::new()));
+            let multi = Self { config, extra: Map::new(), children: vec![child.into()], index: 1 };
+            return Ok((multi, Map::new()));
         }
         let mut extra = take_extra(&mut config)?;
         let Some(Value::Array(mut children)) = extra.remove("connectors") else {
             bail!("{FLAG} has a {MULTI_CONNECTOR} without a list of \"connectors\"");
         };
-        let place = children.iter().position(|child| child["kv_connector"] == CONNECTOR);
-        let own = place.and_then(|place| children.remove(place).as_object().cloned());
-        let place = place.unwrap_or(children.len());
-        Ok((Self { config, extra, children, place }, own.unwrap_or_default()))
+        let index = children.iter().position(|child| child["kv_connector"] == CONNECTOR);
+        let own = index.and_then(|index| children.remove(index).as_object().cloned());
+        let index = index.unwrap_or(children.len());
+        Ok((Self { config, extra, children, index }, own.unwrap_or_default()))
     }
 
     fn with(mut self, own: Object) -> Object {
-        self.children.insert(self.place, own.into());
+        self.children.insert(self.index, own.into());
         self.extra.insert("connectors".into(), self.children.into());
         self.config.insert(EXTRA.into(), self.extra.into());
         self.config
@@ -78,7 +83,7 @@ impl EngineArgs {
         while let Some(arg) = args.next() {
             let text = arg.to_str().unwrap_or_default();
             let (name, inline) = text.split_once('=').map_or((text, None), |(n, v)| (n, Some(v)));
-            // vLLM takes underscores for dashes.
+            // vLLM accepts underscores in index of dashes.
             match name.replace('_', "-").strip_prefix(FLAG) {
                 Some("") => {
                     let json = inline.or_else(|| args.next()?.to_str()).unwrap_or_default();
@@ -91,17 +96,17 @@ impl EngineArgs {
                 _ => others.push(arg.clone()),
             }
         }
-        let mut shared = None;
+        let mut multi = None;
         if config.get("kv_connector").is_some_and(|name| *name != CONNECTOR) {
-            let (rest, own) = Shared::split(config)?;
-            (shared, config) = (Some(rest), own);
+            let (rest, own) = MultiConnector::split(config)?;
+            (multi, config) = (Some(rest), own);
         }
         let extra = take_extra(&mut config)?;
         ensure!(extra.get("socket").is_none_or(Value::is_string), "the socket is not a string");
-        let parsed = Self { others, config, extra, shared };
+        let parsed = Self { others, config, extra, multi };
         ensure!(
             !parsed.has("--kv-offloading-size"),
-            "--kv-offloading-size makes vLLM put its own connector in kvcache's place, and then \
+            "--kv-offloading-size makes vLLM put its own connector in kvcache's index, and then \
              fail to start: remove it, and size the pool with --dram"
         );
         Ok(parsed)
@@ -115,7 +120,7 @@ impl EngineArgs {
         self.flags().any(|(name, _)| name == flag)
     }
 
-    /// In capitals. `None` if the choice is left to vLLM.
+    /// The backend's name in capitals, or `None` if vLLM is left to choose.
     pub fn attention_backend(&self) -> Option<String> {
         let named = self.flags().filter_map(|(name, value)| match name.as_str() {
             "--attention-backend" | "--attention-config.backend" | "-ac.backend" => {
@@ -129,7 +134,7 @@ impl EngineArgs {
         named.last().map(|name| name.to_uppercase()).filter(|name| name != "AUTO")
     }
 
-    /// Each argument as a flag's name, with what would be its value.
+    /// Treats every argument as a flag, and pairs it with the text after `=` or the next argument.
     fn flags(&self) -> impl Iterator<Item = (String, &str)> {
         let text = |at: usize| self.others.get(at).and_then(|arg| arg.to_str()).unwrap_or_default();
         (0..self.others.len()).map(move |at| {
@@ -138,8 +143,9 @@ impl EngineArgs {
         })
     }
 
+    /// Whether the arguments may set the size of vLLM's own KV cache.
     pub fn may_size_own_cache(&self) -> bool {
-        // Prefixes, since vLLM takes abbreviations. A config file may hold either flag.
+        // These are prefixes, since vLLM accepts abbreviations. A config file may set either flag.
         let flags = ["--gpu-mem", "--kv-cache-mem", "--config"];
         self.flags().any(|(name, _)| flags.iter().any(|flag| name.starts_with(flag)))
     }
@@ -156,8 +162,8 @@ impl EngineArgs {
         }
         self.extra.insert("socket".into(), socket.to_string_lossy().into());
         self.config.insert(EXTRA.into(), self.extra.into());
-        let config = match self.shared {
-            Some(shared) => shared.with(self.config),
+        let config = match self.multi {
+            Some(multi) => multi.with(self.config),
             None => self.config,
         };
         self.others.extend([FLAG.into(), Value::from(config).to_string().into()]);

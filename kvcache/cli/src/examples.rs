@@ -8,8 +8,8 @@ Examples:
   kvcache migrate lmcache.yaml --workers 8 > kvcache.toml";
 
 pub const SERVE: &str = "\
-Each flag is also a variable and a key in the --config file: --disk-size overrides
-KVCACHE_DISK_SIZE, which overrides disk_size.
+Each flag can also be set as an environment variable, or as a key in the --config file.
+For example, --disk-size overrides KVCACHE_DISK_SIZE, which overrides the key disk_size.
 
 Examples:
   kvcache serve --dram 64GiB --http 9400
@@ -18,7 +18,8 @@ Examples:
   kvcache serve --config /etc/kvcache.toml --takeover";
 
 pub const RUN: &str = "\
-Each flag is also a variable and a key in the --config file, as for `kvcache serve`.
+Each flag can also be set as an environment variable, or as a key in the --config file.
+See `kvcache serve --help`.
 
 Examples:
   kvcache run --dram 64GiB -- vllm serve Qwen/Qwen3-8B

@@ -18,7 +18,8 @@ use kvcache_proto::{socket_path, user_path};
 
 use crate::output::LogFormat;
 
-/// The first of each pair needs the second. Not clap's `requires`, which would see only flags.
+/// The first setting of each pair needs the second. clap's `requires` cannot check this, since
+/// either setting may come from a variable or the config file.
 pub const NEEDS: [(&str, &str); 7] = [
     ("hbm-gpus", "hbm"),
     ("disk", "disk-size"),
@@ -59,11 +60,11 @@ pub struct ClientFlags {
 pub struct ServeFlags {
     #[command(flatten)]
     pub daemon: DaemonFlags,
-    /// Take over the pools and clients of the daemon on the socket, if there is one, so that an
-    /// upgrade loses no block. Only for `kvcache serve`
+    /// Replace the daemon that is running on the socket, if any, and keep its cached blocks and
+    /// its clients. Only for `kvcache serve`
     #[arg(long)]
     pub takeover: bool,
-    /// Ties the daemon to a parent that holds the other end, even one that is killed.
+    /// Stop when standard input closes, so that the daemon ends even if its parent is killed
     #[arg(long, hide = true)]
     pub until_stdin_closes: bool,
 }
@@ -76,60 +77,64 @@ pub struct DaemonFlags {
     config: Option<PathBuf>,
     #[command(flatten)]
     pub socket: Socket,
-    /// A group, by name or number, that may use the socket too, and so read and write the whole pool
-    /// [default: none]
+    /// A group (name or number) that may also use the socket. Its members can read and write the
+    /// whole cache [default: none]
     #[arg(long, value_name = "GROUP")]
     socket_group: Option<String>,
-    /// The DRAM pool for all engines and ranks together, such as 64GiB [default: a quarter of free
-    /// memory]
+    /// The size of the cache in host memory (the DRAM pool), such as 64GiB. All engines and ranks
+    /// share it [default: a quarter of free memory]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     pub dram: Option<ByteSize>,
-    /// The NUMA nodes that share the DRAM pool, such as 0,1 [default: those of the host's GPUs]
+    /// The NUMA nodes to spread the DRAM pool over, such as 0,1 [default: those of the host's GPUs]
     #[arg(long, value_name = "NODES", value_delimiter = ',')]
     numa_nodes: Vec<u32>,
-    /// An HBM pool of this size on each GPU, such as 20GiB [default: none]
+    /// The size of a cache in each GPU's memory (the HBM pool), such as 20GiB [default: none]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     hbm: Option<ByteSize>,
-    /// The GPUs that get one, as `kvcache doctor` lists them. The start of a UUID is enough
-    /// [default: all]
+    /// The GPUs that get an HBM pool, by the UUIDs that `kvcache doctor` lists. The start of a UUID
+    /// is enough [default: all]
     #[arg(long, value_name = "UUIDS", value_delimiter = ',')]
     hbm_gpus: Vec<String>,
-    /// A directory for a disk tier, whose content outlasts the daemon [default: none]
+    /// A directory for the disk tier. Blocks there survive a restart of the daemon [default: none]
     #[arg(long, value_name = "DIR")]
     disk: Option<PathBuf>,
-    /// The most that the disk tier's files take together, such as 1TiB
+    /// The most disk space that the disk tier may use, such as 1TiB
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     disk_size: Option<ByteSize>,
-    /// How to reach the disk: auto (io_uring and direct I/O, each where it is allowed), threads
-    /// (never io_uring) or buffered (neither) [default: auto]
+    /// How to read and write the disk: auto (io_uring and direct I/O, where the host allows them),
+    /// threads (no io_uring) or buffered (no io_uring and no direct I/O) [default: auto]
     #[arg(long, value_name = "MODE")]
     disk_io: Option<disk::Io>,
-    /// A store that daemons share: valkey://HOST:PORT or redis://HOST:PORT (valkeys:// or rediss://
-    /// for TLS), or s3://BUCKET/PREFIX with the options endpoint and region [default: none]
+    /// A remote store that several daemons can share: valkey://HOST:PORT or redis://HOST:PORT
+    /// (valkeys:// or rediss:// for TLS), or s3://BUCKET/PREFIX, optionally followed by
+    /// ?endpoint=URL&region=NAME [default: none]
     #[arg(long, value_name = "URL", value_parser = SecretUrl)]
     remote: Option<remote::Address>,
-    /// Connections for reads from it, 1 to 1024. Writes get half as many [default: 8, or 32 for S3]
+    /// The number of connections that read from the remote store, 1 to 1024. Writes use half as
+    /// many [default: 8, or 32 for S3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     remote_connections: Option<u16>,
-    /// How long it may take to answer, such as 500ms. A transfer gets longer, by its size
-    /// [default: 1s]
+    /// How long to wait for the remote store to answer, such as 500ms. Larger transfers are allowed
+    /// more time [default: 1s]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     remote_timeout: Option<Duration>,
-    /// Serve metrics, health, readiness and a live page here, such as 9400 (on loopback) or
-    /// 0.0.0.0:9400 [default: none]
+    /// Serve metrics, health checks and a status page at this address, such as 9400 (this host
+    /// only) or 0.0.0.0:9400 [default: none]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     http: Option<SocketAddr>,
-    /// The token for metrics, without which other hosts get none [default: $KVCACHE_HTTP_TOKEN]
+    /// A file with the token that protects the metrics and the status page. Without a token, only
+    /// this host can read them [default: $KVCACHE_HTTP_TOKEN]
     #[arg(long, value_name = "FILE")]
     http_token_file: Option<PathBuf>,
-    /// What to evict: learned, which keeps the blocks that tend to come back, or lru [default: learned]
+    /// The eviction policy: learned, which keeps the blocks most likely to be reused, or lru
+    /// [default: learned]
     #[arg(long)]
     pub policy: Option<Policy>,
     /// Record each prompt's time, length and block ids (never tokens), for `kvcache plan --trace`
     /// [default: none]
     #[arg(long, value_name = "FILE")]
     record_trace: Option<PathBuf>,
-    /// The log on standard error: text, or json for one object a line [default: text]
+    /// The format of the log on standard error: text, or json (one object per line) [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
 }
@@ -179,7 +184,7 @@ pub fn map_args(command: Command, change: &impl Fn(Arg) -> Arg) -> Command {
     command.mut_args(change).mut_subcommands(|inner| map_args(inner, change))
 }
 
-/// clap's own parsers repeat a bad value, and this one may hold a password.
+/// Parses `--remote`. clap's own parsers quote a bad value, which here may contain a password.
 #[derive(Clone)]
 struct SecretUrl;
 

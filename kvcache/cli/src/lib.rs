@@ -1,4 +1,4 @@
-//! The `kvcache` command. It is a library so that the Python wheel can offer it too.
+//! The `kvcache` command. It is a library so that the Python wheel can run it too.
 
 mod admin;
 mod bench;
@@ -34,10 +34,10 @@ enum Command {
     /// Run the daemon
     #[command(after_help = examples::SERVE)]
     Serve(flags::ServeFlags),
-    /// Run vLLM with the connector, and a daemon too if none is listening
+    /// Run vLLM with the kvcache connector, and start a daemon if none is running
     #[command(after_help = examples::RUN)]
     Run(run::Options),
-    /// Show what a daemon holds, and who uses it
+    /// Show what the daemon has cached, and which clients use it
     #[command(after_help = examples::STATUS)]
     Status(flags::ClientFlags),
     /// Watch a daemon's tiers, hit rates, speeds and latencies
@@ -45,16 +45,16 @@ enum Command {
     Top(top::Options),
     #[command(flatten)]
     Admin(admin::Command),
-    /// Predict hit rates and times to first token, and choose the gpu-mem fraction and pool sizes
+    /// Predict hit rates and time to first token, and recommend memory sizes
     #[command(after_help = examples::PLAN)]
     Plan(Box<plan::Options>),
-    /// Check that this host can run kvcache at full speed, and say how to mend it
+    /// Check that this host can run kvcache at full speed, and say how to fix it
     #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Options),
-    /// Measure this host, with a daemon of the benchmark's own
+    /// Measure kvcache's speed on this host, using a temporary daemon
     #[command(subcommand, after_help = examples::BENCH)]
     Bench(Benchmark),
-    /// Turn LMCache's settings into a config file and a vLLM flag
+    /// Convert LMCache's settings to a kvcache config file and a vLLM flag
     #[command(after_help = examples::MIGRATE)]
     Migrate(migrate::Options),
     /// Print a shell's completion script
@@ -67,15 +67,15 @@ enum Command {
 
 #[derive(Debug, Subcommand)]
 enum Benchmark {
-    /// Loads and stores of scattered pages, against the best contiguous copy
+    /// Compare loads and stores of scattered pages with the fastest contiguous copy
     #[command(after_help = examples::BANDWIDTH)]
     Bandwidth(bench::bandwidth::Options),
-    /// A long prompt's lookup in a large index, against a small one
+    /// Compare a long prompt's lookup time in a large index and in a small one
     #[command(after_help = examples::LOOKUP)]
     Lookup(bench::lookup::Options),
 }
 
-/// Runs the command that `args` name, without the program's own name, and returns its exit status.
+/// Runs a command, and returns its exit status. `args` does not include the program's name.
 pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = ["kvcache".into()].into_iter().chain(args).collect();
     let (command, sources) = match command_line::parse(&args) {

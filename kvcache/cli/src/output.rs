@@ -55,10 +55,10 @@ pub fn logs_json() -> bool {
 }
 
 pub fn log_to(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) -> Dispatch {
-    // Reporting a closed standard error, to standard error, would panic.
+    // If standard error is closed, the subscriber's report of that failure would panic.
     let log = tracing_subscriber::fmt().with_writer(writer).log_internal_errors(false);
     let log = log.with_target(false);
-    // The S3 client logs each retry, of which a busy bucket causes thousands.
+    // The S3 client logs every retry, and a busy bucket causes thousands of them.
     let levels = Targets::new().with_default(Level::INFO).with_target("object_store", Level::WARN);
     if logs_json() {
         log.json().flatten_event(true).finish().with(levels).into()
@@ -77,7 +77,7 @@ pub fn fail(error: &anyhow::Error) {
     }
 }
 
-/// For text that may repeat a URL which was given in the wrong place.
+/// Hides the user name and password of any URL in `text`.
 pub fn without_credentials(text: &str) -> String {
     let hide = |line: &str| {
         let (scheme, rest) = line.split_once("://")?;
@@ -86,7 +86,7 @@ pub fn without_credentials(text: &str) -> String {
     text.split_inclusive('\n').map(|line| hide(line).unwrap_or_else(|| line.into())).collect()
 }
 
-/// A name from a user's file, fit for one line of a message.
+/// Makes a name from a user's file safe to quote: short, on one line, and with no password.
 pub fn shortened(name: &str) -> String {
     let name = without_credentials(name).replace(char::is_control, " ");
     name.chars().take(NAME_CHARACTERS_MAX).collect()
@@ -97,7 +97,7 @@ pub fn printable(name: &str) -> String {
     name.escape_debug().to_string()
 }
 
-/// In the largest unit that loses nothing.
+/// Formats a size for a flag, in the largest unit that divides it exactly.
 pub fn exact_size(bytes: u64) -> String {
     let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20)];
     let (unit, size) =
@@ -124,7 +124,7 @@ pub fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
 
-/// Prints `report` as JSON, or as `describe` words it.
+/// Prints `report` as JSON, or as the text that `describe` returns.
 pub fn print<T: Serialize>(
     report: &T,
     json: bool,
@@ -135,7 +135,7 @@ pub fn print<T: Serialize>(
 
 pub fn line(text: &str) -> anyhow::Result<()> {
     match writeln!(io::stdout(), "{text}") {
-        // The reader, such as `head`, has all that it wants.
+        // It is no error if the reader, such as `head`, stops early.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => Ok(result?),
     }

@@ -1,4 +1,4 @@
-//! Reads what Linux says of the host and its processes.
+//! Reads fields of files under /proc.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! `kvcache run`.
+//! `kvcache run`: starts the engine with the connector, and a daemon if none is running.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -23,7 +23,7 @@ use crate::engine_command::EngineArgs;
 use crate::flags::DaemonFlags;
 use crate::{conflicts, names, procfs};
 
-/// The settings that mean the same to `run` whether or not it starts a daemon.
+/// The settings that need no "has no effect" warning when a daemon is already running.
 const OWN_SETTINGS: [&str; 4] = ["config", "socket", "log-format", "takeover"];
 
 #[derive(Debug, Args)]
@@ -42,13 +42,13 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     let (program, args) = options.command.split_first().context("no command was given")?;
     let args = EngineArgs::parse(args)?;
     let socket = choose_socket(socket_flag, options.daemon.socket.path(), &args)?;
-    for conflict in conflicts::find(&args, conflicts::from_environment, has_only_amd_gpus()) {
+    for conflict in conflicts::find(&args, has_only_amd_gpus()) {
         tracing::warn!("{}: {}", conflict.detail, conflict.remedy);
     }
     let environment = cpu_cache_size(&args);
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
-        for unused in sources.given.iter().filter(|given| !OWN_SETTINGS.contains(&&*given.name)) {
+        for unused in sources.settings.iter().filter(|s| !OWN_SETTINGS.contains(&&*s.name)) {
             tracing::warn!("{} has no effect: that daemon is running already", unused.origin);
         }
         None
@@ -58,7 +58,7 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     };
 
     let signals = SignalsInfo::new([SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    // A handler would undo `nohup`, for this process and for the engine.
+    // Under `nohup` SIGHUP is ignored. Handling it would undo that, for the engine too.
     if !is_ignored(SIGHUP) {
         signals.add_signal(SIGHUP)?;
     }
@@ -73,7 +73,7 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     supervise(engine, signals)
 }
 
-/// Absolute, since the engine's workers may have another working directory.
+/// The result is absolute, since the engine's workers may have another working directory.
 fn choose_socket(
     flag: Option<PathBuf>,
     default: PathBuf,
@@ -91,26 +91,26 @@ fn choose_socket(
     }
 }
 
-/// By their device files, since starting a driver would delay the engine.
+/// Looks only at device files, since loading a GPU driver would delay the engine's start.
 fn has_only_amd_gpus() -> bool {
     Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists()
 }
 
-/// By default vLLM's CPU backend wants 92% of the host's memory, and so refuses to start beside a
-/// pool. No other backend reads this variable.
+/// A variable that limits the KV cache of vLLM's CPU backend, unless the user has set a limit.
+/// By default that backend wants 92% of the host's memory, and so refuses to start beside a pool.
+/// No other backend reads the variable.
 fn cpu_cache_size(args: &EngineArgs) -> Option<(&'static str, String)> {
     const VARIABLE: &str = "VLLM_CPU_KVCACHE_SPACE";
     if args.may_size_own_cache() || std::env::var_os(VARIABLE).is_some() {
         return None;
     }
     let gib = (default_pool_size().0 >> 30).max(1);
-    tracing::info!(
-        "setting {VARIABLE}={gib}: if vLLM runs on the CPU, it leaves room for the pool"
-    );
+    tracing::info!("setting {VARIABLE}={gib}, so that vLLM on a CPU leaves room for the pool");
     Some((VARIABLE, gib.to_string()))
 }
 
-/// Looks on PATH, then beside `kvcache`, whose virtual environment need not be active.
+/// Looks for `program` on PATH, and then beside `kvcache`, whose virtual environment may not be
+/// active.
 fn spawn(
     launcher: &Launcher,
     program: &OsStr,
@@ -133,13 +133,14 @@ fn is_ignored(signal: i32) -> bool {
     mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
 }
 
+/// Forwards signals to the engine until it exits, and returns its status as a shell would.
 fn supervise(mut engine: Child, mut signals: SignalsInfo<WithOrigin>) -> anyhow::Result<u8> {
     loop {
         if let Some(exit) = engine.try_wait()? {
             return Ok(exit.code().or(exit.signal().map(|number| 128 + number)).unwrap_or(1) as u8);
         }
         for origin in signals.wait() {
-            // The terminal has sent Ctrl-C to the engine too, and a second would cut its shutdown.
+            // The terminal sends Ctrl-C to the engine too, and a second would abort its shutdown.
             let from_keyboard = origin.cause == Cause::Kernel && origin.signal != SIGHUP;
             if origin.signal != SIGCHLD
                 && !from_keyboard

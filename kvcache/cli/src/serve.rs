@@ -13,10 +13,11 @@ use crate::flags::{DaemonFlags, ServeFlags};
 
 pub fn serve(mut options: ServeFlags, sources: &Sources) -> anyhow::Result<()> {
     sources.apply(&mut options)?;
-    // Calls only decide, under one lock. A second thread would add a wake-up to each.
+    // One thread is fastest: calls copy no data and share one lock, so a second thread would only
+    // add a wake-up to each call.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _entered = runtime.enter();
-    // Before the sockets exist, so that no signal leaves them behind.
+    // The handlers are installed before the sockets exist, so that no signal leaves them behind.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     // With a handler, a write past RLIMIT_FSIZE fails instead of ending the process.
@@ -37,7 +38,7 @@ pub fn serve(mut options: ServeFlags, sources: &Sources) -> anyhow::Result<()> {
 
 async fn stdin_closed() {
     let (closed, wait) = tokio::sync::oneshot::channel::<()>();
-    // Not tokio's stdin, whose pending read would hold up the runtime's shutdown.
+    // A pending read of tokio's stdin would block the runtime's shutdown, so a plain thread reads.
     std::thread::spawn(move || {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         drop(closed);

@@ -36,7 +36,7 @@ fn describe(status: &StatusResponse) -> String {
             ]],
         ),
     ];
-    parts.extend(status.tiers.iter().filter_map(describe_lower));
+    parts.extend(status.tiers.iter().filter_map(describe_storage));
     parts.extend(describe_limits(status));
     parts.extend(status.eviction.as_ref().map(describe_eviction));
     if !status.models.is_empty() {
@@ -48,30 +48,23 @@ fn describe(status: &StatusResponse) -> String {
     parts.join("\n\n")
 }
 
-fn describe_lower((name, tier): (&String, &Tier)) -> Option<String> {
-    let Tier {
-        location,
-        fault,
-        queued_blocks,
-        dropped_blocks,
-        corrupt_blocks,
-        bypassed_blocks,
-        ..
-    } = tier;
-    let fault =
-        if fault.is_empty() { String::new() } else { format!("\n  FAULT: {}", printable(fault)) };
-    (!location.is_empty()).then(|| {
-        format!(
-            "The {name} tier: {}\n  Blocks: {queued_blocks} to write, {dropped_blocks} never written, \
-             {corrupt_blocks} damaged, {bypassed_blocks} faster to compute{fault}",
-            printable(location)
-        )
-    })
+/// Describes a disk or remote tier. The other tiers have no location, and give `None`.
+fn describe_storage((name, tier): (&String, &Tier)) -> Option<String> {
+    let Tier { queued_blocks, dropped_blocks, corrupt_blocks, bypassed_blocks, .. } = tier;
+    let mut text = format!(
+        "The {name} tier: {}\n  Blocks: {queued_blocks} to write, {dropped_blocks} never written, \
+         {corrupt_blocks} damaged, {bypassed_blocks} skipped as faster to compute",
+        printable(&tier.location)
+    );
+    if !tier.fault.is_empty() {
+        text += &format!("\n  FAULT: {}", printable(&tier.fault));
+    }
+    (!tier.location.is_empty()).then_some(text)
 }
 
 fn describe_limits(status: &StatusResponse) -> Option<String> {
     let pins = (status.pins > 0)
-        .then(|| format!("Pins: {}, of {}", status.pins, ByteSize(status.pinned_bytes)));
+        .then(|| format!("Pins: {}, holding {}", status.pins, ByteSize(status.pinned_bytes)));
     let quota = |(model, &bytes): (&String, _)| {
         format!("Quota of {}: {}", printable(model), ByteSize(bytes))
     };
@@ -88,10 +81,10 @@ fn describe_eviction(eviction: &Eviction) -> String {
     let Eviction { policy, leader, declined_blocks, estimates, .. } = eviction;
     let mut text = format!("Eviction: {policy}");
     if policy != leader {
-        text += &format!(", which follows {leader} until it can do better");
+        text += &format!(" (using {leader} until {policy} gets more hits)");
     }
     if *declined_blocks > 0 {
-        text += &format!("; it has declined {declined_blocks} offers of a block");
+        text += &format!("; {declined_blocks} block stores declined as unlikely to be reused");
     }
     if !estimates.is_empty() {
         let rows = estimates.iter().map(|estimate| {
@@ -107,15 +100,8 @@ fn tier_row((name, tier): (&String, &Tier)) -> Vec<String> {
     let [capacity, ready, used, loaded] =
         [tier.capacity_bytes, tier.ready_bytes, tier.used_bytes, tier.loaded_bytes]
             .map(|bytes| ByteSize(bytes).to_string());
-    vec![
-        name.clone(),
-        capacity,
-        ready,
-        used,
-        tier.blocks.to_string(),
-        tier.hit_blocks.to_string(),
-        loaded,
-    ]
+    let [blocks, hits] = [tier.blocks, tier.hit_blocks].map(|count| count.to_string());
+    vec![name.clone(), capacity, ready, used, blocks, hits, loaded]
 }
 
 fn model_row(model: &Model) -> Vec<String> {

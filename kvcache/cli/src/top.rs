@@ -25,10 +25,10 @@ use screen::Screen;
 pub struct Options {
     #[command(flatten)]
     socket: Socket,
-    /// The time between frames, in seconds or with a unit
+    /// The time between updates, such as 2 (seconds) or 500ms
     #[arg(long, value_name = "TIME", default_value = "1", value_parser = interval)]
     interval: Duration,
-    /// Print this many plain frames, and stop. Speeds appear from the second on
+    /// Print this many updates as plain text, and exit. The first has no speeds
     #[arg(long, value_name = "FRAMES")]
     count: Option<NonZeroU64>,
     /// The same as --count 1
@@ -50,7 +50,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
     match watch(options) {
-        // The reader, such as `head`, has all that it wants.
+        // It is no error if the reader, such as `head`, stops early.
         Err(error)
             if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
         {
@@ -65,7 +65,7 @@ fn watch(options: &Options) -> anyhow::Result<()> {
     let is_dumb = std::env::var_os("TERM").is_some_and(|term| term == "dumb");
     let redraws = count.is_none() && io::stdout().is_terminal() && !is_dumb;
 
-    // On threads of their own, so that a frozen daemon cannot delay Ctrl-C.
+    // Signals and polling each have a thread, so that a frozen daemon cannot delay Ctrl-C.
     let (sender, events) = mpsc::sync_channel(0);
     if redraws {
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT])?;
@@ -92,7 +92,7 @@ fn watch(options: &Options) -> anyhow::Result<()> {
                 frames += 1;
                 text = match status {
                     Ok(status) => history.frame(at, *status),
-                    // In between, the daemon may only be restarting.
+                    // Only the first and the last frame must succeed, so `top` outlasts a restart.
                     Err(error) if frames == 1 || Some(frames) == count => return Err(error),
                     Err(error) => format!("The daemon is not answering: {error:#}"),
                 };

@@ -1,4 +1,4 @@
-//! Turns a file of token ids into keys. The tokens stay in this process.
+//! Turns a file of token ids into keys. The daemon never sees the tokens.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -19,14 +19,14 @@ const FILE_BYTES_MAX: ByteSize = ByteSize(64 << 20);
 
 #[derive(Debug, Args)]
 pub struct Prompt {
-    /// The model's name, or the start of a namespace, as `kvcache models` lists them
+    /// The model's name, or the start of its namespace, as `kvcache models` lists them
     #[arg(long, value_name = "NAME")]
     model: String,
-    /// The prompt's token ids: a reply of vLLM's /tokenize, a JSON list, or plain numbers. - reads
-    /// standard input
+    /// A file of the prompt's token ids: a reply from vLLM's /tokenize, a JSON list, or plain
+    /// numbers. Give - to read standard input
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
-    /// The cache_salt of its requests
+    /// The cache_salt that requests with this prompt use
     #[arg(long, value_name = "TEXT")]
     salt: Option<String>,
 }
@@ -92,22 +92,22 @@ impl Prompt {
     }
 }
 
-/// No error repeats a token.
+/// Errors give an item's position and never its value, since prompts are private.
 fn parse(text: &str) -> anyhow::Result<Vec<u32>> {
-    let not_an_id = |place: usize| format!("item {} is not a token id", place + 1);
+    let not_an_id = |index: usize| format!("item {} is not a token id", index + 1);
     if !text.starts_with(['[', '{']) {
         let words =
             text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
         return words
             .enumerate()
-            .map(|(place, word)| word.parse().ok().with_context(|| not_an_id(place)))
+            .map(|(index, word)| word.parse().ok().with_context(|| not_an_id(index)))
             .collect();
     }
     let json: Value = serde_json::from_str(text)?;
     let list =
         json.get("tokens").unwrap_or(&json).as_array().context("it has no list of \"tokens\"")?;
-    let id = |(place, item): (_, &Value)| {
-        item.as_u64().and_then(|id| id.try_into().ok()).with_context(|| not_an_id(place))
+    let id = |(index, item): (_, &Value)| {
+        item.as_u64().and_then(|id| id.try_into().ok()).with_context(|| not_an_id(index))
     };
     list.iter().enumerate().map(id).collect()
 }
@@ -121,7 +121,8 @@ impl Keys {
         self.chains.iter().map(prefix).collect()
     }
 
-    /// In the namespace that has most of them. One recurrent state stands for all before it.
+    /// The number of the prompt's tokens that `reply` covers, in the namespace that has the most.
+    /// If the model has only recurrent state, one saved state covers every token before it.
     pub fn tokens_in(&self, reply: &v1::PrefixResponse) -> u64 {
         let is_sparse = self.chains.iter().all(|(namespace, _)| namespace.is_named_sparse());
         let blocks = if is_sparse { &reply.ends } else { &reply.blocks };

@@ -1,4 +1,5 @@
-//! `kvcache bench bandwidth`: how near do real loads and stores come to one contiguous copy?
+//! `kvcache bench bandwidth`: compares real loads and stores with the ceiling, which is the speed
+//! of one contiguous copy of the same size.
 
 mod arms;
 mod gpu;
@@ -24,37 +25,37 @@ use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
 use crate::{Launcher, output};
 
 const WARM_UP_ROUNDS: usize = 2;
-/// Below this a CPU's caches hold too much of the data for a target to apply.
+/// No target applies to a smaller working set, since the CPU's caches would hold too much of it.
 const TARGET_WORKING_SET: ByteSize = ByteSize(1 << 30);
 
 #[derive(Debug, Args)]
 pub struct Options {
-    /// Measure a GPU's copies instead of the host's: the first GPU, or this one
+    /// Measure copies to and from a GPU: the first, or the one named
     #[arg(long, value_name = "UUID", num_args = 0..=1, conflicts_with_all = ["threads", "job_size"])]
     gpu: Option<Option<String>>,
-    /// Sizes of a page: the contiguous bytes of one layer of one block [default:
+    /// The page sizes to measure. A page is the contiguous bytes of one layer of a block [default:
     /// 4KiB,16KiB,32KiB,128KiB,1MiB, and 4MiB on a GPU]
     #[arg(long, value_name = "SIZES", value_delimiter = ',')]
     page_sizes: Vec<ByteSize>,
-    /// Pages in a block, each in a tensor of its own
+    /// The number of layers. A block has one page in each layer's tensor
     #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(1..=1024))]
     layers: u32,
     /// The bytes that one sample moves. The benchmark needs three times as much memory
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     working_set: ByteSize,
-    /// The most that one load or store moves
+    /// The most bytes that one load or store moves
     #[arg(long, value_name = "SIZE", default_value = "128MiB")]
     job_size: ByteSize,
-    /// Copy threads, in every arm [default: the cores, up to 8]
+    /// The number of copy threads [default: the number of cores, up to 8]
     #[arg(long, value_parser = value_parser!(u32).range(1..=256))]
     threads: Option<u32>,
-    /// Samples of each arm in each row
+    /// The number of samples of each measurement
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u32).range(SAMPLES_MIN..=SAMPLES_MAX))]
     samples: u32,
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// Also draw the results, as SVG
+    /// Also plot the results to an SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
 }
@@ -73,7 +74,7 @@ impl Options {
 struct Report {
     basis: &'static str,
     host: Host,
-    /// Those of the rows, joined by commas.
+    /// The copy kernels that the rows used, joined by commas.
     kernel: String,
     threads: NonZeroUsize,
     layers: u32,
@@ -88,7 +89,7 @@ struct Report {
 struct Row {
     direction: &'static str,
     page_bytes: u64,
-    /// The one that was measured to be fastest, unless too little was copied to choose.
+    /// The copy kernel that the tuner chose, or `None` if too little was copied for it to choose.
     kernel: Option<String>,
     /// 10^9 bytes a second.
     gbps: f64,
@@ -97,13 +98,13 @@ struct Row {
     ratio: Estimate,
     target: Option<f64>,
     verdict: Option<&'static str>,
-    /// The ratio when each job waits for the last one's outcome.
+    /// The ratio when each job is submitted only after the previous one ends.
     one_at_a_time: Estimate,
 }
 
 pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     let Options { layers, working_set, job_size, samples, .. } = *options;
-    // On a GPU both directions also run at once, with a block each at least.
+    // On a GPU a load and a store also run at once, and each needs at least one block.
     let blocks = 1 + u64::from(options.gpu.is_some());
     for page in options.page_sizes() {
         ensure!(
@@ -130,9 +131,15 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     let contiguous = Contiguous::new(working_set.0 as usize, threads)?;
     let mut rows = Vec::new();
     for page in options.page_sizes() {
-        let shape = (layers as usize, page.0 as usize);
-        let mut scattered =
-            Scattered::new(&rig, contiguous.engine_memory(), shape, job_size, threads)?;
+        let (layers, page_bytes) = (layers as usize, page.0 as usize);
+        let mut scattered = Scattered::new(
+            &rig,
+            contiguous.engine_memory(),
+            layers,
+            page_bytes,
+            job_size,
+            threads,
+        )?;
         scattered.verify()?;
         rows.extend(compare(&mut scattered, &contiguous, page, options)?);
     }
@@ -154,10 +161,8 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     for row in &report.rows {
         plot.add(row.direction, "scattered pages", row.page_bytes, row.gbps, row.ceiling_gbps);
     }
-    options
-        .plot
-        .iter()
-        .try_for_each(|path| plot.write(&format!("Measured on {}", report.host), path))
+    let title = format!("Measured on {}", report.host);
+    options.plot.iter().try_for_each(|path| plot.write(&title, path))
 }
 
 fn compare(
@@ -178,7 +183,7 @@ fn compare(
                 let rate = match methods.get(arm) {
                     Some(method) => contiguous.gbps(method, direction)?,
                     None if arm == queued => scattered.gbps(direction, Pace::Queued)?,
-                    None => scattered.gbps(direction, Pace::Alone)?,
+                    None => scattered.gbps(direction, Pace::OneAtATime)?,
                 };
                 rates[arm].extend((round >= WARM_UP_ROUNDS).then_some(rate));
             }
@@ -191,14 +196,14 @@ fn compare(
         4096.. => Some(0.75),
         _ => None,
     };
-    let row = |((way, direction), rates): ((_, _), Vec<Vec<f64>>)| {
+    let row = |((direction, name), rates): ((_, _), Vec<Vec<f64>>)| {
         let median = |arm: usize| Estimate::of(&rates[arm]).median;
         let best = (0..methods.len()).max_by(|&a, &b| median(a).total_cmp(&median(b))).unwrap_or(0);
         let ratio = Estimate::paired_ratio(&rates[queued], &rates[best]);
         Ok(Row {
-            direction,
+            direction: name,
             page_bytes: page.0,
-            kernel: scattered.kernel(way)?.map(|kernel| kernel.to_string()),
+            kernel: scattered.kernel(direction)?.map(|kernel| kernel.to_string()),
             gbps: median(queued),
             ceiling_gbps: median(best),
             ceiling_method: methods[best].name.clone(),

@@ -1,4 +1,7 @@
-//! `kvcache bench`: the real client against a real daemon, in alternated arms.
+//! `kvcache bench`: measures the real client against a real daemon.
+//!
+//! Each benchmark compares several variants, called arms. The arms take turns within each round, so
+//! that a change in the host's load affects all of them alike.
 
 pub mod bandwidth;
 mod host;

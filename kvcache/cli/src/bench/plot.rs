@@ -1,4 +1,4 @@
-//! Bandwidth by page size, as SVG.
+//! Plots bandwidth against page size, as SVG.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,10 +1,10 @@
-//! Medians with 95% intervals, and verdicts that respect those intervals.
+//! Medians with 95% confidence intervals. A target inside the interval is neither met nor missed.
 
 use std::fmt;
 
 use serde::Serialize;
 
-/// With fewer, not even the full range holds the median 95% of the time.
+/// With fewer samples, even their full range is not a 95% confidence interval for the median.
 pub const SAMPLES_MIN: i64 = 6;
 pub const SAMPLES_MAX: i64 = 100_000;
 

@@ -1,4 +1,4 @@
-//! Settings from a file. No error repeats a line, which may hold a password.
+//! Settings from a config file. Errors never quote a line, since it may contain a password.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -14,55 +14,62 @@ use crate::migrate;
 use crate::names::{self, key};
 use crate::output::shortened;
 
-/// The least Jaro-Winkler similarity at which a key is suggested.
-const ALIKE: f64 = 0.8;
+/// A known key is suggested for an unknown one from this Jaro-Winkler similarity up.
+const SIMILARITY_MIN: f64 = 0.8;
 
 pub fn read(written: &Path) -> anyhow::Result<Sources> {
     let path =
         &user_path::expand(written.into()).map_err(|cause| anyhow!("{written:?}: {cause}"))?;
     let text = kvcache_plan::read_text(path, CONFIG_SIZE_MAX)?;
-    let place = |offset: usize| {
+    let location = |offset: usize| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         format!("{path:?}, line {line}")
     };
-    let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let is_yaml = extension == "yaml" || extension == "yml";
     let table = match toml::from_str::<BTreeMap<Spanned<String>, Value>>(&text) {
-        Ok(table) if !table.is_empty() || (ending != "yaml" && ending != "yml") => table,
+        Ok(table) if !table.is_empty() || !is_yaml => table,
         Ok(_) => return from_lmcache(path, &text),
-        Err(_) if ending == "yaml" || ending == "yml" => return from_lmcache(path, &text),
+        Err(_) if is_yaml => return from_lmcache(path, &text),
         Err(error) => {
-            let place = place(error.span().map_or(0, |span| span.start));
-            let fault = anyhow!(
-                "{place} is not TOML ({}): write each setting once, as in dram = \"64GiB\"",
+            let location = location(error.span().map_or(0, |span| span.start));
+            let not_toml = anyhow!(
+                "{location} is not TOML ({}): write each setting once, as in dram = \"64GiB\"",
                 error.message().trim()
             );
-            // A pipe or a mounted file may have no telling name.
-            return from_lmcache(path, &text).map_err(|_| fault);
+            // It may still be YAML: a pipe or a mounted file often has no extension.
+            return from_lmcache(path, &text).map_err(|_| not_toml);
         }
     };
-    let mut given: Vec<Setting> = Vec::new();
+    let mut settings: Vec<Setting> = Vec::new();
     for (written, value) in table {
-        let place = place(written.span().start);
-        let name = name_of(written.get_ref(), &value).context(place.clone())?;
-        let origin = format!("{} in {place}", key(&name));
-        ensure!(given.iter().all(|other| other.name != name), "{origin} is there twice: keep one");
-        given.push(Setting { name, values: values(value).context(origin.clone())?, origin });
+        let location = location(written.span().start);
+        let name = name_of(written.get_ref(), &value).context(location.clone())?;
+        let origin = format!("{} in {location}", key(&name));
+        ensure!(
+            settings.iter().all(|other| other.name != name),
+            "{origin} is there twice: keep one"
+        );
+        settings.push(Setting { name, values: values(value).context(origin.clone())?, origin });
     }
-    given.retain(|given| !given.values.is_empty());
-    Ok(Sources { given, notes: Vec::new() })
+    settings.retain(|setting| !setting.values.is_empty());
+    Ok(Sources { settings, notes: Vec::new() })
 }
 
 fn from_lmcache(path: &Path, text: &str) -> anyhow::Result<Sources> {
-    let (settings, notes) = migrate::for_daemon(text).with_context(|| format!("{path:?}"))?;
-    let given = settings.into_iter().map(|(name, value)| Setting {
+    let conversion = migrate::for_daemon(text).with_context(|| format!("{path:?}"))?;
+    let settings = conversion.settings.into_iter().map(|(name, value)| Setting {
         name: name.into(),
         values: vec![value.into()],
         origin: format!("{} from {path:?}", key(name)),
     });
-    let notes = notes.iter().map(|note| format!("LMCache's {path:?}: {note}")).collect();
-    Ok(Sources { given: given.collect(), notes })
+    let left_out = conversion.left_out.iter().map(|line| format!("left out {line}"));
+    let notes = conversion.notes.into_iter().chain(left_out);
+    let notes = notes.map(|note| format!("LMCache's {path:?}: {note}")).collect();
+    Ok(Sources { settings: settings.collect(), notes })
 }
 
+/// The setting that a key stands for, or an error that suggests the right key.
 fn name_of(written: &str, value: &Value) -> anyhow::Result<String> {
     let name = written.trim().to_lowercase().replace('_', "-");
     let shown = format!("{:?}", shortened(written));
@@ -75,17 +82,17 @@ fn name_of(written: &str, value: &Value) -> anyhow::Result<String> {
     let is_variable = names::ENVIRONMENT_ONLY.iter().any(|(other, _)| *other == variable);
     ensure!(!is_variable, "{shown} is not read from this file: set {variable} instead");
     let known = known.iter().map(String::as_str).filter(|other| *other != "config");
-    let likeness = |other: &&str| strsim::jaro_winkler(&name, other);
-    let closest = known.clone().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let similarity = |other: &&str| strsim::jaro_winkler(&name, other);
+    let closest = known.clone().max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
     match names::correction(&name, known.clone())
-        .or(closest.filter(|other| likeness(other) >= ALIKE))
+        .or(closest.filter(|other| similarity(other) >= SIMILARITY_MIN))
     {
         Some(meant) => bail!("unknown key {shown}: did you mean {}?", key(meant)),
         None => bail!("unknown key {shown}: use {}", known.map(key).collect::<Vec<_>>().join(", ")),
     }
 }
 
-/// An empty string or list, as a template leaves, sets nothing.
+/// An empty string or list sets nothing, since templates write those for unset values.
 fn values(value: Value) -> anyhow::Result<Vec<OsString>> {
     let items = if let Value::Array(items) = value { items } else { vec![value] };
     let text = |item| match item {

@@ -1,4 +1,4 @@
-//! The daemon's settings: flags, over `KVCACHE_*` variables, over a file.
+//! Merges the daemon's settings. Flags override `KVCACHE_*` variables, which override the file.
 
 mod file;
 pub mod page;
@@ -16,25 +16,26 @@ use crate::flags::{NEEDS, definition};
 use crate::names;
 use crate::output::LogFormat;
 
-/// A setting as one source has it.
+/// A setting as the user wrote it, not yet parsed.
 pub struct Setting {
-    /// Its flag, without the dashes.
+    /// The setting's flag, without the leading dashes.
     pub name: String,
     values: Vec<OsString>,
-    /// Where the user wrote it.
+    /// The flag, variable or line of a file that it came from, for messages.
     pub origin: String,
 }
 
-/// Each setting from the first source that has it.
+/// The settings from all sources. Each comes from the source with the highest precedence.
 #[derive(Default)]
 pub struct Sources {
-    pub given: Vec<Setting>,
-    /// What was assumed about an LMCache file, and what was left out.
+    pub settings: Vec<Setting>,
+    /// Warnings about an LMCache file: what was assumed, and what could not be converted.
     pub notes: Vec<String>,
 }
 
 impl Sources {
-    /// `flags` are those of `serve` or `run`. After an error, this has what was read before it.
+    /// Reads and checks every source, starting with the `flags` of `serve` or `run`. After an
+    /// error, `self` keeps the settings that were read before it.
     pub fn gather(&mut self, flags: &ArgMatches) -> anyhow::Result<()> {
         for arg in definition().get_arguments() {
             let (id, name) = (arg.get_id().as_str(), arg.get_long().unwrap_or_default());
@@ -48,13 +49,13 @@ impl Sources {
         self.add(variables::read());
         variables::check_spelling()?;
         if let Some(path) = self.value("config").cloned() {
-            let Self { given, notes } = file::read(Path::new(&path))?;
-            self.add(given);
+            let Self { settings, notes } = file::read(Path::new(&path))?;
+            self.add(settings);
             self.notes = notes;
         }
-        for given in &self.given {
-            given.check().with_context(|| given.origin.clone())?;
-            let needs = NEEDS.iter().find(|(name, _)| *name == given.name);
+        for setting in &self.settings {
+            setting.check().with_context(|| setting.origin.clone())?;
+            let needs = NEEDS.iter().find(|(name, _)| *name == setting.name);
             if let Some((_, other)) = needs.filter(|(_, other)| self.value(other).is_none()) {
                 let (variable, key) = (names::variable(other), names::key(other));
                 let flags = definition();
@@ -63,37 +64,39 @@ impl Sources {
                 let value = value.map(|value| format!(" <{value}>")).unwrap_or_default();
                 bail!(
                     "{} needs --{other}{value} too (or {variable}, or the key {key})",
-                    given.origin
+                    setting.origin
                 );
             }
         }
         Ok(())
     }
 
+    /// Parses the merged settings into `flags`.
     pub fn apply(&self, flags: &mut impl FromArgMatches) -> anyhow::Result<()> {
-        let args = self.given.iter().map(Setting::args).collect::<anyhow::Result<Vec<_>>>()?;
+        let args = self.settings.iter().map(Setting::args).collect::<anyhow::Result<Vec<_>>>()?;
         Ok(flags.update_from_arg_matches(&definition().try_get_matches_from(args.concat())?)?)
     }
 
-    /// Known even if another setting is bad, so that its error is in this format.
+    /// Works even after `gather` fails, so that the error is logged in the requested format.
     pub fn log_format(&self) -> LogFormat {
         self.value("log-format").and_then(|text| text.to_str()?.parse().ok()).unwrap_or_default()
     }
 
     fn value(&self, name: &str) -> Option<&OsString> {
-        self.given.iter().find(|given| given.name == name)?.values.first()
+        self.settings.iter().find(|setting| setting.name == name)?.values.first()
     }
 
     fn add(&mut self, source: impl IntoIterator<Item = Setting>) {
-        for given in source {
-            if self.value(&given.name).is_none() {
-                self.given.push(given);
+        for setting in source {
+            if self.value(&setting.name).is_none() {
+                self.settings.push(setting);
             }
         }
     }
 }
 
 impl Setting {
+    /// The setting as command-line arguments, so that clap parses every source in the same way.
     fn args(&self) -> anyhow::Result<Vec<OsString>> {
         let (definition, flag) = (definition(), format!("--{}", self.name));
         let arg = definition.get_arguments().find(|arg| arg.get_long() == Some(&self.name));
@@ -115,7 +118,7 @@ impl Setting {
         }
     }
 
-    /// By itself, so that an error can name its origin instead of a flag.
+    /// Parses this setting alone, so that an error can name its origin instead of a flag.
     fn check(&self) -> anyhow::Result<()> {
         definition().try_get_matches_from(self.args()?).map(drop).map_err(|error| {
             let text = error.source().map_or_else(|| error.to_string(), ToString::to_string);
@@ -126,7 +129,7 @@ impl Setting {
 
 /// The socket in the file that `KVCACHE_CONFIG` names, unless a variable overrides it.
 pub fn socket() -> anyhow::Result<Option<OsString>> {
-    let variables = Sources { given: variables::read(), notes: Vec::new() };
+    let variables = Sources { settings: variables::read(), notes: Vec::new() };
     let (None, Some(path)) = (variables.value("socket"), variables.value("config")) else {
         return Ok(None);
     };

@@ -1,4 +1,4 @@
-//! docs/settings.md, made from the flags' definition.
+//! Generates docs/settings.md from the definition of the flags.
 
 use clap::Arg;
 
@@ -9,8 +9,8 @@ const INTRODUCTION: &str = r#"# Settings
 
 <!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache -- settings-page > docs/settings.md -->
 
-`kvcache serve` and `kvcache run` take each setting from its flag, or else from its variable, or else from
-the file that `--config` names:
+`kvcache serve` and `kvcache run` take each setting from a flag, an environment variable, or a key in the file
+that `--config` names. A flag overrides the variable, and the variable overrides the file. A file looks like this:
 
 ```toml
 socket = "/run/kvcache/kvcache.sock"
@@ -29,12 +29,12 @@ const RULES: &str = "\
 
 - A size needs a unit. `64G`, `64Gi` and `64 GiB` are powers of two, and `64GB` is a power of ten.
 - Letter case does not matter in keys, units and names such as `lru`. A key may have `-` for `_`.
-- A list has commas, or in the file is an array. A switch is `true` or `false`.
+- Separate a list's items with commas, or use an array in the file. An on/off setting is `true` or `false`.
 - An empty variable, string or array sets nothing. A relative path starts at the working directory.
-- An unknown key stops the daemon, as does a variable that is a slip or two from a real one. The error
+- The daemon refuses to start with an unknown key, or with a variable that looks like a typo. The error
   suggests the right name. Other `KVCACHE_*` variables, such as those that Kubernetes sets, are ignored.
-- The file has no tables, and at most 64 KiB. It may instead be [LMCache's YAML](reference/commands.md#from-lmcache).
-- `kvcache status` and the other commands that ask a daemon also find `socket` through `KVCACHE_CONFIG`.
+- The file is TOML without tables, of at most 64 KiB. It may instead be [LMCache's YAML](reference/commands.md#from-lmcache).
+- `kvcache status` and the other commands that call a daemon read `socket` from the file in `KVCACHE_CONFIG`.
   vLLM does not read the file: give it [the socket](reference/connector.md#the-connector), or use `kvcache run`.
 - Other users of a host can read a command line, so keep a URL with a password in the variable or the file.";
 
@@ -44,7 +44,7 @@ pub fn markdown() -> String {
     let rows = rows.collect::<Vec<_>>().join("\n");
     let others = names::ENVIRONMENT_ONLY.map(|(name, meaning)| format!("| `{name}` | {meaning} |"));
     format!(
-        "{INTRODUCTION}\n{rows}\n\nThese are variables only:\n\n\
+        "{INTRODUCTION}\n{rows}\n\nThese can be set only in the environment:\n\n\
          | Variable | Meaning |\n|---|---|\n{}\n\n{RULES}",
         others.join("\n")
     )
@@ -60,7 +60,7 @@ fn row(arg: &Arg) -> String {
     let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
     let (meaning, default) = help.split_once(" [default: ").unwrap_or((&help, ""));
     let default = default.trim_end_matches(']').replace(&format!("${variable}, or "), "");
-    // Markdown would take dollars for mathematics.
+    // Outside backticks, Markdown would render text between dollar signs as mathematics.
     let default = if default.contains('$') { format!("`{default}`") } else { default };
     let needs = NEEDS.iter().find(|(own, _)| *own == name);
     let needs = needs.map(|(_, other)| format!(". Needs `--{other}`")).unwrap_or_default();

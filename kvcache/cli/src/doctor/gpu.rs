@@ -1,4 +1,4 @@
-//! Proves the GPU path on this host's hardware, with the real client and a daemon of its own.
+//! Tests GPU copies on this host's hardware, with the real client and a temporary daemon.
 
 use std::sync::Arc;
 use std::thread;
@@ -17,8 +17,9 @@ use crate::bench::rig::{PATIENCE, Rank, Rig};
 
 const DRAM_BYTES: u64 = 64 << 20;
 const HBM: ByteSize = ByteSize(256 << 20);
-/// Far longer than a job's call to the daemon, so that a copy that did not wait would be early.
-const BUSY: Duration = Duration::from_millis(200);
+/// How long one simulated model kernel runs. This is far longer than a call to the daemon, so a
+/// copy that fails to wait for the model finishes first, and is caught.
+const KERNEL_TIME: Duration = Duration::from_millis(200);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const BLOCKS: u32 = 16;
 const LAYERS: usize = 4;
@@ -28,17 +29,17 @@ const BYTES: usize = BLOCKS as usize * LAYERS * RUN_BYTES;
 const REPORT_IT: &str = "do not cache on this GPU until this passes; please report it";
 const NO_HBM: &str = "leave out --hbm on this host";
 
-/// All at once, so that eight GPUs take as long as one.
-pub fn prove_all(launcher: &Launcher, driver: &Arc<Driver>, gpus: &[GpuInfo]) -> Vec<Finding> {
+/// Tests the GPUs in parallel, so that eight GPUs take as long as one.
+pub fn test_all(launcher: &Launcher, driver: &Arc<Driver>, gpus: &[GpuInfo]) -> Vec<Finding> {
     thread::scope(|scope| {
         let threads: Vec<_> =
-            gpus.iter().map(|gpu| scope.spawn(move || prove(launcher, driver, gpu))).collect();
+            gpus.iter().map(|gpu| scope.spawn(move || test(launcher, driver, gpu))).collect();
         let joined = threads.into_iter().map(|thread| thread.join());
         joined.flat_map(|found| found.unwrap_or_else(|p| std::panic::resume_unwind(p))).collect()
     })
 }
 
-fn prove(launcher: &Launcher, driver: &Arc<Driver>, gpu: &GpuInfo) -> Vec<Finding> {
+fn test(launcher: &Launcher, driver: &Arc<Driver>, gpu: &GpuInfo) -> Vec<Finding> {
     let on_gpu = |text: String| format!("{}: {text}", gpu.uuid);
     let checked = Device::open(driver, gpu.ordinal).and_then(|d| Paths::check(&d, Method::Auto));
     let paths = match checked {
@@ -49,19 +50,19 @@ fn prove(launcher: &Launcher, driver: &Arc<Driver>, gpu: &GpuInfo) -> Vec<Findin
     };
     let mut findings = vec![Finding::ok("copy paths", on_gpu(paths.to_string()))];
     findings.extend(paths.faults().iter().map(|fault| {
-        let remedy = "caching works without it, more slowly; a newer driver may mend it";
+        let remedy = "caching still works, but more slowly; a newer driver may fix it";
         Finding::warning("copy paths", on_gpu(fault.clone()), remedy)
     }));
-    let proof = Proof { launcher, paths };
+    let test = SelfTest { launcher, paths };
     let results = [
-        ("layouts", proof.layouts(), REPORT_IT),
-        ("stream order", proof.stream_order(), REPORT_IT),
-        ("HBM tier", proof.hbm_tier(), NO_HBM),
-        ("daemon kill", proof.daemon_kill(), NO_HBM),
+        ("layouts", test.layouts(), REPORT_IT),
+        ("stream order", test.stream_order(), REPORT_IT),
+        ("HBM tier", test.hbm_tier(), NO_HBM),
+        ("daemon kill", test.daemon_kill(), NO_HBM),
     ];
     findings.extend(results.map(|(check, result, remedy)| match result {
         Ok(detail) => Finding::ok(check, on_gpu(detail)),
-        Err(error) if error.is::<Unproven>() => {
+        Err(error) if error.is::<Inconclusive>() => {
             let remedy = "run it again on an idle GPU, and on AMD with GPU_MAX_HW_QUEUES=8";
             Finding::warning(check, on_gpu(error.to_string()), remedy)
         }
@@ -71,8 +72,8 @@ fn prove(launcher: &Launcher, driver: &Arc<Driver>, gpu: &GpuInfo) -> Vec<Findin
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("no race was seen, but neither was one for a store told not to wait")]
-struct Unproven;
+#[error("inconclusive: even a store that was told not to wait ran after the model")]
+struct Inconclusive;
 
 fn random_bytes(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -84,12 +85,12 @@ fn random_keys(count: usize) -> Vec<Key> {
     (0..count).map(|_| rand::random()).collect()
 }
 
-struct Proof<'a> {
+struct SelfTest<'a> {
     launcher: &'a Launcher,
     paths: Paths,
 }
 
-/// An engine whose every page belongs to one prompt.
+/// A simulated engine, whose pages together hold one prompt.
 struct Engine {
     rank: Rank,
     memory: Arc<Memory>,
@@ -110,7 +111,7 @@ impl Engine {
     }
 }
 
-impl Proof<'_> {
+impl SelfTest<'_> {
     fn device(&self) -> &Device {
         self.paths.device()
     }
@@ -128,7 +129,7 @@ impl Proof<'_> {
     }
 
     fn layouts(&self) -> anyhow::Result<String> {
-        // Some pages are neighbours on both sides, so that their runs merge.
+        // Some pages are adjacent in both source and target, which tests the merging of copies.
         let (from, to) = ([3, 4, 5, 23, 0, 11], [7, 8, 9, 0, 23, 2]);
         let (rig, mut trips) = (Rig::start(self.launcher, DRAM_BYTES)?, 0);
         for method in [Method::Plain, Method::Dma, Method::Kernel] {
@@ -148,14 +149,14 @@ impl Proof<'_> {
                 trips += 1;
             }
         }
-        Ok(format!("{trips} round trips, of every layout by every path, were exact"))
+        Ok(format!("{trips} round trips were exact, covering every layout and copy method"))
     }
 
     fn stream_order(&self) -> anyhow::Result<String> {
         let rig = Rig::start(self.launcher, DRAM_BYTES)?;
         let [old, new] = [(); 2].map(|()| random_bytes(BYTES));
         let (engine, written) = (self.engine(&rig, &old)?, self.filled(&new)?);
-        let mut model = Workload::new(self.device(), 1, BUSY)?;
+        let mut model = Workload::new(self.device(), 1, KERNEL_TIME)?;
         // The model is busy, and then writes `new` into the pages that the job is for.
         let mut race = |direction, keys: &[Key], waits: bool| -> anyhow::Result<()> {
             engine.memory.upload(0, &old)?;
@@ -175,11 +176,12 @@ impl Proof<'_> {
         ensure!(engine.has(&new)?, "a store read its pages before the model had written them");
         race(Direction::Store, &unordered, false)?;
         engine.reload(&unordered)?;
-        ensure!(!engine.has(&new)?, Unproven);
-        Ok("loads and stores wait for the model, and one told not to is early".into())
+        ensure!(!engine.has(&new)?, Inconclusive);
+        Ok("loads and stores wait for the model's kernels".into())
     }
 
-    /// A daemon that has `content` in its HBM tier, put there by an engine that has gone.
+    /// Starts a daemon, and has one engine promote `content` to its HBM tier. Returns a second
+    /// engine of the same model, whose pages are zero.
     fn promoted(&self, content: &[u8], keys: &[Key]) -> anyhow::Result<(Rig, Engine)> {
         let rig = Rig::start_with_hbm(self.launcher, DRAM_BYTES, HBM, self.device().info())?;
         let first = self.engine(&rig, content)?;
@@ -201,13 +203,13 @@ impl Proof<'_> {
         rig.wait_for_leases(0)?;
         ensure!(rig.tier("hbm")?.loaded_bytes == BYTES as u64, "the load did not use the tier");
         ensure!(engine.has(&content)?, "the tier gave wrong bytes");
-        Ok("one worker loaded, from the daemon's memory, what another had promoted".into())
+        Ok("one worker loaded blocks that another had put in the HBM pool".into())
     }
 
     fn daemon_kill(&self) -> anyhow::Result<String> {
         let (content, keys) = (random_bytes(BYTES), random_keys(BLOCKS as usize));
         let (mut rig, engine) = self.promoted(&content, &keys)?;
-        let mut model = Workload::new(self.device(), 1, BUSY)?;
+        let mut model = Workload::new(self.device(), 1, KERNEL_TIME)?;
         let held = self.device().memory()?.0;
         (0..5).try_for_each(|_| model.queue_compute())?;
         let after = Some(model.fence()?.into());
@@ -216,15 +218,15 @@ impl Proof<'_> {
         rig.kill()?;
         let outcome = engine.rank.worker.take_outcomes(PATIENCE).pop().context("a load hung")?;
         let whole = outcome.blocks? == keys.len() && engine.has(&content)?;
-        ensure!(whole, "a load from the tier was spoilt by the daemon's death");
+        ensure!(whole, "killing the daemon broke a load from the HBM pool");
         let deadline = Instant::now() + RELEASE_TIMEOUT;
         while self.device().memory()?.0 < held + HBM.0 / 2 {
             ensure!(
                 Instant::now() < deadline,
-                "the tier was not freed, or another process took it"
+                "the HBM pool was not freed, or another process took the memory"
             );
             thread::sleep(Duration::from_millis(20));
         }
-        Ok("a load under way ended whole, and the tier's memory was then freed".into())
+        Ok("a load in progress completed, and the HBM pool was then freed".into())
     }
 }

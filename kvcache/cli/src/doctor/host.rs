@@ -1,4 +1,4 @@
-//! The checks that need no GPU. Each tries the thing itself where it can.
+//! The checks that need no GPU. Where possible, each tries the operation itself.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub fn memlock(dram: ByteSize, driver: Option<&Driver>) -> Finding {
             format!("{limit}, less than the pool of {dram} that a worker may pin"),
             "start vLLM under `ulimit -l unlimited`, or Docker's `--ulimit memlock=-1`",
         ),
-        Some(Vendor::Cuda) => Finding::ok(CHECK, format!("{limit}, which CUDA does not apply")),
+        Some(Vendor::Cuda) => Finding::ok(CHECK, format!("{limit}, a limit that CUDA ignores")),
         None => Finding::ok(CHECK, format!("{limit}; with no GPU nothing is pinned")),
     }
 }
@@ -58,7 +58,7 @@ pub fn memory_limit(dram: ByteSize) -> Finding {
         Ok(()) if dram > free => Finding::warning(
             CHECK,
             format!("a pool of {dram} fits the limits, but only {free} is free"),
-            "lower --dram, unless a running daemon has that memory",
+            "lower --dram, unless a running daemon already holds that memory",
         ),
         Ok(()) => Finding::ok(CHECK, format!("a pool of {dram} fits the cgroup and the host")),
     }

@@ -9,13 +9,14 @@ const LAYERS: usize = 3;
 const HEADS: usize = 2;
 const TOKENS: usize = 16;
 
-/// Axes from the outermost: Layer, Block, Head, tokeN and Content.
+/// Orders of the axes, outermost first: L is the layer, B the block, H the head, N the token, and
+/// C the bytes of one head for one token.
 const ORDERS: [&str; 6] = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     order: &'static str,
-    /// A backend's own blocks can be smaller than a page.
+    /// The length of a page along B. An attention backend's blocks can be smaller than a page.
     rows_per_page: usize,
     content_bytes: usize,
 }
@@ -32,7 +33,7 @@ impl Shape {
         self.order.chars().map(|axis| self.len(axis)).product()
     }
 
-    /// As vLLM registers it: a view for each layer.
+    /// Builds the layout as vLLM registers it, with one tensor view for each layer.
     pub fn layout(self, memory: &Arc<Memory>) -> Result<Layout, LayoutError> {
         let dim = |axis| Dim { len: self.len(axis), stride_bytes: self.stride(axis) };
         let view = |layer| TensorView {
@@ -44,7 +45,7 @@ impl Shape {
         Layout::new((0..LAYERS).map(view).collect(), PAGES)
     }
 
-    /// Copies a page by the strides alone, as a reference that owes nothing to [`Layout`].
+    /// Copies a page using only the strides, as a reference that is independent of [`Layout`].
     pub fn copy_page(self, (source, from): (&[u8], u32), (target, to): (&mut [u8], u32)) {
         let mut starts = vec![0];
         for (axis, len) in [('L', LAYERS), ('B', self.rows_per_page), ('H', HEADS), ('N', TOKENS)] {

@@ -19,10 +19,10 @@ use crate::{Launcher, output};
 pub struct Options {
     #[command(flatten)]
     socket: Socket,
-    /// The pool to check the limits against [default: as for `kvcache serve`]
+    /// The DRAM pool size to check the host's limits against [default: as for `kvcache serve`]
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
     dram: Option<ByteSize>,
-    /// Also prove the copy paths on every GPU, or on this one. It takes about 1 GiB of a GPU
+    /// Also test real copies on every GPU, or only on the one named. Needs about 1 GiB on each GPU
     #[arg(long, value_name = "UUID", num_args = 0..=1)]
     gpu: Option<Option<String>>,
     /// Print JSON instead of text
@@ -84,7 +84,7 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
             Some(uuid) => vec![driver.gpu_named(uuid)?],
             None => driver.gpus()?,
         };
-        findings.extend(gpu::prove_all(launcher, driver, &gpus));
+        findings.extend(gpu::test_all(launcher, driver, &gpus));
     }
     let failed = findings.iter().any(|finding| finding.level == Level::Failure);
     output::print(&Report { findings }, options.json, describe)?;

@@ -1,4 +1,4 @@
-//! Will the installed vLLM be cached, and does anything stop it from starting beside kvcache?
+//! Checks that the connector supports the installed vLLM, and that no setting conflicts with it.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -10,9 +10,9 @@ use crate::{Launcher, conflicts};
 
 const CHECK: &str = "vLLM";
 const OLDEST: (u32, u32) = (0, 19);
-/// `make compat` has passed on these, so the slow check in Python can be left out for them.
+/// `make compat` has passed on this range of releases, so they skip the slow check in Python.
 const CHECKED: [(u32, u32); 2] = [(0, 30), (0, 36)];
-/// As in the connector's `vllm/__main__.py`.
+/// The exit status with which the connector's check says that it does not support this vLLM.
 const REFUSED_STATUS: i32 = 3;
 const USE_ANOTHER: &str = "install vLLM 0.19 or one from 0.30 on, and the newest kvcache";
 
@@ -22,12 +22,12 @@ pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
     let mut findings = vec![match &program {
         Some(program) => support(program, version.as_deref()),
         None => {
-            let remedy = "none is needed beside the daemon; otherwise activate vLLM's environment";
+            let remedy = "if this host runs vLLM, activate its environment; the daemon needs none";
             Finding::warning(CHECK, "there is no vllm on PATH", remedy)
         }
     }];
     if version.as_deref().and_then(release) != Some(OLDEST) {
-        let found = conflicts::find(&EngineArgs::default(), conflicts::from_environment, on_amd);
+        let found = conflicts::find(&EngineArgs::default(), on_amd);
         findings.extend(found.into_iter().map(|conflict| {
             let fails = conflict.stops_vllm && program.is_some();
             let level = if fails { Finding::failure } else { Finding::warning };
@@ -37,7 +37,7 @@ pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
     findings
 }
 
-/// In the order in which `kvcache run` looks for it.
+/// Searches for `vllm` in the same order as `kvcache run`.
 fn find_program(launcher: &Launcher) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(launcher.program.parent().map(Path::to_owned));
@@ -87,7 +87,7 @@ fn release(version: &str) -> Option<(u32, u32)> {
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
-/// From the installed files, since importing vLLM takes many seconds.
+/// Reads the version from the installed files' names, since importing vLLM takes many seconds.
 fn installed_version(program: &Path) -> Option<String> {
     let libraries = program.canonicalize().ok()?.parent()?.parent()?.join("lib");
     let sites = children(libraries)

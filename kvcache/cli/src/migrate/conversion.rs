@@ -1,4 +1,4 @@
-//! What a migration has found so far.
+//! Collects the converted settings, with notes on what could not be converted.
 
 use std::path::Path;
 
@@ -14,17 +14,18 @@ pub struct Conversion {
     pub keeps_secrets: bool,
     pub settings: Vec<Setting>,
     pub notes: Vec<String>,
-    /// Names and reasons. Never values, which may be secret.
+    /// The name of each setting that has no equivalent, and why. Values may be secret, so they
+    /// never appear.
     pub left_out: Vec<String>,
 }
 
 impl Conversion {
-    pub fn new(keeps_secrets: bool) -> Self {
-        Self { keeps_secrets, ..Self::default() }
-    }
-
     pub fn has(&self, name: &str) -> bool {
         self.settings.iter().any(|(own, _)| *own == name)
+    }
+
+    pub fn note(&mut self, text: impl Into<String>) {
+        self.notes.push(text.into());
     }
 
     pub fn leave_out(&mut self, label: &str, reason: &str) {
@@ -48,9 +49,9 @@ impl Conversion {
         let folder = Path::new(first.strip_prefix("file://").unwrap_or(first)).join("kvcache");
         self.settings.push(("disk", folder.to_string_lossy().into()));
         self.set_size("disk-size", gib);
-        self.notes.push("disk is a new directory in LMCache's, whose files can be deleted.".into());
+        self.note("disk is a new subdirectory of LMCache's. LMCache's files can be deleted.");
         if paths.next().is_some() {
-            let reason = "kvcache has one directory, so the first takes the whole size";
+            let reason = "kvcache uses one directory, so the first path gets the whole size";
             self.leave_out(&format!("{}, after its first path", entry.label), reason);
         }
     }
@@ -59,7 +60,7 @@ impl Conversion {
         match entry {
             Some(entry) if entry.value.eq_ignore_ascii_case("lru") => {
                 self.settings.push(("policy", "lru".into()));
-                self.notes.push("Without policy, the default learns which blocks return.".into());
+                self.note("Remove policy to use the default, which learns what gets reused.");
             }
             Some(entry) => {
                 self.leave_out(&entry.label, "kvcache has learned (the default) and lru")

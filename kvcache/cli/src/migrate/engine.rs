@@ -1,4 +1,4 @@
-//! The keys of the LMCache that runs inside each vLLM worker.
+//! Converts the settings of in-process LMCache, which runs inside each vLLM worker.
 
 use anyhow::{bail, ensure};
 
@@ -25,10 +25,10 @@ pub fn convert(
 ) -> anyhow::Result<()> {
     check_keys(&entries)?;
     let count = f64::from(workers.unwrap_or(1));
-    conversion.notes.push(match workers {
+    conversion.note(match workers {
         Some(workers) => format!(
-            "LMCache's sizes are for each worker, and were multiplied by {workers}. An MLA model, \
-             which both store once, needs only one worker's."
+            "LMCache's sizes are for each worker, and were multiplied by {workers}. An MLA model \
+             is stored once for all ranks, so it needs only one worker's size."
         ),
         None => "LMCache's sizes are for each worker, and 1 worker was assumed. For more, use \
                  `kvcache migrate --workers N`."
@@ -37,7 +37,7 @@ pub fn convert(
 
     let dram = entries.take("max_local_cpu_size").map(|size| size.gib()).transpose()?;
     if dram.is_none() {
-        conversion.notes.push(format!("dram is from LMCache's default of {DEFAULT_CPU_GIB} GiB."));
+        conversion.note(format!("dram is from LMCache's default of {DEFAULT_CPU_GIB} GiB."));
     }
     match dram.unwrap_or(DEFAULT_CPU_GIB) {
         0.0 => conversion.leave_out("max_local_cpu_size of 0", "kvcache always has a DRAM pool"),
@@ -64,7 +64,8 @@ pub fn convert(
     Ok(())
 }
 
-/// A file that is misspelt, or not LMCache's, would otherwise give a pool of the default size.
+/// Refuses a misspelt key, or a file that is not LMCache's. Either would otherwise silently give a
+/// pool of the default size.
 fn check_keys(entries: &Entries) -> anyhow::Result<()> {
     let ours: Vec<_> = names::all().iter().map(|name| names::key(name)).collect();
     for Entry { key, label, .. } in entries.0.iter().filter(|e| !CONVERTED.contains(&&*e.key)) {

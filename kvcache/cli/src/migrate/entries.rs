@@ -1,4 +1,4 @@
-//! LMCache's settings as a flat list, whichever way they were written.
+//! LMCache's settings as a flat list, whether they came from YAML, variables or flags.
 
 use std::env;
 
@@ -14,9 +14,9 @@ const DEPTH_MAX: usize = 16;
 const GIB_MAX: f64 = 1e6;
 
 pub struct Entry {
-    /// In lower case, with underscores. One from `extra_config` has that and a dot before it.
+    /// The name in lower case with underscores, such as `local_cpu` or `extra_config.s3_region`.
     pub key: String,
-    /// As the user wrote it.
+    /// The name as the user wrote it, for messages.
     pub label: String,
     pub value: String,
 }
@@ -68,7 +68,7 @@ impl Entries {
             let (label, value) = (label.to_string_lossy(), value.to_string_lossy());
             match label.strip_prefix(PREFIX) {
                 Some("EXTRA_CONFIG") if !value.trim().is_empty() => {
-                    // As in LMCache, it replaces the file's whole mapping.
+                    // As in LMCache, this variable replaces all of the file's `extra_config`.
                     self.0.retain(|entry| !entry.key.starts_with("extra_config."));
                     self.add_json("extra_config.", &label, value.trim().trim_matches('\''))?;
                 }
@@ -90,7 +90,7 @@ impl Entries {
         Ok(())
     }
 
-    /// The last value counts, and one that says "nothing" unsets.
+    /// Replaces any earlier value. An empty value, `null` or `none` removes the entry.
     pub fn set(&mut self, name: &str, label: &str, value: &str) {
         let (key, value) = (key(name), value.trim());
         self.take(&key);
@@ -112,19 +112,19 @@ pub fn key(name: &str) -> String {
     name.trim().to_lowercase().replace('-', "_")
 }
 
-/// The loader recurses, and copies what an alias names, both without a limit.
+/// Refuses deep nesting and aliases, with which a file could exhaust the loader's stack or memory.
 fn check_shape(text: &str) -> anyhow::Result<()> {
     let (mut parser, mut depth) = (Parser::new_from_str(text), 0);
     loop {
-        let (event, place) = parser.next_token().map_err(not_yaml)?;
+        let (event, marker) = parser.next_token().map_err(not_yaml)?;
         match event {
             Event::StreamEnd => return Ok(()),
-            Event::Alias(_) => bail!("line {} has an alias: write its value out", place.line()),
+            Event::Alias(_) => bail!("line {} has an alias: write its value out", marker.line()),
             Event::MappingStart(..) | Event::SequenceStart(..) => depth += 1,
             Event::MappingEnd | Event::SequenceEnd => depth -= 1,
             _ => {}
         }
-        ensure!(depth <= DEPTH_MAX, "line {} is nested over {DEPTH_MAX} deep", place.line());
+        ensure!(depth <= DEPTH_MAX, "line {} is nested over {DEPTH_MAX} deep", marker.line());
     }
 }
 

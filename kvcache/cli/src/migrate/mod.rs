@@ -1,4 +1,4 @@
-//! `kvcache migrate`: LMCache's settings as ours.
+//! `kvcache migrate`: converts LMCache's settings to kvcache's.
 
 mod conversion;
 mod engine;
@@ -14,8 +14,7 @@ use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
 use kvcache_proto::socket_path;
 
-use self::conversion::Conversion;
-pub use self::conversion::Setting;
+use self::conversion::{Conversion, Setting};
 use self::entries::Entries;
 use crate::engine_command::EngineArgs;
 use crate::flags::{CONFIG_SIZE_MAX, Socket};
@@ -27,22 +26,23 @@ const FILE_VARIABLE: &str = "LMCACHE_CONFIG_FILE";
 pub struct Options {
     /// LMCache's YAML file. LMCACHE_* variables override it [default: $LMCACHE_CONFIG_FILE]
     file: Option<PathBuf>,
-    /// The vLLM workers (one for each GPU) that will share the daemon. LMCache's file and variables
-    /// give sizes for each [default: 1]
+    /// The number of vLLM workers (one per GPU) that will share the daemon. LMCache's sizes are per
+    /// worker, so they are multiplied by this [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
     workers: Option<u32>,
-    /// Put the remote store's password or keys in its URL
+    /// Include the remote store's password or access keys in the printed URL
     #[arg(long)]
     show_secrets: bool,
     #[command(flatten)]
     socket: Socket,
-    /// Instead of a file: an `lmcache server` command line
+    /// An `lmcache server` command line to convert, instead of a file
     #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["file", "workers"])]
     command: Vec<String>,
 }
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
-    let mut conversion = Conversion::new(options.show_secrets);
+    let mut conversion = Conversion { keeps_secrets: options.show_secrets, ..Default::default() };
+    // A command line that is quoted whole, with no `--` before it, arrives as the file's name.
     let quoted_command = (options.file.as_ref().filter(|file| !file.exists()))
         .and_then(|file| file.to_str())
         .filter(|text| text.contains("lmcache server"));
@@ -59,12 +59,11 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
     output::line(&describe(&conversion, &flag))
 }
 
-/// What `--config` makes of LMCache's YAML: settings, and notes for the log.
-pub fn for_daemon(yaml: &str) -> anyhow::Result<(Vec<Setting>, Vec<String>)> {
-    let mut conversion = Conversion::new(true);
+/// Converts an LMCache YAML file that was given to `--config`.
+pub fn for_daemon(yaml: &str) -> anyhow::Result<Conversion> {
+    let mut conversion = Conversion { keeps_secrets: true, ..Default::default() };
     engine::convert(Entries::from_yaml(yaml)?, None, &mut conversion)?;
-    let left_out = conversion.left_out.iter().map(|line| format!("left out {line}"));
-    Ok((conversion.settings, conversion.notes.into_iter().chain(left_out).collect()))
+    Ok(conversion)
 }
 
 fn read(options: &Options) -> anyhow::Result<Entries> {
@@ -87,7 +86,7 @@ fn read(options: &Options) -> anyhow::Result<Entries> {
     Ok(entries)
 }
 
-/// All but the settings is in comments, so that the whole is a config file.
+/// Everything except the settings is a TOML comment, so the output is a valid config file.
 fn describe(Conversion { settings, notes, left_out, .. }: &Conversion, flag: &str) -> String {
     let setting = |(name, value): &Setting| {
         format!("{} = {}", names::key(name), toml::Value::from(value.as_str()))
@@ -105,7 +104,7 @@ fn describe(Conversion { settings, notes, left_out, .. }: &Conversion, flag: &st
         Some(settings.iter().map(setting).collect::<Vec<_>>().join("\n")),
         comment("Notes:", notes),
         comment("No equivalent:", left_out),
-        comment("Give vLLM this in place of LMCache's, or use `kvcache run`:", &[flag.into()]),
+        comment("Give vLLM this flag in place of LMCache's, or use `kvcache run`:", &[flag.into()]),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }

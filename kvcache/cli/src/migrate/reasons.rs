@@ -1,6 +1,7 @@
 //! Why a setting of LMCache's has no equivalent.
 
-/// Keys, flags and fields, each without its dashes. A `*` stands for any text.
+/// Patterns for [`super::entries::Entry::key`], separated by spaces, and the reason that they
+/// share. A `*` matches any text.
 const REASONS: [(&str, &str); 22] = [
     ("chunk_size", "the block size follows from vLLM's"),
     ("*hash_algorithm", "keys are always SHA-256, and need no PYTHONHASHSEED"),
@@ -10,13 +11,13 @@ const REASONS: [(&str, &str); 22] = [
     ("use_layerwise enable_async_loading", "a load always runs in the background, for all layers"),
     ("*hugepages", "the pool uses huge pages where the host has them"),
     ("numa_mode", "the pool goes on the GPUs' nodes: see numa_nodes"),
-    ("reserve_local_cpu_size *lazy* l1_init_size_gb", "the pool has the size that dram gives"),
+    ("reserve_local_cpu_size *lazy* l1_init_size_gb", "the pool's size is set by dram"),
     ("*first_rank*", "an MLA model is always stored once for all ranks"),
     ("*blend*", "only prefixes are reused"),
-    ("*p2p*", "daemons share through remote, not with each other"),
+    ("*p2p*", "daemons share blocks only through a remote store: see remote"),
     (
         "enable_pd enable_xpyd pd_* *nixl* transfer_channel",
-        "prefill and decode share through remote",
+        "prefill and decode hosts share blocks through a remote store: see remote",
     ),
     (
         "*controller* coordinator_* *instance_id lmcache_worker_*",

@@ -1,4 +1,4 @@
-//! The flags of `lmcache server`, whose sizes are for all workers together.
+//! Converts the flags of `lmcache server`, whose sizes are for all workers together.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -25,7 +25,7 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
     let (mut flags, mut tiers) = (Entries::default(), Vec::new());
     let mut words = words[start..].iter().peekable();
     while let Some(word) = words.next() {
-        // Any other word is a further value of a flag that takes several.
+        // A word that is not a flag is an extra value of the previous flag, and is skipped.
         let Some(flag) = word.strip_prefix("--") else { continue };
         let (name, value) = flag.split_once('=').unwrap_or_else(|| {
             (flag, words.next_if(|next| !next.starts_with("--")).map_or("true", String::as_str))
@@ -52,15 +52,16 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
             "fs" | "fs_native" if !conversion.has("disk") => disk(&label, &mut fields, conversion)?,
             "resp" | "valkey" | "s3" if !conversion.has("remote") => {
                 let mut field = |key| fields.take(key).map(|entry| entry.value).unwrap_or_default();
-                let place = match &*kind {
+                let address = match &*kind {
                     "resp" => format!("{}:{}", field("host"), field("port")),
                     "valkey" => field("startup_nodes"),
                     _ => field("s3_endpoint").trim_start_matches("s3://").into(),
                 };
-                store::convert(&label, &format!("{kind}://{place}"), &mut fields, conversion);
+                store::convert(&label, &format!("{kind}://{address}"), &mut fields, conversion);
             }
             _ => {
-                let reason = "kvcache has one directory, and one of Valkey, Redis and S3";
+                let reason =
+                    "kvcache supports one disk directory and one Valkey, Redis or S3 store";
                 conversion.leave_out(&label, reason);
                 continue;
             }
@@ -69,9 +70,9 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
     }
     if dram > 0.0 {
         conversion.set_size("dram", dram);
-        conversion.notes.push("The server's sizes are for all workers, as kvcache's are.".into());
+        conversion.note("The server's sizes are for all workers, as kvcache's are.");
     } else {
-        conversion.notes.push("With no --l1-size-gb, dram is a quarter of free memory.".into());
+        conversion.note("With no --l1-size-gb, dram is a quarter of free memory.");
     }
     conversion.set_policy(flags.take("eviction_policy"));
     http(&mut flags, conversion)?;
@@ -97,12 +98,10 @@ fn http(flags: &mut Entries, conversion: &mut Conversion) -> anyhow::Result<()> 
     let host = host.map_or(Ok(IpAddr::V4(Ipv4Addr::LOCALHOST)), |host| host.value.parse());
     let host = host.context("--http-host must be an IP address")?;
     let port = port.map_or(Ok(DEFAULT_HTTP_PORT), |port| port.value.parse());
-    let port = port.context("--http-port must be a port's number")?;
+    let port = port.context("--http-port must be a port number")?;
     conversion.settings.push(("http", SocketAddr::new(host, port).to_string()));
     if !host.is_loopback() {
-        conversion
-            .notes
-            .push("Other hosts get metrics only with a token: see http_token_file.".into());
+        conversion.note("Other hosts get metrics only with a token: see http_token_file.");
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! LMCache's remote URLs, and the options that it keeps beside them, as one URL of ours.
+//! Combines LMCache's remote URL and its separate options into one URL for `--remote`.
 
 use kvcache_daemon::remote::{Address, PASSWORD_VARIABLE};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,12 +10,13 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 /// For text that may be percent-encoded already.
 const RESERVED_BUT_PERCENT: &AsciiSet = &RESERVED.remove(b'%');
 
-/// In its parts. The credentials are percent-encoded.
+/// The parts of a store's URL. The credentials are percent-encoded.
 struct Store {
     scheme: &'static str,
     user: Option<String>,
     password: Option<String>,
-    place: String,
+    /// Everything after the credentials.
+    location: String,
 }
 
 pub fn convert(label: &str, url: &str, options: &mut Entries, conversion: &mut Conversion) {
@@ -40,21 +41,21 @@ pub fn convert(label: &str, url: &str, options: &mut Entries, conversion: &mut C
         } else {
             PASSWORD_VARIABLE
         };
-        conversion.notes.push(format!(
+        conversion.note(format!(
             "remote lacks its credentials: set {variables} for the daemon, or use --show-secrets."
         ));
     }
-    let Store { scheme, user, password, place } = store;
+    let Store { scheme, user, password, location } = store;
     let login = user.unwrap_or_default() + &password.map(|p| format!(":{p}")).unwrap_or_default();
     let at = if login.is_empty() { "" } else { "@" };
-    match format!("{scheme}://{login}{at}{place}").parse::<Address>() {
+    match format!("{scheme}://{login}{at}{location}").parse::<Address>() {
         Ok(address) => conversion.settings.push(("remote", address.reveal().into())),
-        Err(fault) => conversion.leave_out(label, &fault.to_string()),
+        Err(error) => conversion.leave_out(label, &error.to_string()),
     }
 }
 
 fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {
-    let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    let (login, location) = rest.rsplit_once('@').unwrap_or(("", rest));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     // LMCache decodes the credentials of a plain Redis URL, but not a cluster's.
     let written = |text: &str| {
@@ -64,14 +65,14 @@ fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {
     let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, RESERVED));
     let user = secret(&["valkey_username", "username", "resp_username"]).or(written(user));
     let password = secret(&["valkey_password", "password", "resp_password"]).or(written(password));
-    // One node of a cluster tells of the others.
-    let mut place = place.split(',').next().unwrap_or_default().trim().to_owned();
+    // The first node of a cluster is enough, since the daemon discovers the others from it.
+    let mut location = location.split(',').next().unwrap_or_default().trim().to_owned();
     let mode = option(options, &["valkey_mode", "cluster_mode"]);
     let is_cluster = mode.is_some_and(|mode| mode.value == "cluster" || mode.is_true());
     if let Some(database) = option(options, &["valkey_database", "database_id"])
         && !is_cluster
     {
-        place = format!("{}/{}", place.trim_end_matches('/'), database.value);
+        location = format!("{}/{}", location.trim_end_matches('/'), database.value);
     }
     let scheme = match scheme {
         "valkey" if option(options, &["tls_enable"]).is_some_and(|tls| tls.is_true()) => "valkeys",
@@ -79,10 +80,10 @@ fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {
         "rediss" => "rediss",
         _ => "redis",
     };
-    Store { scheme, user, password, place }
+    Store { scheme, user, password, location }
 }
 
-/// LMCache's URL is the bucket's own host name.
+/// LMCache names a bucket by its virtual host, such as `BUCKET.s3.REGION.amazonaws.com`.
 fn s3(
     host: &str,
     options: &mut Entries,
@@ -104,19 +105,18 @@ fn s3(
         let is_name = |(first, _): &(&str, &str)| first.parse::<u8>().is_err();
         let (bucket, server) = host.split_once('.').filter(is_name).ok_or(NO_BUCKET)?;
         query.push(format!("endpoint={}://{server}", if is_plain { "http" } else { "https" }));
-        conversion
-            .notes
-            .push("The first part of the S3 host's name was taken as the bucket.".into());
+        conversion.note("The first part of the S3 host's name was taken as the bucket.");
         bucket
     };
     let mut secret = |names| option(options, names).map(|entry| encode(&entry.value, RESERVED));
     let keys = secret(&["aws_access_key_id"]).zip(secret(&["aws_secret_access_key"]));
     let (user, password) = keys.unzip();
-    let place = format!("{bucket}?{}", query.join("&")).trim_end_matches('?').into();
-    Ok(Store { scheme: "s3", user, password, place })
+    let location = format!("{bucket}?{}", query.join("&")).trim_end_matches('?').into();
+    Ok(Store { scheme: "s3", user, password, location })
 }
 
-/// The first that is set, in `extra_config` or beside it. The others are used up too.
+/// Returns the first of `names` that is set, in `extra_config` or at the top level. Removes all of
+/// them, so that none is reported as left out.
 fn option(options: &mut Entries, names: &[&str]) -> Option<Entry> {
     let keys = names.iter().flat_map(|name| [format!("extra_config.{name}"), name.to_string()]);
     keys.filter_map(|key| options.take(&key)).reduce(|first, _| first)

@@ -10,7 +10,7 @@ mod wording;
 use self::options::Command;
 pub use self::options::Options;
 use self::report::Report;
-use self::wording::Part;
+use self::wording::Section;
 use crate::output;
 
 pub fn run(options: &Options) -> anyhow::Result<()> {
@@ -18,18 +18,18 @@ pub fn run(options: &Options) -> anyhow::Result<()> {
         return replay::run(options);
     }
     let report = Report::make(options)?;
-    // First, so that a page that cannot be written does not cost the results.
+    // The results are printed first, so that they are not lost if the page cannot be written.
     output::print(&report, options.json, describe)?;
     options.html.as_deref().map_or(Ok(()), |path| page::write(&report, path))
 }
 
 fn describe(report: &Report) -> String {
-    let text = |part| match part {
-        Part::Lines(lines) => lines.join("\n"),
-        Part::Table { title, header, rows } => {
+    let text = |section| match section {
+        Section::Lines(lines) => lines.join("\n"),
+        Section::Table { title, header, rows } => {
             format!("{title}:\n{}", output::table(&header, rows))
         }
-        Part::Command(command) => format!("    {command}"),
+        Section::Command(command) => format!("    {command}"),
     };
-    wording::parts(report).into_iter().map(text).collect::<Vec<_>>().join("\n\n")
+    wording::sections(report).into_iter().map(text).collect::<Vec<_>>().join("\n\n")
 }

@@ -18,7 +18,7 @@ pub struct Options {
     /// Print JSON instead of tables
     #[arg(long)]
     pub json: bool,
-    /// Also write a report with the curves
+    /// Also write an HTML report with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Deployment")]
@@ -36,104 +36,105 @@ pub struct Options {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// A trace's hit rate in one pool, beside LRU's and the clairvoyant bound
+    /// Replay a trace in one pool, and compare the hit rate with LRU's and the best possible
     #[command(after_help = examples::REPLAY)]
     Replay(replay::Options),
 }
 
 #[derive(Debug, Args)]
 pub struct DeploymentFlags {
-    /// A Hugging Face config.json, its folder, or a hub id
+    /// The model: a Hugging Face config.json, its directory, or a name on the Hub
     #[arg(long, required = true)]
     pub model: Option<String>,
-    /// MI300X, H100, H200, B200, A100, CPU, or a JSON file
+    /// The GPU: MI300X, H100, H200, B200, A100, CPU, or a JSON file that describes another
     #[arg(long, required = true)]
     pub gpu: Option<String>,
     /// The tensor-parallel size
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=64))]
     pub tp: u32,
-    /// As vLLM's --dtype
+    /// vLLM's --dtype
     #[arg(long, default_value = "auto")]
     pub dtype: ModelDtype,
-    /// As vLLM's --kv-cache-dtype: auto, fp8, bfloat16...
+    /// vLLM's --kv-cache-dtype, such as auto, fp8 or bfloat16
     #[arg(long, alias = "kv-cache-dtype", default_value = "auto", value_name = "DTYPE")]
     pub kv_dtype: KvDtype,
-    /// The weights on all GPUs together [default: counted from the config]
+    /// The size of the weights on all GPUs together [default: computed from the model's config]
     #[arg(long, value_name = "SIZE")]
     pub weights: Option<ByteSize>,
-    /// As vLLM's [default: vLLM's for this GPU]
+    /// vLLM's --max-num-batched-tokens [default: vLLM's default for this GPU]
     #[arg(long, value_name = "TOKENS", value_parser = values::tokens)]
     pub max_num_batched_tokens: Option<u64>,
-    /// As vLLM's [default: vLLM's for this GPU]
+    /// vLLM's --max-num-seqs [default: vLLM's default for this GPU]
     #[arg(long, value_name = "N", value_parser = values::tokens)]
     pub max_num_seqs: Option<u64>,
-    /// The daemon's eviction: learned or lru
+    /// The daemon's eviction policy: learned or lru
     #[arg(long, default_value_t)]
     pub policy: Policy,
 }
 
 #[derive(Debug, Args)]
 pub struct WorkloadFlags {
-    /// Requests in Mooncake's format, as from `kvcache serve --record-trace`
+    /// A trace of requests in Mooncake's format, as `kvcache serve --record-trace` writes
     #[arg(long, value_name = "FILE", conflicts_with_all = ["users", "context"])]
     pub trace: Option<PathBuf>,
-    /// Play the trace so many times faster. For one of N replicas, give 1/N
+    /// Speed the trace up by this factor. If 4 replicas would share its traffic, give 0.25
     #[arg(long, default_value = "1", value_name = "FACTOR", value_parser = values::rate, requires = "trace")]
     pub trace_speed: f64,
-    /// Instead of a trace: users who each keep asking about one context
+    /// Instead of a trace, simulate this many users, who each ask about their own long context
     #[arg(long, value_name = "N", value_parser = values::tokens, requires = "context")]
     pub users: Option<u64>,
-    /// The tokens in each of their prompts, such as 100k
+    /// The length of each user's prompts in tokens, such as 100k
     #[arg(long, value_name = "TOKENS", value_parser = values::tokens, requires = "users")]
     pub context: Option<u64>,
     /// The share of the context that all users have in common
     #[arg(long, default_value = "0", value_name = "SHARE", value_parser = values::fraction, requires = "users")]
     pub shared_fraction: f64,
-    /// The tokens at the end of each prompt that are new
+    /// The number of new tokens at the end of each prompt
     #[arg(long, default_value = "256", value_name = "TOKENS", value_parser = values::count, requires = "users")]
     pub question_tokens: u64,
-    /// Each user's requests, after one that fills the caches
+    /// The number of requests per user, not counting a first one that warms the caches
     #[arg(long, default_value = "20", value_name = "N", value_parser = values::tokens, requires = "users")]
     pub turns: u64,
     /// The mean time from an answer to the next question
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = values::seconds, requires = "users")]
     pub think_time: f64,
-    /// The length of an answer, where the trace has none
+    /// The length of an answer in tokens, unless the trace gives it
     #[arg(long, default_value = "256", value_name = "TOKENS", value_parser = values::tokens)]
     pub output_tokens: u64,
 }
 
 #[derive(Debug, Args)]
 pub struct SweepFlags {
-    /// vLLM's --gpu-memory-utilization
+    /// The values of vLLM's --gpu-memory-utilization to try
     #[arg(long, default_value = "0.92,0.85,0.78", value_name = "SHARES", value_delimiter = ',', value_parser = values::fraction)]
     pub gpu_mem: Vec<f64>,
-    /// Instead: vLLM's --kv-cache-memory-bytes, as on a CPU
+    /// The values of vLLM's --kv-cache-memory-bytes to try, instead of --gpu-mem. Use it for a CPU
     #[arg(long, value_name = "SIZES", value_delimiter = ',', conflicts_with = "gpu_mem")]
     pub kv_cache_memory: Vec<ByteSize>,
-    /// The daemon's HBM pool on each GPU [default: 0]
+    /// The sizes of the daemon's HBM pool on each GPU to try [default: 0]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = values::size)]
     pub hbm: Vec<ByteSize>,
-    /// Its DRAM pool. vLLM alone is always tried [default: doubling, up to the workload's size]
+    /// The DRAM pool sizes to try. vLLM without kvcache is always tried too [default: doubling
+    /// sizes, up to one that holds the workload]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = values::size)]
     pub dram: Vec<ByteSize>,
-    /// A disk tier below that [default: 0]
+    /// The disk tier sizes to try [default: 0]
     #[arg(long, alias = "disk-size", value_name = "SIZES", value_delimiter = ',', value_parser = values::size)]
     pub disk: Vec<ByteSize>,
     /// The time to first token to meet, such as 2s or 500ms [default: near the best of the sweep]
     #[arg(long, value_name = "TIME", value_parser = values::seconds)]
     pub target_ttft: Option<f64>,
-    /// What must meet it: p95 or mean
+    /// The statistic that must meet --target-ttft: p95 or mean
     #[arg(long, default_value = "p95", value_name = "STAT", value_parser = values::statistic, requires = "target_ttft")]
     pub target_stat: Statistic,
 }
 
 #[derive(Debug, Args)]
 pub struct CalibrationFlags {
-    /// A benchmark's JSON, to fit speeds to. May be repeated [default: the GPU's datasheet]
+    /// Take speeds from a benchmark's JSON output. May be repeated [default: the GPU's datasheet]
     #[arg(long = "calibration", value_name = "FILE")]
     pub files: Vec<PathBuf>,
-    /// A vLLM start-up log, for the engine's memory overhead [default: 5 GiB on each GPU]
+    /// Take the engine's memory overhead from a vLLM start-up log [default: 5 GiB on each GPU]
     #[arg(long, value_name = "FILE")]
     pub vllm_log: Option<PathBuf>,
     /// The disk's read speed

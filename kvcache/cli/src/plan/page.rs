@@ -7,7 +7,7 @@ use kvcache_plan::{Point, Prediction};
 use plotters::prelude::*;
 
 use super::report::Report;
-use super::wording::{self, Part};
+use super::wording::{self, Section};
 use crate::output::COLOURS;
 
 const PIXELS: (u32, u32) = (560, 380);
@@ -16,22 +16,26 @@ const STYLE: &str = "body{font:15px/1.5 system-ui,sans-serif;max-width:72rem;mar
     table{border-collapse:collapse;display:block;overflow-x:auto}tr:nth-child(even){background:#f2f2f2}\
     pre{background:#f2f2f2;padding:.8rem;white-space:pre-wrap}svg{max-width:100%;height:auto}";
 
-/// A title, the value to draw, and whether that is a time, which takes a logarithmic axis.
-type Curve = (&'static str, fn(&Prediction) -> f64, bool);
+struct Chart {
+    title: &'static str,
+    value: fn(&Prediction) -> f64,
+    /// A time gets a logarithmic axis.
+    is_time: bool,
+}
 
-const CURVES: [Curve; 4] = [
-    ("Mean time to first token", |p| p.ttft_seconds.mean, true),
-    ("p95 time to first token", |p| p.ttft_seconds.p95, true),
-    ("Prompt tokens hit, %", |p| p.hit_rate.total * 100.0, false),
-    ("Output tokens a second", |p| p.output_tokens_per_second, false),
+const CHARTS: [Chart; 4] = [
+    Chart { title: "Mean time to first token", value: |p| p.ttft_seconds.mean, is_time: true },
+    Chart { title: "p95 time to first token", value: |p| p.ttft_seconds.p95, is_time: true },
+    Chart { title: "Prompt tokens hit, %", value: |p| p.hit_rate.total * 100.0, is_time: false },
+    Chart { title: "Output tokens/s", value: |p| p.output_tokens_per_second, is_time: false },
 ];
 
 pub fn write(report: &Report, path: &Path) -> anyhow::Result<()> {
-    let mut body: String = wording::parts(report).iter().map(html).collect();
+    let mut body: String = wording::sections(report).iter().map(html).collect();
     if let Some(forecast) = &report.forecast {
         body += "<h2>Curves</h2>";
-        for curve in CURVES {
-            draw(&forecast.points, curve, &mut body)?;
+        for chart in CHARTS {
+            body += &draw(&forecast.points, chart)?;
         }
     }
     let page = format!(
@@ -47,17 +51,15 @@ fn element(tag: &str, text: &str) -> String {
     format!("<{tag}>{text}</{tag}>")
 }
 
-fn html(part: &Part) -> String {
-    match part {
-        Part::Lines(lines) => lines.iter().map(|line| element("p", line) + "\n").collect(),
-        Part::Command(command) => element("pre", command),
-        Part::Table { title, header, rows } => {
+fn html(section: &Section) -> String {
+    match section {
+        Section::Lines(lines) => lines.iter().map(|line| element("p", line) + "\n").collect(),
+        Section::Command(command) => element("pre", command),
+        Section::Table { title, header, rows } => {
             let header: String = header.iter().map(|name| element("th", name)).collect();
             let row = |row: &Vec<String>| {
-                format!(
-                    "<tr>{}</tr>\n",
-                    row.iter().map(|cell| element("td", cell)).collect::<String>()
-                )
+                let cells: String = row.iter().map(|cell| element("td", cell)).collect();
+                format!("<tr>{cells}</tr>\n")
             };
             let rows: String = rows.iter().map(row).collect();
             format!("{}<table><tr>{header}</tr>\n{rows}</table>\n", element("h2", title))
@@ -65,8 +67,8 @@ fn html(part: &Part) -> String {
     }
 }
 
-/// Against DRAM, with a line for each choice of the other sizes.
-fn draw(points: &[Point], (title, value, is_time): Curve, page: &mut String) -> anyhow::Result<()> {
+/// Plots a value against the DRAM size, with one line for each combination of the other sizes.
+fn draw(points: &[Point], Chart { title, value, is_time }: Chart) -> anyhow::Result<String> {
     let mut sizes: Vec<_> = points.iter().map(|point| point.setting.dram_bytes).collect();
     sizes.sort_unstable();
     sizes.dedup();
@@ -121,8 +123,7 @@ fn draw(points: &[Point], (title, value, is_time): Curve, page: &mut String) -> 
         .draw()?;
     area.present()?;
     drop((chart, area));
-    *page += &svg;
-    Ok(())
+    Ok(svg)
 }
 
 fn label(Point { setting, .. }: &Point) -> String {

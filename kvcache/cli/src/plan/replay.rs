@@ -11,12 +11,12 @@ use crate::output::{self, table};
 
 #[derive(Debug, Args)]
 pub struct Options {
-    /// Requests in Mooncake's format, gzipped or not
+    /// A trace of requests in Mooncake's format, gzipped or not
     trace: PathBuf,
-    /// The pool's size, such as 1048576 or 1Mi
+    /// The pool's size in tokens, such as 1048576 or 1Mi
     #[arg(long, value_name = "TOKENS", value_parser = values::count, allow_negative_numbers = true)]
     capacity_tokens: u64,
-    /// learned or lru
+    /// The eviction policy: learned or lru
     #[arg(long, default_value_t)]
     policy: Policy,
     /// Print JSON instead of a table

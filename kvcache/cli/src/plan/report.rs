@@ -1,4 +1,4 @@
-//! All that `kvcache plan` finds. Its fields are those of the JSON.
+//! Computes the results of `kvcache plan`. These structs' fields are the fields of its JSON.
 
 use anyhow::{Context, ensure};
 use kvcache_core::{ByteSize, Policy};
@@ -17,7 +17,7 @@ pub struct Report {
     pub basis: &'static str,
     pub model_name: String,
     pub kv_bytes_per_token: u64,
-    /// At the first size of the engine that fits.
+    /// What vLLM's own cache holds, at the first memory setting in which the model fits.
     pub engine_capacity_tokens: u64,
     pub model: Model,
     pub gpu: Option<Gpu>,
@@ -25,7 +25,7 @@ pub struct Report {
     pub scheduling: Scheduling,
     pub notes: Vec<String>,
     pub capacities: Vec<Setting>,
-    /// Only with a workload.
+    /// `None` if no workload was given.
     #[serde(flatten)]
     pub forecast: Option<Forecast>,
 }
@@ -45,10 +45,11 @@ pub struct WorkloadSummary {
     pub requests: usize,
     pub mean_prompt_tokens: u64,
     pub distinct_tokens: u64,
-    /// Of a prompt of the mean length, on an idle engine.
+    /// The time to first token of an uncached prompt of the mean length, on an idle engine.
     pub cold_ttft_seconds: f64,
 }
 
+/// The command-line flags of the recommended setting.
 #[derive(Serialize)]
 pub struct Flags {
     /// `None` for vLLM alone.
@@ -81,7 +82,7 @@ impl Report {
         let (capacities, left_out) =
             grid(&options.sweep).settings(&model, &memory, scheduling, workload.as_ref())?;
         notes.extend(left_out.iter().map(|reason| format!("Left out: {reason}.")));
-        notes.extend(cautions(&model, workload.as_ref(), &capacities, calibration.disk_gbps));
+        notes.extend(caveats(&model, workload.as_ref(), &capacities, calibration.disk_gbps));
         let forecast = workload.map(|workload| {
             let speeds = Speeds::new(
                 &model,
@@ -171,7 +172,8 @@ impl Flags {
     }
 }
 
-/// vLLM would not start then, unless it is told to shorten the context.
+/// Whether vLLM's cache is smaller than the model's longest context. vLLM then refuses to start
+/// without `--max-model-len`.
 fn lacks_room_for_context(setting: &Setting, model: &Model) -> bool {
     model.context_tokens_max.is_some_and(|context| setting.engine_tokens < context)
 }
@@ -180,12 +182,12 @@ fn workload(flags: &WorkloadFlags, notes: &mut Vec<String>) -> anyhow::Result<Op
     let mut workload = match (&flags.trace, flags.users.zip(flags.context)) {
         (Some(trace), _) => Workload::read_trace(trace)?,
         (None, Some((users, context))) => {
-            let &WorkloadFlags { shared_fraction, question_tokens, turns, think_time, .. } = flags;
+            let &WorkloadFlags { shared_fraction, question_tokens, turns, .. } = flags;
+            let think_seconds = flags.think_time;
             notes.push(format!(
                 "Each of {users} users asks {turns} questions of {question_tokens} tokens, a mean of \
-                 {think_time} s after each answer. They start once each context has been computed."
+                 {think_seconds} s after each answer. They start once each context has been computed."
             ));
-            let think_seconds = think_time;
             Workload::of_users(Users {
                 users,
                 context,
@@ -199,7 +201,8 @@ fn workload(flags: &WorkloadFlags, notes: &mut Vec<String>) -> anyhow::Result<Op
     };
     workload.speed_up(flags.trace_speed);
     if let unknown @ 1.. = workload.assume_output_tokens(flags.output_tokens) {
-        notes.push(format!("{unknown} answers are taken to have {} tokens.", flags.output_tokens));
+        notes
+            .push(format!("{unknown} answers are assumed to have {} tokens.", flags.output_tokens));
     }
     Ok(Some(workload))
 }
@@ -214,7 +217,7 @@ fn grid(flags: &SweepFlags) -> Grid {
     Grid { engines, hbm: flags.hbm.clone(), dram: flags.dram.clone(), disk: flags.disk.clone() }
 }
 
-fn cautions(
+fn caveats(
     model: &Model,
     workload: Option<&Workload>,
     settings: &[Setting],
@@ -233,8 +236,8 @@ fn cautions(
             let context =
                 if workload.is_some() { "the mean prompt" } else { "the longest context" };
             format!(
-                "Windows of {} tokens and {} of state on each GPU do not grow with a request, so \
-                 the engine's capacity is given for {context}, and is approximate.",
+                "This model's sliding windows ({} tokens) and recurrent state ({} on each GPU) do \
+                 not grow with a request, so vLLM's capacity is an estimate for {context}.",
                 model.window_tokens,
                 ByteSize(model.state_bytes_per_gpu)
             )
@@ -249,13 +252,11 @@ fn cautions(
             format!("Hits are modelled in blocks of {BLOCK_TOKENS} tokens, so prompts this short hit more than is shown.")
         }),
         workload.filter(|w| 4 * w.output_tokens() > w.distinct_tokens()).map(|_| {
-            "Answers are a large part of all tokens, and the room that finished ones keep is not \
-             modelled: allow more.".into()
+            "Answers are a large part of all tokens, and the cache space that finished answers \
+             take is not modelled: choose a larger pool.".into()
         }),
         uses_disk.then(|| {
-            format!(
-                "The disk is taken to read {disk_gbps} GB/s: give --disk-gbps for yours."
-            )
+            format!("The disk is assumed to read {disk_gbps} GB/s: give --disk-gbps for yours.")
         }),
     ];
     notes.into_iter().flatten().collect()

@@ -1,4 +1,4 @@
-//! Flags' values as people write them.
+//! Parsers for the values of `kvcache plan`'s flags.
 
 use std::ops::RangeInclusive;
 
@@ -6,14 +6,15 @@ use anyhow::{Context, bail, ensure};
 use kvcache_core::{ByteSize, SizeError};
 use kvcache_plan::{Statistic, TOKENS_MAX};
 
-/// Zero needs no unit.
+/// Parses a size. Zero needs no unit.
 pub fn size(text: &str) -> Result<ByteSize, SizeError> {
     if text.trim() == "0" { Ok(ByteSize(0)) } else { text.parse() }
 }
 
-/// `100000`, `100k` or `1Mi`.
+/// Parses a count such as `100000`, `100k` or `1Mi`.
 pub fn count(text: &str) -> anyhow::Result<u64> {
     const COUNT_MAX: f64 = (1u64 << 50) as f64;
+    const HINT: &str = "write a number such as 100000, 100k or 1Mi";
     let text = text.trim().to_lowercase().replace('_', "");
     let digits = text.trim_end_matches(char::is_alphabetic);
     let unit = match &text[digits.len()..] {
@@ -24,15 +25,14 @@ pub fn count(text: &str) -> anyhow::Result<u64> {
         "ki" => 1024.0,
         "mi" => 1024.0 * 1024.0,
         "gi" => 1024.0 * 1024.0 * 1024.0,
-        _ => bail!("write a number such as 100000, 100k or 1Mi"),
+        _ => bail!(HINT),
     };
-    let number: f64 =
-        digits.trim().parse().ok().context("write a number such as 100000, 100k or 1Mi")?;
+    let number: f64 = digits.trim().parse().ok().context(HINT)?;
     ensure!((0.0..=COUNT_MAX).contains(&(number * unit)), "it must be from 0 to {COUNT_MAX}");
     Ok((number * unit).round() as u64)
 }
 
-/// Of one request.
+/// Parses a count of at least 1, and at most the tokens that one request may have.
 pub fn tokens(text: &str) -> anyhow::Result<u64> {
     let tokens = count(text)?;
     ensure!((1..=TOKENS_MAX).contains(&tokens), "it must be from 1 to {TOKENS_MAX}");
@@ -55,7 +55,7 @@ pub fn rate(text: &str) -> anyhow::Result<f64> {
     within(text, 1e-3..=1e6)
 }
 
-/// `2`, `2s` or `500 ms`.
+/// Parses a time such as `2`, `2s` or `500 ms`.
 pub fn seconds(text: &str) -> anyhow::Result<f64> {
     const SECONDS_MAX: f64 = 1e6;
     let with_unit = || Some(humantime::parse_duration(&text.to_lowercase()).ok()?.as_secs_f64());

@@ -6,28 +6,29 @@ use kvcache_plan::{EngineSize, Point, Setting, Statistic, Verdict};
 use super::report::{Flags, Forecast, Report};
 use crate::output::percent;
 
-/// A mean time to first token of so many cold prefills is one that no cache can mend.
-const QUEUED: f64 = 20.0;
+/// If the mean time to first token exceeds this many uncached prefills, requests mostly wait in the
+/// queue, which no cache can fix.
+const OVERLOAD_FACTOR: f64 = 20.0;
 
-pub enum Part {
+pub enum Section {
     Lines(Vec<String>),
     Table { title: &'static str, header: Vec<&'static str>, rows: Vec<Vec<String>> },
     Command(String),
 }
 
-/// It ends with the advice.
-pub fn parts(report: &Report) -> Vec<Part> {
-    let mut parts = vec![Part::Lines(deployment(report)), capacities(&report.capacities)];
+/// The report's sections in order. The recommendation comes last, where a terminal shows it.
+pub fn sections(report: &Report) -> Vec<Section> {
+    let mut sections = vec![Section::Lines(deployment(report)), capacities(&report.capacities)];
     let Some(forecast) = &report.forecast else {
         let next = "For hit rates and times, add --trace, or --users and --context.".into();
-        parts.push(Part::Lines(report.notes.iter().cloned().chain([next]).collect()));
-        return parts;
+        sections.push(Section::Lines(report.notes.iter().cloned().chain([next]).collect()));
+        return sections;
     };
-    parts.push(Part::Lines([assumptions(forecast), report.notes.clone()].concat()));
-    parts.push(predictions(&forecast.points));
-    parts.push(Part::Lines(advice(forecast)));
-    parts.push(Part::Command(command(&forecast.flags)));
-    parts
+    sections.push(Section::Lines([assumptions(forecast), report.notes.clone()].concat()));
+    sections.push(predictions(&forecast.points));
+    sections.push(Section::Lines(advice(forecast)));
+    sections.push(Section::Command(command(&forecast.flags)));
+    sections
 }
 
 pub fn engine(size: EngineSize) -> String {
@@ -78,7 +79,7 @@ fn deployment(Report { model_name, model, gpu, memory, .. }: &Report) -> Vec<Str
     lines
 }
 
-fn capacities(settings: &[Setting]) -> Part {
+fn capacities(settings: &[Setting]) -> Section {
     let mut rows = Vec::new();
     let mut add = |tier: &str, size: String, tokens: u64| {
         let row = vec![tier.into(), size, tokens.to_string()];
@@ -90,7 +91,7 @@ fn capacities(settings: &[Setting]) -> Part {
     settings.iter().for_each(|s| add("HBM pool", size(s.hbm_bytes), s.hbm_tokens));
     settings.iter().for_each(|s| add("DRAM", size(s.dram_bytes), s.dram_tokens));
     settings.iter().for_each(|s| add("disk", size(s.disk_bytes), s.disk_tokens));
-    Part::Table { title: "Capacity", header: vec!["TIER", "SIZE", "TOKENS"], rows }
+    Section::Table { title: "Capacity", header: vec!["TIER", "SIZE", "TOKENS"], rows }
 }
 
 fn assumptions(Forecast { speeds, workload, .. }: &Forecast) -> Vec<String> {
@@ -119,31 +120,34 @@ fn assumptions(Forecast { speeds, workload, .. }: &Forecast) -> Vec<String> {
     ]
 }
 
-fn predictions(points: &[Point]) -> Part {
+fn predictions(points: &[Point]) -> Section {
     let hbm = points.iter().any(|point| point.setting.hbm_bytes > 0);
     let disk = points.iter().any(|point| point.setting.disk_bytes > 0);
     type Cell = fn(&Point) -> String;
-    let columns: [(bool, &str, Cell); 14] = [
-        (true, "ENGINE", |p| engine(p.setting.engine)),
-        (hbm, "HBM", |p| size(p.setting.hbm_bytes)),
-        (true, "DRAM", |p| size(p.setting.dram_bytes)),
-        (disk, "DISK", |p| size(p.setting.disk_bytes)),
-        (true, "HITS", |p| percent(p.prediction.hit_rate.total)),
-        (true, "IN VLLM", |p| percent(p.prediction.hit_rate.engine)),
-        (hbm, "IN HBM", |p| percent(p.prediction.hit_rate.hbm)),
-        (true, "IN DRAM", |p| percent(p.prediction.hit_rate.dram)),
-        (disk, "ON DISK", |p| percent(p.prediction.hit_rate.disk)),
-        (true, "MEAN TTFT", |p| time(p.prediction.ttft_seconds.mean)),
-        (true, "P95 TTFT", |p| time(p.prediction.ttft_seconds.p95)),
-        (true, "REQ/S", |p| format!("{:.2}", p.prediction.requests_per_second)),
-        (true, "TOKENS/S", |p| format!("{:.0}", p.prediction.output_tokens_per_second)),
-        (true, "LINK", |p| percent(p.prediction.link_load_use.max(p.prediction.link_store_use))),
+    let columns: [(&str, Cell); 14] = [
+        ("ENGINE", |p| engine(p.setting.engine)),
+        ("HBM", |p| size(p.setting.hbm_bytes)),
+        ("DRAM", |p| size(p.setting.dram_bytes)),
+        ("DISK", |p| size(p.setting.disk_bytes)),
+        ("HITS", |p| percent(p.prediction.hit_rate.total)),
+        ("IN VLLM", |p| percent(p.prediction.hit_rate.engine)),
+        ("IN HBM", |p| percent(p.prediction.hit_rate.hbm)),
+        ("IN DRAM", |p| percent(p.prediction.hit_rate.dram)),
+        ("ON DISK", |p| percent(p.prediction.hit_rate.disk)),
+        ("MEAN TTFT", |p| time(p.prediction.ttft_seconds.mean)),
+        ("P95 TTFT", |p| time(p.prediction.ttft_seconds.p95)),
+        ("REQ/S", |p| format!("{:.2}", p.prediction.requests_per_second)),
+        ("TOKENS/S", |p| format!("{:.0}", p.prediction.output_tokens_per_second)),
+        ("LINK", |p| percent(p.prediction.link_load_use.max(p.prediction.link_store_use))),
     ];
-    let shown = || columns.iter().filter(|(shown, ..)| *shown);
-    Part::Table {
+    // A tier that no point uses gets no columns.
+    let is_shown =
+        |name: &str| (hbm || !name.ends_with("HBM")) && (disk || !name.ends_with("DISK"));
+    let shown = || columns.iter().filter(|(name, _)| is_shown(name));
+    Section::Table {
         title: "Predictions (modelled)",
-        header: shown().map(|&(_, name, _)| name).collect(),
-        rows: points.iter().map(|point| shown().map(|(.., cell)| cell(point)).collect()).collect(),
+        header: shown().map(|&(name, _)| name).collect(),
+        rows: points.iter().map(|point| shown().map(|(_, cell)| cell(point)).collect()).collect(),
     }
 }
 
@@ -172,7 +176,9 @@ fn advice(Forecast { target, recommendation, workload, .. }: &Forecast) -> Vec<S
             "Offloading will not help: no size tried is 5% better than vLLM alone.".into()
         }
     }];
-    if recommendation.point.prediction.ttft_seconds.mean > QUEUED * workload.cold_ttft_seconds {
+    if recommendation.point.prediction.ttft_seconds.mean
+        > OVERLOAD_FACTOR * workload.cold_ttft_seconds
+    {
         lines.push("Requests mostly wait in the queue: this workload needs more engines.".into());
     }
     lines.push(format!("{chosen} gives {} (modelled):", times(&recommendation.point)));

@@ -1,4 +1,4 @@
-//! Words one frame, from the last minute's statuses. The daemon's page shows the same figures.
+//! Renders one frame from the last minute's statuses. The daemon's web page has the same figures.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -18,13 +18,13 @@ pub struct History(VecDeque<(Instant, StatusResponse)>);
 
 impl History {
     pub fn frame(&mut self, at: Instant, now: StatusResponse) -> String {
-        // A new daemon's totals start again.
+        // A restart or a takeover resets the totals, so statuses from before it are dropped.
         self.0.retain(|(_, old)| old.pid == now.pid && old.uptime_seconds <= now.uptime_seconds);
         let previous = self.0.back().map(|(then, old)| (at - *then, old));
         let oldest = self.0.iter().find(|(then, _)| at - *then <= MINUTE);
         let oldest = oldest.map_or(&now, |(_, old)| old);
         let mut parts = vec![summary(&now), tiers(&now, previous, oldest), latencies(&now, oldest)];
-        parts.extend(users(&now));
+        parts.extend(models_and_engines(&now));
         self.0.retain(|(then, _)| at - *then <= MINUTE);
         self.0.push_back((at, now));
         parts.join("\n\n")
@@ -106,7 +106,7 @@ fn latencies(now: &StatusResponse, oldest: &StatusResponse) -> String {
 }
 
 /// Names come last, so that a long one pushes no figure off the screen.
-fn users(status: &StatusResponse) -> Vec<String> {
+fn models_and_engines(status: &StatusResponse) -> Vec<String> {
     let model_row = |model: &Model| {
         vec![
             model.engines.to_string(),
@@ -132,7 +132,7 @@ fn users(status: &StatusResponse) -> Vec<String> {
     (!status.models.is_empty()).then_some(models).into_iter().chain([engines]).collect()
 }
 
-/// Interpolates within a bucket, as Prometheus does. It leaves out the `earlier` counts.
+/// Subtracts the `earlier` counts, and interpolates within a bucket as Prometheus does.
 fn percentile(share: f64, histogram: &Histogram, earlier: &[u64]) -> String {
     let counts = (histogram.counts.iter().zip(earlier.iter().chain(std::iter::repeat(&0))))
         .map(|(now, then)| now.saturating_sub(*then) as f64);

@@ -233,3 +233,14 @@ fn a_tilde_is_the_home_directory_and_a_variable_is_refused() {
     assert!(message.contains("line 3") && message.contains("variable"), "{message}");
     assert!(!place.file("~").exists() && !place.file("$HOME").exists());
 }
+
+#[test]
+fn every_command_checks_its_paths() {
+    let place = Place::new();
+    for line in
+        ["status --socket", "migrate", "plan replay", "pin --tokens", "bench bandwidth --plot"]
+    {
+        let message = refusal(place.command(&[]).args(line.split(' ')).arg("$HOME/file"));
+        assert!(message.contains("has a variable"), "{line}: {message}");
+    }
+}

@@ -17,14 +17,14 @@ pub fn gbps(bytes: usize, started: Instant) -> f64 {
     bytes as f64 / started.elapsed().as_secs_f64() / 1e9
 }
 
-/// Memory of the pool's kind, with every page fault taken.
+/// Shared memory like the pool's, already faulted in so that no timing includes page faults.
 pub fn pool_memory(bytes: usize) -> anyhow::Result<Arc<Memory>> {
     let memory = Memory::map_segment(Segment::create(bytes)?.as_fd())?;
     memory.prefault()?;
     Ok(memory.into())
 }
 
-/// One copy of the whole working set, with no daemon, to or from memory of the pool's kind.
+/// The ceiling: one copy of the whole working set to or from [`pool_memory`], with no daemon.
 pub struct Contiguous {
     engine_memory: Arc<Memory>,
     pool: Span,
@@ -41,7 +41,8 @@ impl Contiguous {
         let engine_memory = Arc::new(Memory::anonymous(bytes)?);
         let memory = pool_memory(bytes)?;
         engine_memory.prefault()?;
-        // The C library changes its method for a copy larger than the CPU's caches.
+        // Both chunks and whole slices are tried, since libc's memcpy changes its method for a copy
+        // that is larger than the CPU's caches.
         let slice = NonZeroUsize::new(bytes.div_ceil(threads.get())).unwrap_or(NonZeroUsize::MIN);
         let mut methods = Vec::new();
         for kernel in Kernel::available() {
@@ -76,8 +77,8 @@ const QUEUED_JOBS: usize = 64;
 pub enum Pace {
     /// Jobs arrive together, which shows throughput.
     Queued,
-    /// Each job waits for the last one's outcome, which adds the latency of its calls.
-    Alone,
+    /// Each job waits for the previous one to end, which adds the latency of its calls.
+    OneAtATime,
 }
 
 /// Blocks in random order, through the client and the daemon: lease, copy, finish.
@@ -87,7 +88,7 @@ pub struct Scattered {
     layers: usize,
     page_bytes: usize,
     job_blocks: usize,
-    /// What the pool holds.
+    /// The keys of the blocks that the pool holds.
     keys: Vec<Key>,
     /// The engine's block for each key, in the last pass.
     places: Vec<u32>,
@@ -97,7 +98,8 @@ impl Scattered {
     pub fn new(
         rig: &Rig,
         memory: &Arc<Memory>,
-        (layers, page_bytes): (usize, usize),
+        layers: usize,
+        page_bytes: usize,
         job_size: ByteSize,
         threads: NonZeroUsize,
     ) -> anyhow::Result<Self> {
@@ -115,7 +117,7 @@ impl Scattered {
         })
     }
 
-    /// One pass over the working set. A store has new keys, so it evicts all of the last one.
+    /// Times one pass over the working set. A store uses new keys, so it evicts the previous pass.
     pub fn gbps(&mut self, direction: Direction, pace: Pace) -> anyhow::Result<f64> {
         if direction == Direction::Store {
             self.keys = self.places.iter().map(|_| rand::random()).collect();
@@ -134,7 +136,7 @@ impl Scattered {
         Ok(gbps(self.places.len() * self.layers * self.page_bytes, started))
     }
 
-    /// `None` if too little has been copied to choose one.
+    /// The copy kernel that the tuner chose, or `None` if too little has been copied.
     pub fn kernel(&self, direction: Direction) -> anyhow::Result<Option<Kernel>> {
         let layout = Layout::layered(&self.memory, self.layers, self.page_bytes)?;
         Ok(Tuner::of(direction, &layout).chosen())

@@ -1,4 +1,4 @@
-//! `kvcache bench bandwidth --gpu`: every way of moving pages, beside one large copy.
+//! `kvcache bench bandwidth --gpu`: compares each method of copying pages with one large copy.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +18,9 @@ use crate::bench::progress;
 use crate::bench::stats::Estimate;
 use crate::output;
 
-/// Below this a copy's start and end weigh too much for a target to apply.
+/// No target applies to a smaller working set, since a copy's fixed costs would dominate.
 const TARGET_WORKING_SET: ByteSize = ByteSize(256 << 20);
-/// Enough to fill every multiprocessor of the largest GPUs.
+/// The thread blocks of the simulated model's kernel: enough to occupy all of the largest GPU.
 const MODEL_BLOCKS: usize = 2048;
 const MODEL_TIME: Duration = Duration::from_millis(20);
 const SLOWDOWN_TARGET: f64 = 1.02;
@@ -66,7 +66,7 @@ struct Row {
     ratio: Estimate,
     target: Option<f64>,
     verdict: Option<&'static str>,
-    /// The time of a compute kernel beside the copies, over its time alone.
+    /// The time of a compute kernel during the copies, divided by its time on an idle GPU.
     compute_slowdown: Option<Estimate>,
     slowdown_verdict: Option<&'static str>,
 }
@@ -92,7 +92,7 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
     let (pages, hbm) = (on_gpu()?, on_gpu()?);
     let (pinned, pageable) = (pool_memory(bytes)?, pool_memory(bytes)?);
     pinned.pin(&device).context("cannot pin the working set")?;
-    // The tier, the kind of memory, the pool, and the pool of the ceiling.
+    // Each row has the tier, the kind of memory, the pool to measure, and the pool for its ceiling.
     let pools = [
         ("dram", "pinned", &pinned, &pinned),
         ("dram", "pageable", &pageable, &pinned),
@@ -101,10 +101,10 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
     let plain = paths.only(Method::Plain).context("there is no plain path")?;
     let (sizes, mut rows) = (options.page_sizes(), Vec::new());
     let bar = progress("cases".into(), pools.len() * DIRECTIONS.len() * sizes.len())?;
-    for (tier, memory, pool, best_pool) in pools {
-        for (direction, ways) in DIRECTIONS {
-            let whole = Layout::layered(&pages, 1, bytes / ways.len())?;
-            let mut ceiling = Arm::new(&plain, ways, whole, best_pool)?;
+    for (tier, memory, pool, ceiling_pool) in pools {
+        for (direction, directions) in DIRECTIONS {
+            let whole = Layout::layered(&pages, 1, bytes / directions.len())?;
+            let mut ceiling = Arm::new(&plain, directions, whole, ceiling_pool)?;
             for &ByteSize(page_bytes) in &sizes {
                 // A kernel cannot reach pageable memory.
                 for (method, how) in
@@ -113,10 +113,10 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
                     let Some(paths) = paths.only(how) else { continue };
                     let layout =
                         Layout::layered(&pages, options.layers as usize, page_bytes as usize)?;
-                    let mut arm = Arm::new(&paths, ways, layout, pool)?;
+                    let mut arm = Arm::new(&paths, directions, layout, pool)?;
                     let case = Case { direction, page_bytes, tier, memory, method };
                     let row = compare(case, [&mut arm, &mut ceiling], model.as_mut(), options)?;
-                    // With no bar to show, a run that is cut short at least leaves its rows.
+                    // Without a terminal, each row is logged so that an interrupted run keeps it.
                     if bar.is_hidden() {
                         let page = ByteSize(page_bytes);
                         tracing::info!("{memory} {direction} of {page} by {method}: {}", row.ratio);
@@ -156,7 +156,8 @@ fn compare(
     mut model: Option<&mut Workload>,
     options: &Options,
 ) -> anyhow::Result<Row> {
-    // The arm's and the ceiling's; the model's beside the arm and alone.
+    // `rates` has the arm's speeds, then the ceiling's. `times` has the model kernel's times during
+    // the arm's copies, then on an idle GPU.
     let (mut rates, mut times) = ([const { Vec::new() }; 2], [const { Vec::new() }; 2]);
     for round in 0..WARM_UP_ROUNDS + options.samples as usize {
         for turn in [round % 2, 1 - round % 2] {
@@ -171,15 +172,15 @@ fn compare(
     let ratio = Estimate::paired_ratio(rates, ceilings);
     let compute_slowdown = model
         .map(|_| Estimate::paired_ratio(&times[0][WARM_UP_ROUNDS..], &times[1][WARM_UP_ROUNDS..]));
-    let binds = options.working_set >= TARGET_WORKING_SET && case.direction != "both";
+    let has_target = options.working_set >= TARGET_WORKING_SET && case.direction != "both";
     let target = match (case.memory, case.method, case.page_bytes) {
-        _ if !binds => None,
+        _ if !has_target => None,
         ("pinned", "auto", 32_768..) => Some(0.95),
         ("pinned", "auto", 4096..) => Some(0.8),
         ("device", "auto", 1_048_576..) if case.direction == "load" => Some(0.8),
         _ => None,
     };
-    let under_dma = binds && (case.memory, case.method) == ("pinned", "dma");
+    let under_dma = has_target && (case.memory, case.method) == ("pinned", "dma");
     Ok(Row {
         case,
         gbps: Estimate::of(rates).median,

@@ -11,9 +11,10 @@ use rand::seq::SliceRandom;
 
 use super::arms::gbps;
 
-/// Directions that run at once share the pages and the pool equally.
+/// One way of copying, in one direction or both. Two directions run at once, and split the pages
+/// and the pool equally.
 pub struct Arm {
-    lanes: Vec<(Direction, GpuEngine)>,
+    engines: Vec<(Direction, GpuEngine)>,
     layout: Arc<Layout>,
     pages: Vec<u32>,
     pool: Arc<Memory>,
@@ -26,10 +27,10 @@ impl Arm {
         layout: Layout,
         pool: &Arc<Memory>,
     ) -> anyhow::Result<Self> {
-        let lanes = directions.iter().map(|&way| GpuEngine::new(paths).map(|made| (way, made)));
-        let (lanes, pages) =
-            (lanes.collect::<Result<_, _>>()?, (0..layout.pages() as u32).collect());
-        Ok(Self { lanes, layout: layout.into(), pages, pool: Arc::clone(pool) })
+        let engines = directions.iter().map(|&direction| Ok((direction, GpuEngine::new(paths)?)));
+        let engines = engines.collect::<anyhow::Result<_>>()?;
+        let pages = (0..layout.pages() as u32).collect();
+        Ok(Self { engines, layout: layout.into(), pages, pool: Arc::clone(pool) })
     }
 
     pub fn gbps(&mut self) -> anyhow::Result<f64> {
@@ -47,9 +48,8 @@ impl Arm {
             loop {
                 self.copy(std::mem::take(&mut plans))?;
                 if timed.is_finished() {
-                    return Ok(timed
-                        .join()
-                        .map_err(|_| anyhow!("the model's thread failed"))??);
+                    let time = timed.join().map_err(|_| anyhow!("the model's thread failed"))?;
+                    return Ok(time?);
                 }
                 plans = self.plans()?;
             }
@@ -58,20 +58,20 @@ impl Arm {
 
     fn plans(&mut self) -> anyhow::Result<Vec<Plan>> {
         self.pages.shuffle(&mut rand::rng());
-        let share = self.pages.len() / self.lanes.len();
+        let share = self.pages.len() / self.engines.len();
         let len = share * self.layout.page_bytes();
-        let plan = |(lane, ((direction, _), pages)): (usize, (&(Direction, _), &[u32]))| {
-            let span = Span { memory: Arc::clone(&self.pool), offset: lane * len, len };
+        let plan = |(index, ((direction, _), pages)): (usize, (&(Direction, _), &[u32]))| {
+            let span = Span { memory: Arc::clone(&self.pool), offset: index * len, len };
             Ok(Plan::new(*direction, Arc::clone(&self.layout), pages.to_vec(), vec![span])?)
         };
-        self.lanes.iter().zip(self.pages.chunks(share)).enumerate().map(plan).collect()
+        self.engines.iter().zip(self.pages.chunks(share)).enumerate().map(plan).collect()
     }
 
     fn copy(&mut self, plans: Vec<Plan>) -> anyhow::Result<()> {
-        let mut lanes = self.lanes.iter_mut().map(|(_, engine)| engine).zip(plans);
+        let mut engines = self.engines.iter_mut().map(|(_, engine)| engine).zip(plans);
         thread::scope(|scope| {
-            let here = lanes.next();
-            let other = lanes.next().map(|(engine, plan)| scope.spawn(|| engine.run(plan, None)));
+            let here = engines.next();
+            let other = engines.next().map(|(engine, plan)| scope.spawn(|| engine.run(plan, None)));
             here.map(|(engine, plan)| engine.run(plan, None)).transpose()?;
             let other = other.map(|thread| thread.join()).transpose();
             other.map_err(|_| anyhow!("a copy thread failed"))?.transpose()?;
