@@ -58,16 +58,13 @@ class KVEvents:
             return None
         return cls(client, part, hash_tokens)
 
-    def track_hit(self, state: RequestState, blocks: range) -> None:
-        self._track(state, blocks)
-
     def track_store(self, state: RequestState, blocks: range) -> None:
-        keys = self._track(state, blocks)
+        keys = self.track(state, blocks)
         self._unwritten.update(keys)
         # Known blocks are located again too, since an answer in flight may predate the store.
         self._unlocated.update(dict.fromkeys(keys))
 
-    def _track(self, state: RequestState, blocks: range) -> list[bytes]:
+    def track(self, state: RequestState, blocks: range) -> list[bytes]:
         """Starts to follow blocks that the daemon may have. Returns their keys."""
         if state.has_stale_keys:
             return []

@@ -6,8 +6,11 @@
       UNCACHED       └─────────────────── preempted ────────────────────┘
 
 A request skips the phases that it does not need: one without a hit never loads, and one whose
-lookup is answered in time is never LOOKING_UP. An abort ends it in any phase. Storing is no phase
-of its own, since blocks are stored in the background while the request runs.
+lookup is answered in time is never LOOKING_UP. An abort ends it in any phase. New weights send a
+request that has no KV yet back to QUEUED. Storing is not a phase of its own, since blocks are
+stored in the background while the request runs.
+
+A "part" is one kind of the model's KV cache, as `client/parts.py` explains. Most models have one.
 
 Only the methods of `RequestState` write its fields, and only `ConnectorScheduler` calls them. The
 scheduler's helpers read the state, and return their decisions.
@@ -159,7 +162,7 @@ class RequestState:
         self.phase = Phase.ALLOCATING
 
     def offer_miss(self) -> None:
-        """The same after a timeout. The lookup stays in flight, since stores need its answer."""
+        """Likewise, after a timeout. The lookup stays in flight, since stores need its answer."""
         self.phase, self.hit_tokens = Phase.ALLOCATING, 0
 
     def start_load(self, tokens: range, pages: list[int]) -> None:
@@ -254,7 +257,7 @@ class RequestState:
                 self.stored_blocks[part] = 0
 
     def store_from_start(self) -> None:
-        """That is cheap even if little is missing, since the daemon skips the blocks it has."""
+        """Has every block offered to the daemon again. It skips those that it has already."""
         self.stored_blocks = [0] * len(self.keys.chains)
 
     def invalidate_keys(self) -> None:

@@ -302,9 +302,10 @@ class ConnectorScheduler:
             state = self._requests.get(request_id)
             if state is None or state.phase in WITHOUT_KEYS:
                 continue
-            self._collect_lookup(state)
+            if state.lookup is not None:
+                self._collect_lookup(state)
             if self.events is not None and state.prefix_blocks > state.announced_blocks:
-                self.events.track_hit(state, range(state.announced_blocks, state.prefix_blocks))
+                self.events.track(state, range(state.announced_blocks, state.prefix_blocks))
                 state.hit_announced()
             if self._may_store:
                 checkpoints = versions.state_checkpoints(output, request_id, self._pool)
