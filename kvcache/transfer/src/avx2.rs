@@ -1,7 +1,8 @@
-//! Copies with non-temporal stores.
+//! Copy loops that use AVX2's non-temporal stores.
 //!
-//! They skip the read that an ordinary store makes of its target, a third of a copy's memory
-//! traffic, and leave the engine's working set in the CPU's caches.
+//! An ordinary store first reads its target into the cache, which is a third of a copy's memory
+//! traffic. A non-temporal store skips that read, and does not push the engine's data out of the
+//! CPU's caches.
 
 use std::arch::x86_64::{
     __m256i, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256,
@@ -14,10 +15,10 @@ const LINE: usize = 64;
 const TILE_BYTES: usize = 4096;
 
 pub const INTO_L1: i32 = _MM_HINT_T0;
-/// L2 can have far more reads outstanding than L1.
+/// Prefetching into L2 allows far more reads in flight than prefetching into L1.
 pub const INTO_L2: i32 = _MM_HINT_T1;
 
-/// Front to back.
+/// Copies each piece from front to back.
 ///
 /// # Safety
 /// Each piece's source must be readable and its target writable.
@@ -25,35 +26,39 @@ pub const INTO_L2: i32 = _MM_HINT_T1;
 pub unsafe fn copy_in_order(pieces: impl Iterator<Item = Piece>) {
     const PREFETCH_AHEAD: usize = 1024;
     for piece in pieces {
-        // SAFETY: the caller vouches for the piece.
-        let lines = unsafe { copy_ragged_ends(piece) };
+        // SAFETY: the caller guarantees that the piece is readable and writable.
+        let lines = unsafe { copy_unaligned_ends(piece) };
         for line in 0..lines.len / LINE {
             let at = line * LINE;
             _mm_prefetch::<INTO_L1>((lines.source + at + PREFETCH_AHEAD) as *const i8);
-            // SAFETY: `lines` is whole aligned lines of the piece.
+            // SAFETY: `lines` lies within the piece, and its target is whole, aligned cache lines.
             unsafe { copy_line(lines, at) };
         }
     }
-    // Non-temporal stores are not ordered with the store that reports them done.
+    // Without a fence, another thread could see the copy reported as done before it sees the bytes.
     _mm_sfence();
 }
 
-/// Scattered pages stall one stream of reads at each jump, and several streams hide those stalls.
-/// Each copies `TURN` bytes in its turn, and prefetches `AHEAD` bytes on, across its jumps too.
+/// A copy loop that interleaves `STREAMS` sequences of reads. With scattered pages, one sequence
+/// stalls at each jump to another page, and the others hide that stall.
+///
+/// Each stream copies `TURN` bytes at a time, and prefetches `AHEAD` bytes ahead, even across a
+/// jump, into the cache level `INTO`.
 pub struct Streams<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i32>;
 
 impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i32>
     Streams<STREAMS, TURN, AHEAD, INTO>
 {
-    /// The streams lie `1 << apart_bits` tiles apart, or less in a short copy.
+    /// Cuts the pieces into tiles and copies them. The streams start `1 << spacing_log2` tiles
+    /// apart, or closer in a short copy.
     ///
     /// # Safety
     /// The CPU must have AVX2, each piece's source must be readable and its target writable.
-    pub unsafe fn copy(pieces: impl Iterator<Item = Piece>, apart_bits: u32) {
+    pub unsafe fn copy(pieces: impl Iterator<Item = Piece>, spacing_log2: u32) {
         let mut tiles = Vec::with_capacity(1024);
         for piece in pieces {
-            // SAFETY: the caller vouches for the piece.
-            let lines = unsafe { copy_ragged_ends(piece) };
+            // SAFETY: the caller guarantees that the piece is readable and writable.
+            let lines = unsafe { copy_unaligned_ends(piece) };
             let mut at = 0;
             while at < lines.len {
                 tiles.push(lines.part(at, TILE_BYTES));
@@ -61,32 +66,33 @@ impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i3
             }
         }
         if let Some(&last) = tiles.last() {
-            // A stream that is left without tiles would hide no stall.
-            let apart_bits = apart_bits.min(tiles.len().div_ceil(STREAMS).ilog2());
-            tiles.resize(tiles.len().next_multiple_of(STREAMS << apart_bits), last.part(0, 0));
-            // SAFETY: each tile is whole aligned lines of a piece.
-            unsafe { Self::copy_tiles(&tiles, apart_bits) };
+            // Narrow the spacing so that every stream has tiles: an idle stream hides no stall.
+            let spacing_log2 = spacing_log2.min(tiles.len().div_ceil(STREAMS).ilog2());
+            tiles.resize(tiles.len().next_multiple_of(STREAMS << spacing_log2), last.part(0, 0));
+            // SAFETY: each tile lies within a piece, and its target is whole, aligned cache lines.
+            unsafe { Self::copy_tiles(&tiles, spacing_log2) };
         }
     }
 
-    /// Plain loops only: iterator adapters are not inlined into a function with a target feature.
+    /// This uses plain loops, because iterator adapters are not inlined into a function that has a
+    /// target feature.
     ///
     /// # Safety
-    /// Each tile must be whole lines that are readable, and writable at an aligned target.
+    /// Each tile must be whole cache lines that are readable, and writable at an aligned target.
     #[target_feature(enable = "avx2")]
-    unsafe fn copy_tiles(tiles: &[Piece], apart_bits: u32) {
+    unsafe fn copy_tiles(tiles: &[Piece], spacing_log2: u32) {
         for row in 0..tiles.len() / STREAMS {
-            let now = Self::row(tiles, row, apart_bits);
-            let next = Self::row(tiles, row + 1, apart_bits);
-            let (later, mut longest) = (Self::row(tiles, row + 2, apart_bits), 0);
+            let now = Self::row(tiles, row, spacing_log2);
+            let next = Self::row(tiles, row + 1, spacing_log2);
+            let (later, mut longest) = (Self::row(tiles, row + 2, spacing_log2), 0);
             for stream in 0..STREAMS {
                 longest = longest.max(now[stream].len);
-                // Early, since a page's first read also pays for translating its address.
+                // Prefetch two rows ahead, since a page's first read also pays for a TLB miss.
                 _mm_prefetch::<INTO_L2>(later[stream].source as *const i8);
             }
             for turn in 0..longest.div_ceil(TURN) {
                 for stream in 0..STREAMS {
-                    // SAFETY: the caller vouches for the tile.
+                    // SAFETY: the caller guarantees that every tile is valid and aligned.
                     unsafe { Self::copy_turn(now[stream], turn * TURN, next[stream]) };
                 }
             }
@@ -94,11 +100,13 @@ impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i3
         _mm_sfence();
     }
 
-    /// Each stream's tile in that row. Rows past the end, which are only prefetched, repeat the last.
+    /// The tile that each stream copies in this row. A row past the end is only prefetched, and
+    /// repeats the last tile.
     #[inline]
-    fn row(tiles: &[Piece], row: usize, apart_bits: u32) -> [Piece; STREAMS] {
-        let first = ((row >> apart_bits) << apart_bits) * STREAMS + (row & ((1 << apart_bits) - 1));
-        std::array::from_fn(|stream| tiles[(first + (stream << apart_bits)).min(tiles.len() - 1)])
+    fn row(tiles: &[Piece], row: usize, spacing_log2: u32) -> [Piece; STREAMS] {
+        let first =
+            ((row >> spacing_log2) << spacing_log2) * STREAMS + (row & ((1 << spacing_log2) - 1));
+        std::array::from_fn(|stream| tiles[(first + (stream << spacing_log2)).min(tiles.len() - 1)])
     }
 
     /// # Safety
@@ -124,12 +132,12 @@ impl<const STREAMS: usize, const TURN: usize, const AHEAD: usize, const INTO: i3
     }
 }
 
-/// Copies the bytes around the target's whole lines, and returns those lines.
+/// Copies the unaligned bytes at both ends of a piece, and returns the aligned part between them.
 ///
 /// # Safety
 /// The source must be readable and the target writable.
 #[inline]
-unsafe fn copy_ragged_ends(piece: Piece) -> Piece {
+unsafe fn copy_unaligned_ends(piece: Piece) -> Piece {
     if (piece.target | piece.len).is_multiple_of(LINE) {
         return piece;
     }
@@ -150,7 +158,7 @@ unsafe fn copy_ragged_ends(piece: Piece) -> Piece {
 #[target_feature(enable = "avx2")]
 unsafe fn copy_line(piece: Piece, at: usize) {
     let (from, to) = ((piece.source + at) as *const __m256i, (piece.target + at) as *mut __m256i);
-    // SAFETY: the caller vouches for the line.
+    // SAFETY: the caller guarantees that the line is valid and its target aligned.
     unsafe {
         let halves = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
         _mm256_stream_si256(to, halves.0);

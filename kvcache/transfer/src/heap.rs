@@ -1,7 +1,8 @@
 //! Tunes the C library's allocator.
 
-/// For a process that keeps allocating and freeing buffers the size of a block. By default glibc
-/// gives them back to the kernel, and faulting them in again costs more than filling them.
+/// Makes glibc keep large freed buffers, for a process that keeps allocating and freeing
+/// block-sized ones. By default glibc returns them to the kernel, and faulting them in again costs
+/// more than filling them.
 pub fn keep_freed_buffers() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these only set thresholds, under the allocator's own lock.

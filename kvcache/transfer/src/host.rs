@@ -9,12 +9,12 @@ use std::thread::{self, Thread};
 
 use crossbeam_channel::Sender;
 
-use crate::by_layer::ByLayer;
-use crate::gpu::{Fence, GpuError};
+use crate::driver::{Fence, GpuError};
+use crate::layer_order::LayerOrder;
 use crate::{CopyEngine, Kernel, Plan, Tuner};
 
-/// Threads take large chunks, since each starts with cold prefetchers, and smaller ones towards
-/// the end, so that they finish together.
+/// Threads take large chunks at first, since each chunk starts with cold prefetchers. They take
+/// smaller ones towards the end, so that they finish together.
 const CHUNK_BYTES: Range<usize> = 256 << 10..2 << 20;
 const CHUNK_ALIGNMENT: usize = 16 << 10;
 /// A few cores use up a socket's memory bandwidth; more would only take cores from the engine.
@@ -22,17 +22,18 @@ const DEFAULT_THREADS_MAX: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 
 #[derive(Debug)]
 pub struct HostEngine {
-    /// Without one, each copy takes the kernel that was measured to be fastest for it.
+    /// If this is `None`, each copy uses the kernel that the [`Tuner`] found fastest for it.
     kernel: Option<Kernel>,
     chunk_bytes: Range<usize>,
     threads: usize,
-    queue: Sender<Arc<Work>>,
+    queue: Sender<Arc<Job>>,
 }
 
+/// One copy, which the threads share by claiming chunks of it.
 #[derive(Debug)]
-struct Work {
+struct Job {
     plan: Plan,
-    by_layer: Option<ByLayer>,
+    layer_order: Option<LayerOrder>,
     kernel: Option<Kernel>,
     chunk_bytes: Range<usize>,
     threads: usize,
@@ -41,7 +42,7 @@ struct Work {
     caller: Thread,
 }
 
-impl Work {
+impl Job {
     fn chunk_end(&self, start: usize) -> Option<usize> {
         let left = self.plan.bytes().checked_sub(start).filter(|&left| left > 0)?;
         let share = (left / (2 * self.threads)).next_multiple_of(CHUNK_ALIGNMENT);
@@ -61,7 +62,7 @@ impl Work {
             let bytes = chunk.len();
             // SAFETY: the plan checked its pieces' bounds, and keeps their memory alive.
             let copy = |kernel: Kernel| unsafe {
-                match &self.by_layer {
+                match &self.layer_order {
                     Some(order) => kernel.copy(order.pieces(chunk)),
                     None => kernel.copy(self.plan.pieces(chunk)),
                 }
@@ -95,11 +96,11 @@ impl HostEngine {
     /// `threads` includes the one that calls [`Self::copy`].
     pub fn new(threads: NonZeroUsize) -> io::Result<Self> {
         let helpers = threads.get() - 1;
-        let (queue, inbox) = crossbeam_channel::bounded::<Arc<Work>>(2 * helpers);
+        let (queue, inbox) = crossbeam_channel::bounded::<Arc<Job>>(2 * helpers);
         for _ in 0..helpers {
             let inbox = inbox.clone();
             (thread::Builder::new().name("kvcache-copy".into()))
-                .spawn(move || inbox.iter().for_each(|work| work.copy_chunks()))?;
+                .spawn(move || inbox.iter().for_each(|job| job.copy_chunks()))?;
         }
         Ok(Self { kernel: None, chunk_bytes: CHUNK_BYTES, threads: threads.get(), queue })
     }
@@ -108,18 +109,18 @@ impl HostEngine {
         Self { kernel: Some(kernel), ..self }
     }
 
-    /// Fixes how much a thread takes at a time.
+    /// Sets a fixed size for the chunks that threads claim.
     pub fn with_chunk_bytes(self, bytes: NonZeroUsize) -> Self {
         Self { chunk_bytes: bytes.get()..bytes.get(), ..self }
     }
 
-    /// Returns once every byte is in place and no thread touches the plan's memory.
-    /// Panics if any of that is a GPU's.
+    /// Returns once every byte is copied and no thread touches the plan's memory. Panics if any of
+    /// that memory is on a GPU.
     pub fn copy(&self, plan: Plan) {
         assert!(plan.is_on_host());
         let bytes = plan.bytes();
-        let work = Arc::new(Work {
-            by_layer: ByLayer::of(&plan),
+        let job = Arc::new(Job {
+            layer_order: LayerOrder::of(&plan),
             plan,
             kernel: self.kernel,
             chunk_bytes: self.chunk_bytes.clone(),
@@ -130,10 +131,10 @@ impl HostEngine {
         });
         for _ in 1..self.threads.min(bytes.div_ceil(self.chunk_bytes.start)) {
             // If the helpers are behind, this thread does their share.
-            let _ = self.queue.try_send(Arc::clone(&work));
+            let _ = self.queue.try_send(Arc::clone(&job));
         }
-        work.copy_chunks();
-        while work.bytes_left.load(Ordering::Acquire) > 0 {
+        job.copy_chunks();
+        while job.bytes_left.load(Ordering::Acquire) > 0 {
             thread::park();
         }
     }

@@ -6,7 +6,7 @@ use std::fmt;
 use crate::avx2::{self, INTO_L1, INTO_L2, Streams};
 use crate::plan::Piece;
 
-/// A way to copy that this CPU supports. Only [`Kernel::available`] makes one.
+/// A copy loop that this CPU supports. Apart from `PORTABLE`, only [`Kernel::available`] makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel(Kind);
 
@@ -14,12 +14,12 @@ pub struct Kernel(Kind);
 enum Kind {
     Memcpy,
     #[cfg(target_arch = "x86_64")]
-    Avx2(Shape),
+    Avx2(Variant),
 }
 
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Shape {
+enum Variant {
     InOrder,
     TwoStreams,
     FourStreams,
@@ -36,33 +36,31 @@ impl Kernel {
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            use Shape::*;
-            let shapes = [InOrder, TwoStreams, FourStreams, WideStreams, ShortTurns];
-            return shapes
-                .map(|own| Self(Kind::Avx2(own)))
-                .into_iter()
-                .chain([Self::PORTABLE])
-                .collect();
+            use Variant::*;
+            let variants = [InOrder, TwoStreams, FourStreams, WideStreams, ShortTurns];
+            let avx2 = variants.map(|variant| Self(Kind::Avx2(variant)));
+            return [&avx2[..], &[Self::PORTABLE]].concat();
         }
         vec![Self::PORTABLE]
     }
 
-    /// Copies the pieces. On return their bytes are ordered before any later store of this thread.
+    /// Copies the pieces. Their bytes become visible before any later write by this thread does.
     ///
     /// # Safety
     /// Each piece's source must be readable and its target writable.
     pub(crate) unsafe fn copy(self, pieces: impl Iterator<Item = Piece>) {
-        // SAFETY: the caller vouches for each piece, and `available` found what the kernel needs.
+        // SAFETY: the caller guarantees that each piece is valid, and `available` makes an AVX2
+        // kernel only on a CPU that has AVX2.
         unsafe {
             match self.0 {
                 Kind::Memcpy => pieces.for_each(|piece| piece.copy()),
                 #[cfg(target_arch = "x86_64")]
-                Kind::Avx2(shape) => match shape {
-                    Shape::InOrder => avx2::copy_in_order(pieces),
-                    Shape::TwoStreams => Streams::<2, 512, 512, INTO_L1>::copy(pieces, 4),
-                    Shape::FourStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 4),
-                    Shape::WideStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 7),
-                    Shape::ShortTurns => Streams::<4, 256, 2048, INTO_L2>::copy(pieces, 4),
+                Kind::Avx2(variant) => match variant {
+                    Variant::InOrder => avx2::copy_in_order(pieces),
+                    Variant::TwoStreams => Streams::<2, 512, 512, INTO_L1>::copy(pieces, 4),
+                    Variant::FourStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 4),
+                    Variant::WideStreams => Streams::<4, 512, 512, INTO_L1>::copy(pieces, 7),
+                    Variant::ShortTurns => Streams::<4, 256, 2048, INTO_L2>::copy(pieces, 4),
                 },
             }
         }
@@ -74,12 +72,12 @@ impl fmt::Display for Kernel {
         f.write_str(match self.0 {
             Kind::Memcpy => "memcpy",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2(shape) => match shape {
-                Shape::InOrder => "avx2-in-order",
-                Shape::TwoStreams => "avx2-2-streams",
-                Shape::FourStreams => "avx2-4-streams",
-                Shape::WideStreams => "avx2-wide-streams",
-                Shape::ShortTurns => "avx2-short-turns",
+            Kind::Avx2(variant) => match variant {
+                Variant::InOrder => "avx2-in-order",
+                Variant::TwoStreams => "avx2-2-streams",
+                Variant::FourStreams => "avx2-4-streams",
+                Variant::WideStreams => "avx2-wide-streams",
+                Variant::ShortTurns => "avx2-short-turns",
             },
         })
     }

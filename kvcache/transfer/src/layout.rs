@@ -1,13 +1,14 @@
-//! Reduces an engine's KV tensors to strided runs.
+//! Describes an engine's KV tensors as strided runs. A *run* is a contiguous range of bytes.
 //!
-//! A page is the same few runs at a fixed stride, whatever the backend's layout. Bounds are checked
-//! here, once, so that a copy has to check only its page numbers.
+//! Whatever the attention backend's layout, every page consists of the same few runs, each at a
+//! fixed stride from one page to the next. Bounds are checked here, once, so that a copy has to
+//! check only its page numbers.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
 use crate::Memory;
-use crate::gpu::Device;
+use crate::driver::Device;
 
 const RUNS_MAX: usize = 1 << 16;
 
@@ -86,7 +87,7 @@ impl Layout {
         }
     }
 
-    /// One tensor for each of `layers`, with pages back to back: the layout of vLLM on a CPU.
+    /// The layout of vLLM on a CPU: one tensor for each of `layers`, with its pages back to back.
     pub fn layered(
         memory: &Arc<Memory>,
         layers: usize,
@@ -102,7 +103,7 @@ impl Layout {
         Self::new((0..layers).map(view).collect(), pages)
     }
 
-    /// The GPU that has the pages, unless the host does.
+    /// The GPU that holds the pages, or `None` if they are in host memory.
     pub fn device(&self) -> Option<&Device> {
         self.views.first()?.memory.device()
     }
@@ -120,8 +121,8 @@ impl Layout {
         self.runs.iter().map(|run| run.len)
     }
 
-    /// Where the pages' memory starts, if it may be several allocations.
-    pub(crate) fn chunked_from(&self) -> Option<usize> {
+    /// The start of the pages' memory, if that memory may consist of several allocations.
+    pub(crate) fn chunk_base(&self) -> Option<usize> {
         let memory = &self.views.first()?.memory;
         memory.is_chunked.then(|| memory.address())
     }

@@ -1,17 +1,26 @@
 //! Shared memory, page layouts and copy engines.
 //!
-//! This is the home of the project's unsafe code. Other processes write the memory that it copies,
-//! so no Rust reference to that memory leaves this crate: a race gives wrong bytes at worst, and
-//! leases rule the race out.
+//! The pool is made of [`Segment`]s of shared memory. A [`Layout`] describes where an engine keeps
+//! its KV pages. A [`Plan`] pairs some of those pages with [`Span`]s of the pool and checks all
+//! bounds, and a [`CopyEngine`] then moves the bytes.
+//!
+//! The project's unsafe code lives here. Other processes can write the memory that is copied, so no
+//! Rust reference to that memory leaves this crate. A race therefore gives wrong bytes at worst,
+//! and the daemon's leases prevent such races.
 #![allow(unsafe_code)]
+
+// This comes first, because the other modules use its `call!` macro.
+#[macro_use]
+mod driver;
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
-mod by_layer;
+mod engine;
 pub mod gpu;
 pub mod heap;
 mod host;
 mod kernel;
+mod layer_order;
 mod layout;
 mod memory;
 pub mod numa;
@@ -22,6 +31,7 @@ mod segment;
 pub mod spans;
 mod tuner;
 
+pub use engine::CopyEngine;
 pub use host::HostEngine;
 pub use kernel::Kernel;
 pub use layout::{Dim, Layout, LayoutError, TensorView};
@@ -31,10 +41,3 @@ pub use plan::{Direction, Plan, PlanError};
 pub use python::read_tokens;
 pub use segment::{PageKind, Segment};
 pub use tuner::Tuner;
-
-/// Moves a plan's bytes: [`HostEngine`] for pages in host memory, [`gpu::GpuEngine`] for a GPU's.
-pub trait CopyEngine: Send {
-    /// Starts once `after` is reached. When it returns, even with an error, nothing touches the
-    /// plan's memory.
-    fn run(&mut self, plan: Plan, after: Option<&gpu::Fence>) -> Result<(), gpu::GpuError>;
-}

@@ -9,13 +9,16 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::gpu::{Device, Pin};
+use crate::driver::{Device, Pin};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// Another thread can take a free range first. An unaligned mapping is slower, but as correct.
+/// How often to try for an aligned mapping, since another thread can take a free range first. An
+/// unaligned mapping is slower, but still correct.
 const ALIGNMENT_TRIES: usize = 8;
 
+const NUMA_NODES_MAX: usize = 1024;
+const MPOL_PREFERRED: libc::c_long = 1;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A range of readable and writable memory, the host's or a GPU's.
@@ -26,7 +29,7 @@ pub struct Memory {
     device: Option<Device>,
     /// Whether it may be several allocations that are mapped side by side, as vLLM's KV cache is.
     pub(crate) is_chunked: bool,
-    /// Before the owner, so that the driver lets go before the mapping does.
+    /// Declared before the owner, so that the memory is unpinned before it is unmapped.
     pub(crate) pin: OnceLock<Pin>,
     _owner: Box<dyn Any + Send + Sync>,
 }
@@ -40,7 +43,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// For a system call that reads or writes it. Panics if it is out of range, or on a GPU.
+    /// A pointer to pass to a system call. Panics if the span is out of range, or on a GPU.
     pub fn pointer(&self) -> *mut u8 {
         self.memory.pointer(self.offset, self.len)
     }
@@ -101,10 +104,11 @@ impl Memory {
         Ok(memory)
     }
 
-    /// Places a mapping on a huge-page boundary, without which it gets small page-table entries.
+    /// Maps on a huge-page boundary, without which the mapping would get small page-table entries.
     ///
-    /// The address is only a hint. A `MAP_FIXED` call that fails leaves a hole in the range reserved
-    /// for it, so freeing that range could unmap what another thread has since put there.
+    /// The address is passed only as a hint. Reserving a range and mapping over it with `MAP_FIXED`
+    /// is not safe: a failed call leaves a hole in the range, so freeing the range could unmap what
+    /// another thread has since mapped there.
     fn map(
         len: usize,
         map_near: impl Fn(*mut libc::c_void) -> rustix::io::Result<*mut libc::c_void>,
@@ -125,7 +129,7 @@ impl Memory {
         self.len
     }
 
-    /// The GPU that has it, unless it is the host's.
+    /// The GPU that holds this memory, or `None` for host memory.
     pub fn device(&self) -> Option<&Device> {
         self.device.as_ref()
     }
@@ -166,7 +170,7 @@ impl Memory {
         unsafe { self.pointer(offset, 1).read_volatile() };
     }
 
-    /// `advice` must be one that leaves the contents as they are.
+    /// Calls `madvise`. The `advice` must be one that leaves the contents unchanged.
     pub(crate) fn advise(&self, range: Range<usize>, advice: libc::c_int) -> io::Result<()> {
         let start = self.pointer(range.start, range.len());
         // SAFETY: the range is ours, and this crate gives no advice that discards pages.
@@ -174,6 +178,20 @@ impl Memory {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
+    }
+
+    /// Makes pages that are not yet allocated come from the NUMA node `node`, while it has any
+    /// free.
+    pub(crate) fn prefer_node(&self, node: u32) -> io::Result<()> {
+        let mut mask = [0u64; NUMA_NODES_MAX / 64];
+        *mask.get_mut(node as usize / 64).ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % 64);
+        let (start, len, bits, flags) = (self.address(), self.size(), NUMA_NODES_MAX + 1, 0usize);
+        // SAFETY: the range is ours, and a NUMA policy does not change its contents. The kernel
+        // reads `bits - 1` bits, which is the size of `mask`.
+        let code = unsafe {
+            libc::syscall(libc::SYS_mbind, start, len, MPOL_PREFERRED, mask.as_ptr(), bits, flags)
+        };
+        if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     pub(crate) fn address(&self) -> usize {
@@ -195,7 +213,7 @@ impl Memory {
     }
 }
 
-/// A huge-page boundary after which `len` bytes were free a moment ago.
+/// Finds a huge-page boundary that had `len` free bytes after it a moment ago.
 fn free_huge_page_boundary(len: usize) -> io::Result<usize> {
     let padded = len.saturating_add(HUGE_PAGE_BYTES);
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;

@@ -1,14 +1,10 @@
-//! Which NUMA node a GPU is on, and placing memory there.
+//! Reads from sysfs which NUMA nodes have memory, and which have GPUs.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
-
-use crate::Memory;
 
 const PCI_DEVICES: &str = "/sys/bus/pci/devices";
-const NODES_MAX: usize = 1024;
-const MPOL_PREFERRED: libc::c_long = 1;
 
 pub(crate) fn node_of_pci_device(bus_id: &str) -> Option<u32> {
     node_of(&Path::new(PCI_DEVICES).join(bus_id.to_lowercase()))
@@ -36,7 +32,7 @@ fn gpu_nodes_in(folder: &Path) -> Vec<u32> {
     nodes.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// Linux gives -1 where it does not know.
+/// Linux gives -1 for an unknown node, which parses as `None`.
 fn node_of(device: &Path) -> Option<u32> {
     read(device, "numa_node").parse().ok()
 }
@@ -53,27 +49,12 @@ fn parse_list(list: &str) -> Vec<u32> {
     list.split(',').filter_map(range).flatten().collect()
 }
 
-impl Memory {
-    /// Pages that do not exist yet will come from `node` while it has any free.
-    pub(crate) fn prefer_node(&self, node: u32) -> io::Result<()> {
-        let mut mask = [0u64; NODES_MAX / 64];
-        *mask.get_mut(node as usize / 64).ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % 64);
-        let (start, len, bits, flags) = (self.address(), self.size(), NODES_MAX + 1, 0usize);
-        // SAFETY: the range is ours, a policy leaves its contents alone, and the kernel reads one
-        // bit fewer than it is told.
-        let code = unsafe {
-            libc::syscall(libc::SYS_mbind, start, len, MPOL_PREFERRED, mask.as_ptr(), bits, flags)
-        };
-        if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn only_gpus_with_a_known_node_count() {
+    fn only_the_known_nodes_of_gpus_are_listed() {
         let folder = tempfile::tempdir().unwrap();
         let devices = [
             ["0x10de", "0x030200", "1"],

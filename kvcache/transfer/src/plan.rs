@@ -24,7 +24,7 @@ pub enum PlanError {
     SizeMismatch { pages: usize, pool: usize },
 }
 
-/// Contiguous bytes on both sides of a copy. The GPU kernel reads it as it is.
+/// A part of a copy that is contiguous on both sides. Its layout must match `Piece` in kernels.cu.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Piece {
@@ -34,14 +34,15 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    /// At most `len` bytes from `at`, which must not be past the end.
+    /// The part that starts at the offset `at` and has at most `len` bytes. `at` must not be past
+    /// the end.
     #[inline]
     pub fn part(self, at: usize, len: usize) -> Self {
         Self { source: self.source + at, target: self.target + at, len: len.min(self.len - at) }
     }
 
-    /// With `shift` added to the pool's side.
-    pub fn with_pool_moved(self, direction: Direction, shift: usize) -> Self {
+    /// Adds `shift` to the address on the pool's side of the copy.
+    pub fn shift_pool_side(self, direction: Direction, shift: usize) -> Self {
         match direction {
             Direction::Load => Self { source: self.source.wrapping_add(shift), ..self },
             Direction::Store => Self { target: self.target.wrapping_add(shift), ..self },
@@ -51,12 +52,14 @@ impl Piece {
     /// # Safety
     /// The source must be readable and the target writable.
     pub unsafe fn copy(self) {
-        // SAFETY: the caller vouches for both ranges, and `copy` allows them to overlap.
+        // SAFETY: the caller guarantees that both ranges are valid, and `copy` allows them to
+        // overlap.
         unsafe { std::ptr::copy(self.source as *const u8, self.target as *mut u8, self.len) }
     }
 }
 
-/// Both sides are one stream of bytes: the pages' runs in order, and the spans in order.
+/// A copy, seen as one stream of bytes. On the engine's side the stream is the pages' runs in
+/// order, and on the pool's side it is the spans in order.
 #[derive(Debug)]
 pub struct Plan {
     direction: Direction,
@@ -82,12 +85,11 @@ impl Plan {
         }
         spans.retain(|span| span.len > 0);
         let mut pool = 0;
-        let span_ends = (spans.iter())
-            .map(|span| {
-                pool += span.len;
-                pool
-            })
-            .collect();
+        let mut span_ends = Vec::with_capacity(spans.len());
+        for span in &spans {
+            pool += span.len;
+            span_ends.push(pool);
+        }
         let page_bytes = pages.len() * layout.page_bytes();
         if pool != page_bytes {
             return Err(PlanError::SizeMismatch { pages: page_bytes, pool });
@@ -120,9 +122,10 @@ impl Plan {
         self.layout.device().is_none() && self.spans.iter().all(|s| s.memory.device().is_none())
     }
 
-    /// The pieces of one span's range, with neighbouring pages joined.
+    /// Like [`Self::pieces`] for a range within one span, but with adjacent pages merged into one
+    /// piece.
     pub(crate) fn merged_pieces(&self, range: Range<usize>) -> impl Iterator<Item = Piece> {
-        // Different runs could touch and still be in different allocations.
+        // Two different runs could be adjacent and still lie in different allocations.
         let may_merge = self.layout.runs().len() == 1;
         let mut pieces = self.pieces(range).peekable();
         std::iter::from_fn(move || {
@@ -175,7 +178,7 @@ pub(crate) struct Pieces<'a> {
 impl Iterator for Pieces<'_> {
     type Item = Piece;
 
-    /// Always inlined, since as a call it took a fortieth of a copy of 4 KiB runs.
+    /// Always inlined: as a call, it took 2.5% of the time of a copy of 4 KiB runs.
     #[inline(always)]
     fn next(&mut self) -> Option<Piece> {
         if self.pool.is_empty() {

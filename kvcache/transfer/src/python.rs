@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::Memory;
-use crate::gpu::{Device, Driver, Fence, GpuError};
+use crate::driver::{Device, Driver, Fence, GpuError};
 
 impl From<GpuError> for PyErr {
     fn from(error: GpuError) -> Self {
@@ -17,7 +17,7 @@ impl From<GpuError> for PyErr {
 }
 
 impl Fence {
-    /// After all that torch has queued so far on this thread's stream.
+    /// Records a fence after everything that torch has queued so far on this thread's stream.
     pub fn after_torch(py: Python<'_>, device: &Device) -> PyResult<Self> {
         let cuda = py.import("torch")?.getattr("cuda")?;
         let stream = cuda.call_method1("current_stream", (device.info().ordinal,))?;
@@ -33,11 +33,13 @@ impl Memory {
         if !storage.is_instance(&storage_type)? {
             return Err(PyValueError::new_err("expected a torch.UntypedStorage"));
         }
-        let place = storage.getattr("device")?;
-        let device = match place.getattr("type")?.extract::<String>()?.as_str() {
+        let torch_device = storage.getattr("device")?;
+        let device = match torch_device.getattr("type")?.extract::<String>()?.as_str() {
             "cpu" => None,
-            // Also what torch calls an AMD GPU.
-            "cuda" => Some(Device::open(&Driver::in_use()?, place.getattr("index")?.extract()?)?),
+            // torch calls an AMD GPU "cuda" too.
+            "cuda" => {
+                Some(Device::open(&Driver::in_use()?, torch_device.getattr("index")?.extract()?)?)
+            }
             other => {
                 let fault = format!("there is no copy engine for {other} memory");
                 return Err(PyValueError::new_err(fault));
@@ -53,7 +55,8 @@ impl Memory {
     }
 }
 
-/// Appends that part of `list`. Skipping PyO3's reference counts makes it about three times faster.
+/// Appends `list[part]` to `into`. Skipping PyO3's reference counts makes this about three times
+/// faster.
 pub fn read_tokens(
     list: &Bound<'_, PyList>,
     part: Range<usize>,
@@ -68,7 +71,8 @@ pub fn read_tokens(
         };
         into.push(match u32::try_from(value) {
             Ok(token) if token < u32::MAX => token,
-            // An error, or an integer of another type such as NumPy's.
+            // The item is invalid, or is an integer of another type such as NumPy's. Let PyO3
+            // convert it or report it.
             _ => {
                 drop(PyErr::take(list.py()));
                 list.get_item(index)?.extract()?

@@ -10,7 +10,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use crate::Memory;
 use crate::memory::HUGE_PAGE_BYTES;
 
-/// Linux 6.1 and later. The libc crate has it only for glibc.
+/// Available from Linux 6.1. The libc crate defines it only for glibc.
 const MADV_COLLAPSE: libc::c_int = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +30,8 @@ impl fmt::Display for PageKind {
     }
 }
 
-/// A `memfd` that cannot be resized and whose pages all exist, charged to this process's cgroup.
+/// A `memfd` that cannot be resized. Its pages are all allocated up front, and charged to this
+/// process's cgroup.
 #[derive(Debug)]
 pub struct Segment {
     file: OwnedFd,
@@ -44,25 +45,26 @@ impl Segment {
         Self::create_near(len, None)
     }
 
-    /// Takes its pages from NUMA node `node`, if this process may choose.
+    /// Allocates the pages on the NUMA node `node`, if this process is allowed to choose.
     pub fn create_near(len: usize, node: Option<u32>) -> io::Result<Self> {
-        let place = |mapping: &Memory| node.filter(|&node| mapping.prefer_node(node).is_ok());
+        let prefer_node = |mapping: &Memory| node.filter(|&node| mapping.prefer_node(node).is_ok());
         if len.is_multiple_of(HUGE_PAGE_BYTES)
             && let Ok((file, mapping)) =
                 create_mapped(len, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
-            && let node = place(&mapping)
+            && let node = prefer_node(&mapping)
             && mapping.advise(0..len, libc::MADV_POPULATE_WRITE).is_ok()
         {
             return Ok(Self { file, pages: PageKind::ReservedHuge, node, mapping: mapping.into() });
         }
         let (file, mapping) = create_mapped(len, MemfdFlags::empty())?;
-        let node = place(&mapping);
+        let node = prefer_node(&mapping);
         let pages = collapse(&mapping);
         mapping.prefault()?;
         Ok(Self { file, pages, node, mapping: mapping.into() })
     }
 
-    /// One that another process made. Its page tables are filled as it is used.
+    /// Maps a segment that another process created. The page tables are filled as the memory is
+    /// used.
     pub fn adopt(file: OwnedFd, node: Option<u32>) -> io::Result<Self> {
         let mapping = Memory::map_segment(file.as_fd())?.into();
         Ok(Self { file, pages: PageKind::Small, node, mapping })
@@ -72,7 +74,7 @@ impl Segment {
         &self.mapping
     }
 
-    /// Frees its pages, though others still map it. It then reads as zeros.
+    /// Frees the segment's pages, even if other processes still map it. It then reads as zeros.
     pub fn discard(&self) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         Ok(rustix::fs::fallocate(&self.file, flags, 0, self.mapping.size() as u64)?)
@@ -120,7 +122,8 @@ mod tests {
 
     use super::*;
 
-    /// A test that maps without pause could take every aligned range from another.
+    /// Keeps two tests apart: one maps memory in a tight loop, and could take every aligned range
+    /// that the other finds.
     static ADDRESS_SPACE: Mutex<()> = Mutex::new(());
 
     #[test]

@@ -1,5 +1,5 @@
-//! Host memory that is one stream of bytes, in several spans. Each function panics if a span is out
-//! of range or on a GPU, or if the two sides of a copy differ in length.
+//! Treats several spans of host memory as one stream of bytes. Each function panics if a span is
+//! out of range or on a GPU, or if the two sides of a copy differ in length.
 
 use std::hash::Hasher;
 
@@ -11,11 +11,11 @@ pub fn len(spans: &[Span]) -> usize {
     spans.iter().map(|span| span.len).sum()
 }
 
-/// XXH3-64 of the bytes, which the caller's lease or hold keeps from changing.
+/// The XXH3-64 of the bytes. The caller must keep them from changing, as a lease does.
 pub fn checksum(spans: &[Span], seed: u64) -> u64 {
     // SAFETY: `pointer` checked the range, and the span keeps it mapped. The hash only reads, and
-    // takes no branch or address from the bytes, so a client that broke the rules and wrote them
-    // now would only get a wrong sum.
+    // derives no branch or address from the bytes, so a client that wrote them now against the
+    // rules would cause only a wrong checksum.
     let bytes = |span: &Span| unsafe { std::slice::from_raw_parts(span.pointer(), span.len) };
     if let [whole] = spans {
         return XxHash3_64::oneshot_with_seed(seed, bytes(whole));

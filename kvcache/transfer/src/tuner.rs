@@ -1,19 +1,22 @@
 //! Finds the fastest host kernel for each direction and length of run, once in each process.
 //!
-//! The kernels take turns at the first real copies, and are timed there. A trial on scratch memory
-//! would have to outgrow the CPU's caches, and just faulting that in takes longer than all of this.
+//! The kernels take turns on the first real copies, and are timed there. A benchmark on scratch
+//! memory would need more memory than the CPU's caches hold, and faulting that in takes longer than
+//! the whole trial does.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::{Direction, Kernel, Layout};
 
-/// Runs are classed by powers of two. Outside this range their length makes no difference.
+/// Run lengths are grouped by powers of two. Outside this range, the length does not affect the
+/// choice.
 const RUN_BITS_MIN: usize = 10;
 const RUN_BITS_MAX: usize = 20;
-/// A shorter copy times its own start.
+/// A shorter copy is not timed, since its start-up cost would dominate.
 const SAMPLE_BYTES_MIN: usize = 256 << 10;
-/// Summed over all threads. The bytes had to be copied anyway, so little of it is lost.
+/// The trial's length, summed over all threads. It wastes little, since the bytes had to be copied
+/// anyway.
 const TRIAL_TIME: Duration = Duration::from_millis(80);
 const SAMPLES_MIN: usize = 3;
 /// `memcpy` leaves its writes in the caches, so part of its cost falls on whatever runs next.
@@ -39,7 +42,7 @@ impl Tuner {
         &TUNERS[direction as usize][bits - RUN_BITS_MIN]
     }
 
-    /// `None` until enough has been copied.
+    /// The winning kernel, or `None` while the trial is still running.
     pub fn chosen(&self) -> Option<Kernel> {
         self.chosen.get().copied()
     }
@@ -82,7 +85,8 @@ impl Trial {
 
     fn next_turn(&mut self) -> (usize, Kernel) {
         let count = self.kernels.len();
-        // Each round starts one later, so that no kernel always meets the same part of a job.
+        // Each round starts with the next kernel, so that no kernel always gets the same part of a
+        // job.
         let turn = (self.turns + self.turns / count) % count;
         self.turns += 1;
         (turn, self.kernels[turn].0)
@@ -97,7 +101,8 @@ impl Trial {
         (self.time >= TRIAL_TIME && all_ran).then(|| self.leader())
     }
 
-    /// By the median, which a page fault or a lost time slice does not move. The first wins a tie.
+    /// The kernel with the best median rate, which a page fault or a preemption does not move. The
+    /// first wins a tie.
     fn leader(&self) -> Kernel {
         let score = |(kernel, rates): &(Kernel, Vec<f64>)| {
             let median = rates.get(rates.len() / 2).copied().unwrap_or_default();
@@ -115,7 +120,8 @@ mod tests {
     use super::*;
     use crate::Memory;
 
-    /// Also returns the time that the trial took. `micros` is given a kernel and a count of turns.
+    /// Runs a trial in which a copy takes `micros(kernel, turns so far)`. Returns the winner and
+    /// the trial's length.
     fn winner(micros: impl Fn(Kernel, usize) -> u64) -> (Kernel, Duration) {
         let mut trial = Trial::new(Kernel::available());
         loop {
@@ -128,7 +134,7 @@ mod tests {
     }
 
     #[test]
-    fn whichever_kernel_is_fastest_wins_within_100_ms_though_some_copies_are_held_up() {
+    fn the_fastest_kernel_wins_within_100_ms_despite_stalls() {
         for fastest in Kernel::available() {
             let (found, time) = winner(|kernel, turns| match kernel == fastest {
                 true if turns.is_multiple_of(7) => 5000,
@@ -147,13 +153,11 @@ mod tests {
     }
 
     #[test]
-    fn each_direction_and_length_of_run_is_tuned_apart() {
+    fn each_direction_and_run_length_has_its_own_tuner() {
         let memory = Arc::new(Memory::anonymous(16 << 20).unwrap());
         let tuner = |direction, run_bytes| {
-            std::ptr::from_ref(Tuner::of(
-                direction,
-                &Layout::layered(&memory, 2, run_bytes).unwrap(),
-            ))
+            let layout = Layout::layered(&memory, 2, run_bytes).unwrap();
+            std::ptr::from_ref(Tuner::of(direction, &layout))
         };
         assert_ne!(tuner(Direction::Load, 4096), tuner(Direction::Store, 4096));
         assert_ne!(tuner(Direction::Load, 4096), tuner(Direction::Load, 32_768));

@@ -26,7 +26,7 @@ fn contents(memory: &Memory) -> Vec<u8> {
     bytes
 }
 
-/// Never zero, so a byte that was not copied shows.
+/// No byte of the pattern is zero, so a byte that was not copied stands out.
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|at| (at.wrapping_mul(0x9E37_79B9) >> 13) as u8 | 1).collect()
 }
@@ -120,7 +120,7 @@ fn threads_share_a_copy_whose_chunks_end_inside_runs() {
 }
 
 #[test]
-fn a_store_of_short_runs_is_exact_though_it_goes_layer_by_layer() {
+fn a_store_that_is_reordered_by_layer_is_exact() {
     store_on_threads(5, 300, 4099);
     store_on_threads(32, 128, 4096);
 }

@@ -1,47 +1,47 @@
 //! Queues copies on a GPU's copy engines, which take no compute from the model.
 
-use super::abi::{
+use crate::Direction;
+use crate::driver::abi::{
     CUDA_OVERLAP_WITH_COMPUTE, CopyAttributes, HIP_PREFER_COPY_ENGINES, SOURCE_IN_STREAM_ORDER,
 };
-use super::stream::Stream;
-use super::{Driver, GpuError, Vendor};
-use crate::Direction;
+use crate::driver::{Driver, GpuError, Stream, Vendor};
 use crate::plan::Piece;
 
-/// ROCm faults on a larger batch. It also lets a long copy start before it is all queued.
+/// ROCm faults on a larger batch. The limit also lets a long copy start before all of it is queued.
 pub const BATCH_PIECES_MAX: usize = 8192;
 /// vLLM and torch map GPU memory in chunks whose sizes are multiples of this.
 const GRANULE_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
-    /// From the host to the GPU.
-    In,
-    Out,
-    Within,
+    HostToDevice,
+    DeviceToHost,
+    DeviceToDevice,
 }
 
 impl Route {
-    pub const ALL: [Self; 3] = [Self::In, Self::Out, Self::Within];
+    pub const ALL: [Self; 3] = [Self::HostToDevice, Self::DeviceToHost, Self::DeviceToDevice];
 }
 
 pub fn can_batch(driver: &Driver) -> bool {
     driver.calls.batch.function.is_some() && !driver.is_hip_before((7, 1))
 }
 
-/// Cuts a piece wherever the pages' side could pass into another chunk, which a driver may refuse.
+/// Splits a piece wherever the engine's side could cross into another allocation, since a driver
+/// may refuse a copy that does.
 ///
-/// CUDA puts chunks at multiples of the granule, and HIP need only count them from `chunked_from`.
-pub fn within_chunks(
+/// On CUDA, allocations start at multiples of the granule. On HIP those multiples may be counted
+/// from `chunk_base` instead, so this splits at both.
+pub fn split_at_chunks(
     piece: Piece,
     direction: Direction,
-    chunked_from: Option<usize>,
+    chunk_base: Option<usize>,
 ) -> impl Iterator<Item = Piece> {
     let pages = if direction == Direction::Load { piece.target } else { piece.source };
     let mut done = 0;
     std::iter::from_fn(move || {
         let room = |base: usize| GRANULE_BYTES - (pages + done).wrapping_sub(base) % GRANULE_BYTES;
-        let part = piece.part(done, chunked_from.map_or(piece.len, |at| room(at).min(room(0))));
+        let part = piece.part(done, chunk_base.map_or(piece.len, |at| room(at).min(room(0))));
         done += part.len;
         Some(part).filter(|part| part.len > 0)
     })
@@ -51,17 +51,18 @@ pub fn within_chunks(
 /// The GPU must be bound, and both ranges valid for `route` until the stream has drained.
 pub unsafe fn queue_one(stream: &Stream, route: Route, piece: Piece) -> Result<(), GpuError> {
     let (driver, Piece { source, target, len }) = (stream.device.driver(), piece);
-    // SAFETY: the caller vouches for the ranges.
+    // SAFETY: the caller keeps both ranges valid until the stream has drained.
     unsafe {
         match route {
-            Route::In => call!(driver, copy_in(target, source, len, stream.handle)),
-            Route::Out => call!(driver, copy_out(target, source, len, stream.handle)),
-            Route::Within => call!(driver, copy_within(target, source, len, stream.handle)),
+            Route::HostToDevice => call!(driver, copy_h2d(target, source, len, stream.handle)),
+            Route::DeviceToHost => call!(driver, copy_d2h(target, source, len, stream.handle)),
+            Route::DeviceToDevice => call!(driver, copy_d2d(target, source, len, stream.handle)),
         }
     }
 }
 
-/// CUDA takes pinned memory by its device address here, and HIP by the host's.
+/// Queues many copies in one call. For pinned memory, CUDA wants the device address here and HIP
+/// wants the host address.
 ///
 /// # Safety
 /// As for [`queue_one`].
@@ -77,10 +78,11 @@ pub unsafe fn queue_batch(stream: &Stream, pieces: &[Piece]) -> Result<(), GpuEr
         // Otherwise the batch would run on the compute units.
         Vendor::Hip => HIP_PREFER_COPY_ENGINES,
     };
-    // Older HIP refuses attributes, and always keeps the stream's order.
+    // Older releases of HIP refuse attributes, and always copy in stream order.
     let attributes = usize::from(!driver.is_hip_before((7, 13)));
     let (mut first, mut failed) = (0, 0);
-    // SAFETY: the caller vouches for the ranges. The driver reads the arrays during the call.
+    // SAFETY: the caller keeps the ranges valid until the stream has drained. The driver reads the
+    // arrays only during the call.
     unsafe {
         call!(
             driver,

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Paths;
 use super::dma::{self, BATCH_PIECES_MAX, Route};
 use super::kernels::{CopyKernel, TILE_BYTES, TILES_PER_LAUNCH, tiles_per_launch};
-use super::staging::{self, Batch, Staging, Stretch};
-use super::stream::Stream;
-use super::{Fence, GpuError, Paths, Vendor};
+use super::staging::{self, Batch, PoolPart, Staging};
+use crate::driver::{Fence, GpuError, Stream, Vendor};
 use crate::plan::Piece;
 use crate::{CopyEngine, Direction, Memory, Plan};
 
@@ -16,11 +16,13 @@ pub struct GpuEngine {
     paths: Paths,
     stream: Stream,
     kernel: Option<CopyKernel>,
-    /// Made when it is first needed.
+    /// Allocated the first time that a copy meets unpinned memory.
     staging: Option<Arc<Staging>>,
-    /// The route of `batch` and `tiles`, which wait to be queued together.
+    /// The route of the pending pieces in `batch` and `tiles`.
     route: Route,
+    /// Pieces that are pending for the next batched DMA call.
     batch: Vec<Piece>,
+    /// Pieces that are pending for the next launch of the copy kernel.
     tiles: Vec<Piece>,
 }
 
@@ -32,10 +34,10 @@ impl CopyEngine for GpuEngine {
             return Err(GpuError::Unusable(format!("the memory is not on {}", device.info())));
         }
         let _bound = device.bind()?;
-        after.map(|fence| self.stream.follow(fence)).transpose()?;
-        // SAFETY: the GPU is bound and has the pages, and `plan` lives until the stream has drained.
+        after.map(|fence| self.stream.wait_for(fence)).transpose()?;
+        // SAFETY: the GPU is bound and has the pages, and `plan` lives until the stream drains.
         let queued = unsafe { self.queue(&plan) };
-        // After a failure too: what was queued before it is still running.
+        // Drain even after a failure, since what was queued before the failure is still running.
         let drained = self.stream.drain();
         self.batch.clear();
         self.tiles.clear();
@@ -52,7 +54,7 @@ impl GpuEngine {
             stream: Stream::new(&paths.device)?,
             kernel: uses_kernel.then(|| CopyKernel::new(&paths.device, paths.pin)).transpose()?,
             staging: None,
-            route: Route::In,
+            route: Route::HostToDevice,
             batch: Vec::new(),
             tiles: Vec::new(),
         })
@@ -62,23 +64,26 @@ impl GpuEngine {
     /// The GPU must be bound and have the plan's pages. `plan` must outlive what this queues.
     unsafe fn queue(&mut self, plan: &Plan) -> Result<(), GpuError> {
         let mut unpinned = Vec::new();
-        // A span at a time, since no copy may cross from one registration into another.
+        // Queue one span at a time, since a copy must not cross from one pinned range into another.
         for (span, range) in plan.spans() {
             if span.memory.address_on(&self.stream.device).is_none() && self.can_stage() {
                 unpinned.push((span.clone(), range));
             } else {
-                // SAFETY: the caller vouches for the plan, and the range is this span's.
+                // SAFETY: the caller keeps the plan alive, and the range lies in this span's
+                // memory.
                 unsafe { self.queue_range(plan, range, &span.memory, 0) }?;
             }
         }
-        // SAFETY: what waits is from this plan, and `self` keeps the staging buffers alive.
+        // SAFETY: the pending pieces are from this plan, which the caller keeps alive, and `self`
+        // keeps the staging buffers alive.
         unsafe {
             self.flush()?;
             self.staging.clone().map_or(Ok(()), |staging| self.stage(plan, &staging, unpinned))
         }
     }
 
-    /// If the buffers cannot be had, the driver's own slow copy takes their place.
+    /// Allocates the staging buffers if needed. If that fails, the driver's own slow copy is used
+    /// from then on.
     fn can_stage(&mut self) -> bool {
         if self.paths.staging && self.staging.is_none() {
             self.staging = Staging::new(&self.stream.device).ok().map(Arc::new);
@@ -88,39 +93,42 @@ impl GpuEngine {
     }
 
     /// # Safety
-    /// As for [`Self::queue`]. The stretches must be the plan's, and `staging` must outlive it too.
+    /// As for [`Self::queue`]. `unpinned` must be parts of the plan, and `staging` must outlive
+    /// what this queues.
     unsafe fn stage(
         &mut self,
         plan: &Plan,
         staging: &Staging,
-        unpinned: Vec<Stretch>,
+        unpinned: Vec<PoolPart>,
     ) -> Result<(), GpuError> {
         let (direction, mut previous) = (plan.direction(), None);
         let finish = |batch: Batch| {
             batch.copied.wait()?;
             match direction {
-                Direction::Store => staging.copy(direction, &batch.buffer, &batch.stretches),
+                Direction::Store => staging.copy(direction, &batch.buffer, &batch.parts),
                 Direction::Load => Ok(()),
             }
         };
-        // Each batch is finished right after the next is queued, which frees its buffer in time.
-        for (stretches, buffer) in
-            staging::by_buffer(unpinned).into_iter().zip(staging.buffers.iter().cycle())
+        // Finish each batch right after queueing the next, so that its buffer is free for the one
+        // after.
+        for (parts, buffer) in
+            staging::group_by_buffer(unpinned).into_iter().zip(staging.buffers.iter().cycle())
         {
             if direction == Direction::Load {
-                staging.copy(direction, buffer, &stretches)?;
+                staging.copy(direction, buffer, &parts)?;
             }
             let mut offset = 0;
-            for (span, range) in &stretches {
-                let place = buffer.address_of(offset, span.len);
-                let shift = place.wrapping_sub(span.memory.address() + span.offset);
-                // SAFETY: the shift moves the stretch to a range of the buffer that was checked.
+            for (span, range) in &parts {
+                let address = buffer.address_of(offset, span.len);
+                let shift = address.wrapping_sub(span.memory.address() + span.offset);
+                // SAFETY: `shift` moves the pool's side into the range of the buffer that
+                // `address_of` checked.
                 unsafe { self.queue_range(plan, range.clone(), buffer, shift) }?;
                 offset += span.len;
             }
-            // SAFETY: what waits is from this plan.
+            // SAFETY: the pending pieces are from this plan, which the caller keeps alive.
             unsafe { self.flush() }?;
-            let batch = Batch { buffer: buffer.clone(), stretches, copied: self.stream.fence()? };
+            let batch = Batch { buffer: buffer.clone(), parts, copied: self.stream.fence()? };
             previous.replace(batch).map(finish).transpose()?;
         }
         previous.map_or(Ok(()), finish)
@@ -137,39 +145,40 @@ impl GpuEngine {
     ) -> Result<(), GpuError> {
         let direction = plan.direction();
         let route = match (pool.device(), direction) {
-            (Some(_), _) => Route::Within,
-            (None, Direction::Load) => Route::In,
-            (None, Direction::Store) => Route::Out,
+            (Some(_), _) => Route::DeviceToDevice,
+            (None, Direction::Load) => Route::HostToDevice,
+            (None, Direction::Store) => Route::DeviceToHost,
         };
         if route != self.route {
-            // SAFETY: what waits is from this plan.
+            // SAFETY: the pending pieces are from this plan, which the caller keeps alive.
             unsafe { self.flush() }?;
             self.route = route;
         }
         let is_cuda = self.stream.device.driver().vendor() == Vendor::Cuda;
         let to_gpu = pool.address_on(&self.stream.device).map(|at| at.wrapping_sub(pool.address()));
-        for piece in plan.merged_pieces(range).map(|own| own.with_pool_moved(direction, shift)) {
+        for piece in plan.merged_pieces(range).map(|own| own.shift_pool_side(direction, shift)) {
             if let Some(to_gpu) = to_gpu
                 && piece.len < self.paths.kernel_below[route as usize]
             {
-                self.tiles.extend(tiles(piece.with_pool_moved(direction, to_gpu)));
+                self.tiles.extend(tiles(piece.shift_pool_side(direction, to_gpu)));
                 if self.tiles.len() >= TILES_PER_LAUNCH {
-                    // SAFETY: what waits is from this plan.
+                    // SAFETY: the pending pieces are from this plan, which the caller keeps alive.
                     unsafe { self.flush() }?;
                 }
                 continue;
             }
-            for part in dma::within_chunks(piece, direction, plan.layout().chunked_from()) {
+            for part in dma::split_at_chunks(piece, direction, plan.layout().chunk_base()) {
                 match to_gpu.filter(|_| self.paths.batch) {
                     Some(to_gpu) if is_cuda => {
-                        self.batch.push(part.with_pool_moved(direction, to_gpu));
+                        self.batch.push(part.shift_pool_side(direction, to_gpu));
                     }
                     Some(_) => self.batch.push(part),
-                    // SAFETY: the plan checked the pages' side, and the caller the pool's.
+                    // SAFETY: the plan checked the engine's side, and the caller guarantees the
+                    // pool's side.
                     None => unsafe { dma::queue_one(&self.stream, route, part) }?,
                 }
                 if self.batch.len() >= BATCH_PIECES_MAX {
-                    // SAFETY: what waits is from this plan.
+                    // SAFETY: the pending pieces are from this plan, which the caller keeps alive.
                     unsafe { self.flush() }?;
                 }
             }
@@ -178,16 +187,17 @@ impl GpuEngine {
     }
 
     /// # Safety
-    /// The GPU must be bound, and the waiting pieces valid until the stream has drained.
+    /// The GPU must be bound, and the pending pieces valid until the stream has drained.
     unsafe fn flush(&mut self) -> Result<(), GpuError> {
         if !self.batch.is_empty() {
-            // SAFETY: the caller vouches for the pieces.
+            // SAFETY: the caller keeps the pending pieces valid until the stream has drained.
             unsafe { dma::queue_batch(&self.stream, &self.batch) }?;
             self.batch.clear();
         }
         if let Some(kernel) = &mut self.kernel {
             for tiles in self.tiles.chunks(tiles_per_launch(self.route)) {
-                // SAFETY: the caller vouches for the tiles, and the kernel has only this stream.
+                // SAFETY: the caller keeps the tiles valid, and this kernel is used on no other
+                // stream.
                 unsafe { kernel.queue(&self.stream, self.route, tiles) }?;
             }
             self.tiles.clear();

@@ -1,22 +1,23 @@
-//! GPU memory that processes share by a file descriptor.
+//! GPU memory that processes share by passing a file descriptor.
 //!
-//! It lives until its last user releases it, and needs no shared IPC or PID namespace. The older
-//! IPC handles promise neither.
+//! Such memory lives until its last user releases it, and needs no shared IPC or PID namespace. The
+//! drivers' older IPC handles guarantee neither.
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use super::abi::{
+use super::scratch::{ensure_equal, pattern};
+use crate::Memory;
+use crate::driver::abi::{
     ACCESS_READ_WRITE, ALLOCATION_PINNED, Access, Address, AllocationProperties,
     GRANULARITY_MINIMUM, HANDLE_FILE, Handle, LOCATION_DEVICE, Location,
 };
-use super::self_check::{pattern, same};
-use super::{Device, GpuError};
-use crate::Memory;
+use crate::driver::{Device, GpuError};
 
-/// A segment ends in a pattern, by which an importer knows that it has mapped the right memory.
+/// A segment ends in a pattern, its stamp, by which an importer checks that it has mapped the right
+/// memory.
 const STAMP_BYTES: usize = 4096;
-/// HIP reports 4 KiB, but is slow on less than this.
+/// HIP reports a granularity of 4 KiB, but is slow with less than this.
 const GRANULARITY_MIN: usize = 2 << 20;
 
 #[derive(Debug)]
@@ -63,11 +64,12 @@ impl HbmSegment {
         unsafe { call!(&bound, import(&mut handle, argument, HANDLE_FILE)) }?;
         let memory = Mapping::of(device, handle, len)?;
         let found = memory.download(usable_bytes(len), STAMP_BYTES.min(len))?;
-        same(&found, &pattern(stamp, STAMP_BYTES))?;
+        ensure_equal(&found, &pattern(stamp, STAMP_BYTES))?;
         Ok(memory)
     }
 
-    /// The same, for a process that will share it in its turn.
+    /// Like [`Self::import`], but keeps the descriptor, so that this process can share the segment
+    /// too.
     pub fn adopt(device: &Device, file: OwnedFd, len: usize, stamp: u64) -> Result<Self, GpuError> {
         Ok(Self { memory: Self::import(device, file.as_fd(), len, stamp)?, file, stamp })
     }
@@ -105,7 +107,7 @@ fn properties(device: &Device) -> AllocationProperties {
     AllocationProperties { kind, handle_kind, location, ..Default::default() }
 }
 
-/// Undoes on drop as much as was done.
+/// A mapping of a driver allocation. On drop it undoes whichever steps succeeded.
 struct Mapping {
     device: Device,
     handle: Handle,
@@ -115,7 +117,7 @@ struct Mapping {
 }
 
 impl Mapping {
-    /// Takes over `handle`.
+    /// Maps `handle`, and takes ownership of it.
     fn of(device: &Device, handle: Handle, len: usize) -> Result<Memory, GpuError> {
         let mut mapping =
             Self { device: device.clone(), handle, len, address: None, mapped: false };
@@ -128,7 +130,7 @@ impl Mapping {
             mapping.address = Some(address);
             call!(&bound, map(address, len, 0, handle, 0))?;
             mapping.mapped = true;
-            call!(&bound, allow(address, len, &access, 1))?;
+            call!(&bound, set_access(address, len, &access, 1))?;
             Ok(Memory::owned_by(mapping, address, len, Some(device.clone())))
         }
     }
@@ -137,7 +139,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let Ok(bound) = self.device.bind() else { return };
-        // SAFETY: each of these is ours, and every copy keeps its memory until it has ended.
+        // SAFETY: the mapping, the range and the handle are ours. No copy is using them, since a
+        // copy keeps its memory alive until it ends.
         unsafe {
             if let Some(address) = self.address {
                 if self.mapped {

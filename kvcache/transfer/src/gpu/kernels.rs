@@ -2,12 +2,11 @@
 
 use std::ffi::{CStr, c_uint};
 
-use super::abi::{Address, Handle};
-use super::compiler::Compiler;
 use super::dma::{self, Route};
-use super::stream::Stream;
-use super::{Device, GpuError, Vendor};
 use crate::Memory;
+use crate::driver::abi::{Address, Handle};
+use crate::driver::compiler::Compiler;
+use crate::driver::{Device, GpuError, Kernels, Stream, Vendor};
 use crate::plan::Piece;
 
 pub const SOURCE: &str = include_str!("kernels.cu");
@@ -23,26 +22,25 @@ const THREADS_PER_BLOCK: c_uint = 256;
 const BLOCKS_FOR_LINK: usize = 64;
 const BLOCKS_FOR_HBM: usize = 2048;
 
-/// A launch over the link is kept short, since a kernel that needs the whole GPU waits for it.
+/// A launch that crosses the link is kept short, since a model kernel that needs the whole GPU must
+/// wait for it.
 pub fn tiles_per_launch(route: Route) -> usize {
-    if route == Route::Within { TILES_PER_LAUNCH } else { TILES_PER_LAUNCH / 8 }
-}
-
-/// Their module stays loaded for as long as the context lives.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernels {
-    copy: Handle,
-    pub compute: Handle,
+    if route == Route::DeviceToDevice { TILES_PER_LAUNCH } else { TILES_PER_LAUNCH / 8 }
 }
 
 impl Kernels {
-    pub fn load(device: &Device) -> Result<Self, GpuError> {
+    /// Loads the kernels on first use.
+    pub(super) fn of(device: &Device) -> Result<Self, GpuError> {
+        device.kernels().get_or_init(|| Self::load(device)).clone()
+    }
+
+    fn load(device: &Device) -> Result<Self, GpuError> {
         let (bound, mut module) = (device.bind()?, 0);
         let image: &'static [u8] = match bound.vendor() {
             Vendor::Cuda => PTX.as_bytes(),
             Vendor::Hip => {
                 let target = format!("--offload-arch={}", device.architecture()?);
-                // HIP may read the image only at the first launch.
+                // Leak the image, since HIP may not read it until the first launch.
                 Compiler::for_hip(bound.library)?.compile(SOURCE, &target)?.leak()
             }
         };
@@ -69,32 +67,35 @@ pub unsafe fn launch<const N: usize>(
     let mut pointers = arguments.each_mut().map(std::ptr::from_mut);
     let (pointers, extra) = (pointers.as_mut_ptr(), std::ptr::null_mut());
     let (driver, x, threads) = (stream.device.driver(), blocks as c_uint, THREADS_PER_BLOCK);
-    // SAFETY: the caller vouches for the arguments, which the driver copies during the call.
+    // SAFETY: the caller guarantees that the arguments are the kernel's. The driver copies them
+    // during the call.
     unsafe {
         call!(driver, launch(kernel, x, 1, 1, threads, 1, 1, 0, stream.handle, pointers, extra))
     }
 }
 
-/// The copy kernel, with the table through which one stream gives it pieces.
+/// The copy kernel, with the table of pieces that it reads. It serves a single stream.
 #[derive(Debug)]
 pub struct CopyKernel {
     kernel: Handle,
-    staged: Memory,
-    /// On the GPU, since reading each entry over the link would double the wait for a small piece.
+    /// The host's copy of the table, from which each part is uploaded.
+    host_table: Memory,
+    /// The table is on the GPU, since reading each entry over the link would double the time of a
+    /// small piece.
     table: Memory,
     used_bytes: usize,
 }
 
 impl CopyKernel {
     pub fn new(device: &Device, pin: bool) -> Result<Self, GpuError> {
-        let (kernel, staged) = (device.kernels()?.copy, Memory::anonymous(TABLE_BYTES)?);
+        let (kernel, host_table) = (Kernels::of(device)?.copy, Memory::anonymous(TABLE_BYTES)?);
         if pin {
-            let _ = staged.pin(device);
+            let _ = host_table.pin(device);
         }
-        Ok(Self { kernel, staged, table: Memory::on_gpu(device, TABLE_BYTES)?, used_bytes: 0 })
+        Ok(Self { kernel, host_table, table: Memory::on_gpu(device, TABLE_BYTES)?, used_bytes: 0 })
     }
 
-    /// Call when the stream has drained.
+    /// Reuses the table from its start. Call this only when the stream has drained.
     pub fn rewind(&mut self) {
         self.used_bytes = 0;
     }
@@ -116,14 +117,15 @@ impl CopyKernel {
         let offset = self.used_bytes;
         self.used_bytes += len;
         // SAFETY: a `Piece` is three integers with no padding.
-        self.staged
+        self.host_table
             .write(offset, unsafe { std::slice::from_raw_parts(tiles.as_ptr().cast(), len) });
-        let [source, target] = [&self.staged, &self.table].map(|side| side.address_of(offset, len));
-        let blocks = if route == Route::Within { BLOCKS_FOR_HBM } else { BLOCKS_FOR_LINK };
+        let [source, target] =
+            [&self.host_table, &self.table].map(|side| side.address_of(offset, len));
+        let blocks = if route == Route::DeviceToDevice { BLOCKS_FOR_HBM } else { BLOCKS_FOR_LINK };
         // SAFETY: nothing rewrites this part of the table before the stream has drained, and the
-        // caller vouches for the tiles.
+        // caller keeps the tiles' memory valid until then.
         unsafe {
-            dma::queue_one(stream, Route::In, Piece { source, target, len })?;
+            dma::queue_one(stream, Route::HostToDevice, Piece { source, target, len })?;
             launch(stream, self.kernel, blocks.min(tiles.len()), [target, tiles.len()])
         }
     }

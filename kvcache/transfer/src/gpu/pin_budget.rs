@@ -1,19 +1,21 @@
-//! Pins host memory only as far as the GPU can afford.
+//! Limits how much host memory is pinned, by what that costs the GPU.
 //!
-//! A GPU keeps page tables for pinned memory in its own memory, of which an engine leaves little.
+//! A GPU keeps the page tables for pinned memory in its own memory, and an engine leaves little of
+//! that free.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::{Device, GpuError};
 use crate::Memory;
+use crate::driver::{Device, GpuError};
 
-/// vLLM leaves 512 MiB of a full GPU for all that is not torch. Pinning may take a quarter of it.
+/// Even on a full GPU, vLLM leaves 512 MiB for everything but torch. Pinning may take a quarter of
+/// that.
 const BUDGET_MIN_BYTES: u64 = 128 << 20;
 const FREE_MIN_BYTES: u64 = 384 << 20;
-/// On a GPU with more room, the budget is this part of it.
+/// On a GPU with more room, the budget is its free memory divided by this.
 const BUDGET_DIVISOR: u64 = 16;
-/// An entry of 8 bytes for each page of 4 KiB. Huge pages can cost far less.
+/// A page table has an entry of 8 bytes for each page of 4 KiB. Huge pages can cost far less.
 const BYTES_PER_TABLE_BYTE: u64 = 512;
 /// A driver takes memory for its tables in steps of this size.
 const TABLE_STEP_BYTES: u64 = 2 << 20;
@@ -38,7 +40,8 @@ pub enum PinError {
 pub struct PinBudget {
     device: Device,
     pinned: Vec<(Weak<Memory>, PinCost)>,
-    /// The cost of the last pin that left too little free, so that it is not tried again in vain.
+    /// The cost of the last pin that was undone for leaving too little free. Pinning is not tried
+    /// again until there is room for that much.
     undone_bytes: u64,
 }
 
@@ -47,7 +50,7 @@ impl PinBudget {
         Self { device, pinned: Vec::new(), undone_bytes: 0 }
     }
 
-    /// Memory that has been dropped no longer counts.
+    /// The total over all pinned memory that has not been dropped.
     pub fn cost(&self) -> PinCost {
         let live = self.pinned.iter().filter(|(memory, _)| memory.strong_count() > 0);
         live.fold(PinCost::default(), |sum, (_, cost)| PinCost {
@@ -75,7 +78,8 @@ impl PinBudget {
             self.undone_bytes = before.saturating_sub(after).min(BUDGET_MIN_BYTES);
             return Err(PinError::OverBudget);
         }
-        // More than page tables could take was allocated by the engine meanwhile.
+        // If free memory fell by more than page tables could take, the engine allocated meanwhile.
+        // Use the estimate then.
         let plausible = |&bytes: &u64| bytes <= 4 * expected + TABLE_STEP_BYTES;
         let gpu_bytes = Some(before.saturating_sub(after)).filter(plausible).unwrap_or(expected);
         let _ = memory.pin.set(pin);

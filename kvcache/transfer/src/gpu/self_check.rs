@@ -1,85 +1,77 @@
-//! Proves a copy path on scratch memory, before any KV depends on it.
+//! Tests each copy path on a GPU, before any KV depends on it.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
-use super::{Device, GpuEngine, GpuError, Paths};
-use crate::{CopyEngine, Direction, Layout, Memory, Plan, Segment, Span};
+use super::scratch::{SCRATCH_BYTES, Scratch};
+use super::{HbmSegment, Method, Paths, crossover, dma};
+use crate::driver::{Device, GpuError};
 
-pub const SCRATCH_BYTES: usize = 8 << 20;
-const LAYERS: usize = 3;
-const PAGES: [u32; 4] = [5, 0, 2, 3];
-/// Aligned, unaligned, and longer than the kernel's tile.
-const RUN_BYTES: [usize; 3] = [4096, 1001, (64 << 10) + 4112];
+/// What to do when a driver refuses to pin memory.
+pub const PIN_REMEDY: &str =
+    "raise the memlock limit (`ulimit -l`) and, on AMD, set amdgpu's no_system_mem_limit";
 
-pub struct Scratch {
-    pub pages: Arc<Memory>,
-    /// Memory of the pool's own kind, which is what a driver may refuse to pin.
-    pub host: Arc<Memory>,
-    pub unpinned: Arc<Memory>,
-    pub hbm: Arc<Memory>,
-}
+impl Paths {
+    /// Sends a test pattern through each path that `method` may use, and switches off the paths
+    /// that fail. Returns an error only if plain DMA fails.
+    pub fn check(device: &Device, method: Method) -> Result<Self, GpuError> {
+        let scratch = Scratch::new(device)?;
+        let plain = Self {
+            device: device.clone(),
+            pin: false,
+            batch: false,
+            staging: false,
+            kernel_below: [0; 3],
+            kernel_works: false,
+            hbm: false,
+            faults: Vec::new(),
+        };
+        scratch.round_trip(&plain, &scratch.host)?;
 
-impl Scratch {
-    pub fn new(device: &Device) -> Result<Self, GpuError> {
-        let on_gpu = || Memory::on_gpu(device, SCRATCH_BYTES).map(Arc::new);
-        let host = Memory::map_segment(Segment::create(SCRATCH_BYTES)?.as_fd())?.into();
-        let unpinned = Memory::anonymous(SCRATCH_BYTES)?.into();
-        Ok(Self { pages: on_gpu()?, host, unpinned, hbm: on_gpu()? })
-    }
+        let (mut paths, mut faults) = (plain.clone(), Vec::new());
+        let mut passes = |what: &str, result: Result<(), GpuError>| {
+            let fault = result.err().map(|error| format!("{what} failed, and is off: {error}"));
+            faults.extend(fault.clone());
+            fault.is_none()
+        };
+        let pinned = (scratch.host.pin(device))
+            .map_err(|error| GpuError::Unusable(format!("{error}; {PIN_REMEDY}")));
+        paths.pin =
+            passes("pinning", pinned.and_then(|()| scratch.round_trip(&plain, &scratch.host)));
+        paths.hbm = passes("the HBM tier's copy", scratch.round_trip(&plain, &scratch.hbm));
+        let pools = [(paths.pin, &scratch.host), (paths.hbm, &scratch.hbm)];
+        let pools: Vec<_> = pools.iter().filter(|(on, _)| *on).map(|&(_, pool)| pool).collect();
+        let trips =
+            |paths: Self| pools.iter().try_for_each(|pool| scratch.round_trip(&paths, pool));
 
-    /// Loads a pattern from `pool`, and stores it back. Each way is checked alone.
-    pub fn round_trip(&self, paths: &Paths, pool: &Arc<Memory>) -> Result<(), GpuError> {
-        let mut engine = GpuEngine::new(paths)?;
-        for run in RUN_BYTES {
-            let len = PAGES.len() * LAYERS * run;
-            let pattern = pattern(run as u64, len);
-            let layer_bytes = SCRATCH_BYTES / (LAYERS * run) * run;
-            let layers = || (0..LAYERS).map(|layer| layer * layer_bytes);
-            // Also the pages between, and the one after, which must stay as they are.
-            let blank = vec![0; 7 * run];
-            layers().try_for_each(|start| self.pages.upload(start, &blank))?;
-            pool.upload(0, &pattern)?;
-
-            engine.run(self.plan(Direction::Load, (LAYERS, run), PAGES.into(), pool)?, None)?;
-            for (layer, start) in layers().enumerate() {
-                let mut expected = blank.clone();
-                for (block, page) in pattern.chunks(LAYERS * run).zip(PAGES) {
-                    expected[page as usize * run..][..run]
-                        .copy_from_slice(&block[layer * run..][..run]);
-                }
-                same(&self.pages.download(start, blank.len())?, &expected)?;
-            }
-
-            pool.upload(0, &vec![0; len])?;
-            engine.run(self.plan(Direction::Store, (LAYERS, run), PAGES.into(), pool)?, None)?;
-            same(&pool.download(0, len)?, &pattern)?;
+        if method != Method::Plain && paths.pin {
+            paths.batch = dma::can_batch(device.driver())
+                && passes("batched DMA", trips(Self { batch: true, ..paths.clone() }));
+            let kernel = Self { kernel_below: [usize::MAX; 3], ..paths.clone() };
+            paths.kernel_works = method != Method::Dma && passes("the copy kernel", trips(kernel));
         }
-        Ok(())
+        if let (Some(dma), Some(kernel)) = (paths.only(Method::Dma), paths.only(Method::Kernel)) {
+            paths.kernel_below = match method {
+                Method::Auto => {
+                    let measured = crossover::measure(&scratch, &dma, &kernel);
+                    paths.kernel_works = passes("the copy kernel", measured.clone().map(drop));
+                    measured.unwrap_or_default()
+                }
+                _ => kernel.kernel_below,
+            };
+        }
+        let staged = Self { staging: true, ..paths.clone() };
+        paths.staging = method != Method::Plain
+            && paths.pin
+            && passes("staging", scratch.round_trip(&staged, &scratch.unpinned));
+        Ok(Self { faults, ..paths })
     }
 
-    pub fn plan(
-        &self,
-        direction: Direction,
-        (layers, run): (usize, usize),
-        pages: Vec<u32>,
-        pool: &Arc<Memory>,
-    ) -> Result<Plan, GpuError> {
-        let layout = Layout::layered(&self.pages, layers, run).map_err(std::io::Error::other)?;
-        let span = Span { memory: Arc::clone(pool), offset: 0, len: pages.len() * layers * run };
-        Ok(Plan::new(direction, layout.into(), pages, vec![span]).map_err(std::io::Error::other)?)
+    /// Runs the same check on memory that is shared between processes, as the HBM tier's is. It is
+    /// a separate step, so that a host without that tier never makes those driver calls.
+    pub fn check_shared_memory(&self) -> Result<(), GpuError> {
+        let (scratch, len) = (Scratch::new(&self.device)?, SCRATCH_BYTES);
+        let own = HbmSegment::create(&self.device, len, 1)?;
+        let imported = HbmSegment::import(&self.device, own.as_fd(), len, own.stamp())?;
+        scratch.round_trip(self, &imported.into())
     }
-}
-
-pub fn same(found: &[u8], expected: &[u8]) -> Result<(), GpuError> {
-    if found == expected { Ok(()) } else { Err(GpuError::WrongBytes) }
-}
-
-/// Bytes that differ from place to place, and from seed to seed.
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let word = |index: u64| {
-        let mixed = seed.wrapping_add(index).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed ^ (mixed >> 29)).to_le_bytes()
-    };
-    (0..).flat_map(word).take(len).collect()
 }

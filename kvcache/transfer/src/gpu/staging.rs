@@ -1,21 +1,21 @@
-//! Two pinned buffers, through which pool memory that is not pinned reaches a GPU.
+//! Copies unpinned pool memory to or from a GPU through two pinned buffers.
 //!
-//! The CPU works on one buffer while the GPU works on the other. A driver's own copy from such
-//! memory takes one call and one thread for each run, and is several times slower.
+//! The CPU works on one buffer while the GPU works on the other. The driver's own copy from
+//! unpinned memory is several times slower, since it takes a call for each run and uses one thread.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Device, Fence, GpuError};
+use crate::driver::{Device, Fence, GpuError};
 use crate::{Direction, HostEngine, Layout, Memory, Plan, Span};
 
 pub const BUFFER_BYTES: usize = 8 << 20;
-/// About as fast as a PCIe 5 link, and few enough to leave the engine its cores.
+/// This many threads copy about as fast as a PCIe 5 link, and leave the engine its cores.
 const THREADS_MAX: NonZeroUsize = NonZeroUsize::new(4).unwrap();
 
-/// Pool memory, and its range of a plan's stream.
-pub type Stretch = (Span, Range<usize>);
+/// A span of the pool, and the range of a plan's bytes that it holds.
+pub type PoolPart = (Span, Range<usize>);
 
 #[derive(Debug)]
 pub struct Staging {
@@ -23,10 +23,10 @@ pub struct Staging {
     host: HostEngine,
 }
 
-/// One buffer's worth, on its way.
+/// The contents of one buffer, while the GPU copies them.
 pub struct Batch {
     pub buffer: Arc<Memory>,
-    pub stretches: Vec<Stretch>,
+    pub parts: Vec<PoolPart>,
     /// Reached once the GPU is done with the buffer.
     pub copied: Fence,
 }
@@ -42,15 +42,15 @@ impl Staging {
         Ok(Self { buffers: [buffer()?, buffer()?], host })
     }
 
-    /// Between the stretches and the start of the buffer, where they lie back to back. A load
-    /// fills the buffer.
+    /// Copies between the `parts` of the pool and the buffer, in which they lie back to back. A
+    /// load fills the buffer, and a store empties it.
     pub fn copy(
         &self,
         direction: Direction,
         buffer: &Arc<Memory>,
-        stretches: &[Stretch],
+        parts: &[PoolPart],
     ) -> Result<(), GpuError> {
-        let spans: Vec<_> = stretches.iter().map(|(span, _)| span.clone()).collect();
+        let spans: Vec<_> = parts.iter().map(|(span, _)| span.clone()).collect();
         let page = Layout::layered(buffer, 1, crate::spans::len(&spans));
         let page = page.map_err(std::io::Error::other)?.into();
         self.host.copy(Plan::new(direction, page, vec![0], spans).map_err(std::io::Error::other)?);
@@ -58,10 +58,10 @@ impl Staging {
     }
 }
 
-/// Cuts and groups the stretches so that each group but the last fills a buffer.
-pub fn by_buffer(stretches: Vec<Stretch>) -> Vec<Vec<Stretch>> {
-    let (mut groups, mut room) = (Vec::<Vec<Stretch>>::new(), 0);
-    for (mut span, mut range) in stretches {
+/// Splits and groups the parts, so that each group but the last fills a buffer.
+pub fn group_by_buffer(parts: Vec<PoolPart>) -> Vec<Vec<PoolPart>> {
+    let (mut groups, mut room) = (Vec::<Vec<PoolPart>>::new(), 0);
+    for (mut span, mut range) in parts {
         while span.len > 0 {
             if room == 0 {
                 groups.push(Vec::new());

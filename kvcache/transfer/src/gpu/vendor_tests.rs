@@ -1,36 +1,19 @@
-//! Our bindings and kernels against the vendors' own headers, libraries and compilers.
+//! Checks our bindings and kernels against the vendors' own headers, libraries and compilers.
 //!
-//! None needs a GPU. `make test-vendor` installs the packages, and runs these.
+//! These tests need no GPU. `make test-vendor` installs the packages, and runs them.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_int;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::abi::*;
-use super::compiler::Compiler;
 use super::kernels::{PTX, SOURCE};
-use super::library::Library;
-use super::{Driver, GpuError, Vendor};
-
-/// An argument's size, and the size of what it points to if we read or write that.
-pub type Shape = (usize, Option<usize>);
-
-pub trait Argument: Sized {
-    const SHAPE: Shape = (size_of::<Self>(), None);
-}
-impl Argument for c_int {}
-impl Argument for c_uint {}
-impl Argument for usize {}
-impl Argument for u64 {}
-impl<T> Argument for *mut T {
-    const SHAPE: Shape = (size_of::<Self>(), Some(size_of::<T>()));
-}
-impl<T> Argument for *const T {
-    const SHAPE: Shape = <*mut T>::SHAPE;
-}
+use crate::driver::abi::*;
+use crate::driver::compiler::Compiler;
+use crate::driver::library::Library;
+use crate::driver::{Driver, GpuError};
 
 const CUDA: usize = 0;
 const HIP: usize = 1;
@@ -136,7 +119,7 @@ fn pipe(command: &mut Command, input: &str) {
 #[ignore = "needs the vendors' packages: make test-vendor"]
 fn calls_structs_and_constants_match_the_headers() {
     check_header(CUDA, "cuda.h", installed("targets/x86_64-linux/include"));
-    // HIP 7's, which Triton carries. The runtime that is packaged is HIP 6.
+    // Use HIP 7's headers, which Triton ships, because the packaged runtime is only HIP 6.
     check_header(HIP, "hip/hip_runtime_api.h", std::env::var_os("HIP_HEADERS").unwrap().into());
 }
 
@@ -181,10 +164,11 @@ fn the_kernels_compile_for_gfx942() {
 #[ignore = "needs the vendors' packages: make test-vendor"]
 fn the_ptx_is_current_and_assembles_for_sm_90() {
     let library = Library::open(&installed("lib/libnvrtc.so.12")).unwrap();
-    let compiler = Compiler { library, prefix: "nvrtc", product: "PTX" };
+    let compiler = Compiler { library, prefix: "nvrtc", output: "PTX" };
     let output = compiler.compile(SOURCE, "--gpu-architecture=compute_70").unwrap();
     let output = String::from_utf8(output).unwrap();
-    // The kernels need nothing newer, and a driver refuses PTX from a release after its own.
+    // Declare an old PTX version: the kernels need nothing newer, and a driver refuses PTX that is
+    // newer than itself.
     let body = &output[output.find(".target").unwrap()..].trim_end_matches(['\0', '\n']);
     let ptx = format!("// Generated from kernels.cu by `make ptx`.\n.version 7.0\n{body}\n");
     if std::env::var_os("WRITE_PTX").is_some() {

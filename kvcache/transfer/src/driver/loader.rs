@@ -6,32 +6,33 @@ use std::sync::Arc;
 use std::{env, fmt};
 
 use super::GpuError;
-use super::abi::{Calls, Code, NO_DEVICE};
+use super::abi::{Calls, Code, NO_DEVICE, Vendor};
 use super::library::Library;
 
-/// Names the driver's library, for a process that has no torch to follow.
+/// The environment variable that names the driver's library, for a process that cannot take it from
+/// torch.
 pub const DRIVER_VARIABLE: &str = "KVCACHE_GPU_DRIVER";
 
 const HIP_NAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vendor {
-    Cuda,
-    Hip,
-}
-
-impl fmt::Display for Vendor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Cuda { "CUDA" } else { "HIP" })
-    }
+/// Calls a driver function, and turns its code into a `Result`. It needs an `unsafe` block.
+macro_rules! call {
+    ($driver:expr, $field:ident($($argument:expr),* $(,)?)) => {{
+        let driver: &$crate::driver::Driver = $driver;
+        let call = &driver.calls.$field;
+        match call.function {
+            Some(function) => driver.check(call.name, function($($argument),*)),
+            None => Err($crate::driver::GpuError::Missing(call.name)),
+        }
+    }};
 }
 
 #[derive(Debug)]
 pub struct Driver {
     vendor: Vendor,
     version: (i32, i32),
-    pub(super) library: Library,
-    pub(super) calls: Calls,
+    pub(crate) library: Library,
+    pub(crate) calls: Calls,
 }
 
 impl Driver {
@@ -43,13 +44,14 @@ impl Driver {
         let rocm = PathBuf::from(env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into()));
         let hip = HIP_NAMES.map(PathBuf::from).into_iter();
         let hip = hip.chain(HIP_NAMES.map(|name| rocm.join("lib").join(name)));
-        // One runtime at most: two of them in a process disturb each other.
+        // Load at most one HIP runtime: two in one process interfere with each other.
         let hip = std::iter::once_with(|| hip.into_iter().find(|path| Library::open(path).is_ok()));
         let tried = "neither libcuda.so.1 nor libamdhip64.so loads";
         Self::first_working(std::iter::once("libcuda.so.1".into()).chain(hip.flatten()), tried)
     }
 
-    /// The driver that this process uses already. A second copy would reject its streams.
+    /// The driver that this process has loaded already. A second copy of the library would reject
+    /// the first one's streams.
     pub fn in_use() -> Result<Arc<Self>, GpuError> {
         let mapped = ["libamdhip64", "libcuda.so"].into_iter().filter_map(Library::mapped);
         Self::first_working(mapped, "this process has mapped neither libcuda nor libamdhip64")
@@ -103,25 +105,26 @@ impl Driver {
         self.vendor
     }
 
-    pub(super) fn is_hip_before(&self, version: (i32, i32)) -> bool {
+    pub(crate) fn is_hip_before(&self, version: (i32, i32)) -> bool {
         self.vendor == Vendor::Hip && self.version < version
     }
 
-    pub(super) fn gpu_count(&self) -> Result<i32, GpuError> {
+    pub(crate) fn gpu_count(&self) -> Result<i32, GpuError> {
         let mut count = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { call!(self, device_count(&mut count)) }?;
         Ok(count)
     }
 
-    pub(super) fn check(&self, call: &'static str, code: Code) -> Result<(), GpuError> {
+    pub(crate) fn check(&self, call: &'static str, code: Code) -> Result<(), GpuError> {
         if code == 0 {
             return Ok(());
         }
         let mut name = std::ptr::null();
         // SAFETY: the driver gives a static C string, or leaves the pointer null.
         let name = unsafe {
-            // HIP keeps the error for this thread, and torch would take it for its own.
+            // HIP remembers each thread's last error. Clear it, or torch would report it as its
+            // own.
             let clear = || self.calls.clear_error.function.map(|clear| clear());
             clear();
             if self.calls.error_name.function.map(|describe| describe(code, &mut name)) != Some(0) {

@@ -1,18 +1,18 @@
-//! One GPU, and this thread's use of it.
+//! Lists and opens GPUs, and makes one current on the calling thread.
 
 use std::ffi::{CStr, c_int};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use super::abi::{CAPTURE_RELAXED, Handle, HipProperties};
-use super::kernels::Kernels;
 use super::{Driver, GpuError, Vendor};
 use crate::numa;
 
 /// What is known of a GPU without taking any of its memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GpuInfo {
-    /// Its number in this process alone. Other processes know it by `uuid`.
+    /// The GPU's index, which is valid only in this process. Other processes know the GPU by
+    /// `uuid`.
     pub ordinal: i32,
     pub uuid: String,
     pub name: String,
@@ -36,7 +36,8 @@ impl Driver {
         let (gpus, start) = (self.gpus()?, bare(wanted));
         let mut matching = gpus.iter().filter(|gpu| bare(&gpu.uuid).starts_with(&start));
         match (matching.next(), matching.next()) {
-            // A short one is more likely an ordinal, which means another GPU to another process.
+            // Refuse a short prefix: it is more likely an index, and indexes differ between
+            // processes.
             (Some(gpu), None) if start.len() >= 4 => Ok(gpu.clone()),
             _ => Err(GpuError::NoSuchGpu {
                 wanted: wanted.into(),
@@ -63,7 +64,8 @@ fn text(buffer: &[u8]) -> String {
     CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// As `nvidia-smi -L` or `rocminfo` prints it. AMD's is hexadecimal text already.
+/// Formats a UUID as `nvidia-smi -L` or `rocminfo` prints it. AMD's bytes are hexadecimal text
+/// already.
 fn format_uuid(uuid: [u8; 16]) -> String {
     if uuid.iter().all(u8::is_ascii_hexdigit) {
         return format!("GPU-{}", String::from_utf8_lossy(&uuid));
@@ -72,15 +74,23 @@ fn format_uuid(uuid: [u8; 16]) -> String {
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
-/// A GPU in its primary context, which is torch's too. The context lasts as long as the process.
+/// A GPU, opened in its primary context, which torch uses too. The context lasts as long as the
+/// process.
 #[derive(Clone)]
-pub struct Device(Arc<Opened>);
+pub struct Device(Arc<Inner>);
 
-struct Opened {
+struct Inner {
     driver: Arc<Driver>,
     info: GpuInfo,
     context: Handle,
     kernels: OnceLock<Result<Kernels, GpuError>>,
+}
+
+/// Handles to our kernels on one GPU. Their module stays loaded for as long as the context lives.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernels {
+    pub copy: Handle,
+    pub compute: Handle,
 }
 
 impl fmt::Debug for Device {
@@ -103,7 +113,7 @@ impl Device {
             unsafe { call!(driver, context_retain(&mut context, device)) }?;
         }
         let (driver, kernels) = (Arc::clone(driver), OnceLock::new());
-        Ok(Self(Arc::new(Opened { driver, info, context, kernels })))
+        Ok(Self(Arc::new(Inner { driver, info, context, kernels })))
     }
 
     pub fn info(&self) -> &GpuInfo {
@@ -114,7 +124,7 @@ impl Device {
         &self.0.driver
     }
 
-    /// Free and total bytes, for all processes together.
+    /// The GPU's free and total bytes, counting the use of all processes.
     pub fn memory(&self) -> Result<(u64, u64), GpuError> {
         let (bound, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: the pointers are to live integers.
@@ -122,20 +132,20 @@ impl Device {
         Ok((free as u64, total as u64))
     }
 
-    pub(super) fn kernels(&self) -> Result<&Kernels, GpuError> {
-        self.0.kernels.get_or_init(|| Kernels::load(self)).as_ref().map_err(Clone::clone)
+    pub(crate) fn kernels(&self) -> &OnceLock<Result<Kernels, GpuError>> {
+        &self.0.kernels
     }
 
-    /// Such as `gfx942:sramecc+:xnack-`. Only HIP has one.
-    pub(super) fn architecture(&self) -> Result<String, GpuError> {
+    /// The GPU's architecture, such as `gfx942:sramecc+:xnack-`. Only HIP reports one.
+    pub(crate) fn architecture(&self) -> Result<String, GpuError> {
         let mut found = HipProperties { before: [0; _], architecture: [0; _], after: [0; _] };
         // SAFETY: the pointer is to a live struct of the size that this symbol's name fixes.
         unsafe { call!(self.driver(), device_properties(&mut found, self.info().ordinal)) }?;
         Ok(text(&found.architecture))
     }
 
-    /// Makes this the calling thread's GPU.
-    pub(super) fn bind(&self) -> Result<Bound<'_>, GpuError> {
+    /// Makes this GPU current on the calling thread.
+    pub(crate) fn bind(&self) -> Result<DeviceGuard<'_>, GpuError> {
         let (driver, mut mode) = (self.driver(), CAPTURE_RELAXED);
         // SAFETY: the context was retained and is never released, and `mode` is a live integer.
         unsafe {
@@ -143,20 +153,22 @@ impl Device {
                 Vendor::Cuda => call!(driver, context_set(self.0.context))?,
                 Vendor::Hip => call!(driver, device_set(self.info().ordinal))?,
             }
-            // Otherwise a wait of ours would spoil a graph that the engine is capturing.
+            // In the default capture mode, a wait on this thread would invalidate a graph that the
+            // engine is capturing.
             call!(driver, capture_mode(&mut mode))?;
         }
-        Ok(Bound { driver, mode })
+        Ok(DeviceGuard { driver, mode })
     }
 }
 
-/// The driver, on a thread that has its GPU set.
-pub(super) struct Bound<'a> {
+/// Gives access to the driver while a GPU is current. On drop it restores the thread's capture
+/// mode.
+pub(crate) struct DeviceGuard<'a> {
     driver: &'a Driver,
     mode: c_int,
 }
 
-impl std::ops::Deref for Bound<'_> {
+impl std::ops::Deref for DeviceGuard<'_> {
     type Target = Driver;
 
     fn deref(&self) -> &Driver {
@@ -164,7 +176,7 @@ impl std::ops::Deref for Bound<'_> {
     }
 }
 
-impl Drop for Bound<'_> {
+impl Drop for DeviceGuard<'_> {
     fn drop(&mut self) {
         // SAFETY: the pointer is to a live integer.
         let _ = unsafe { call!(self.driver, capture_mode(&mut self.mode)) };

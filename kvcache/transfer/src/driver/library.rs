@@ -10,7 +10,8 @@ pub struct Library(usize);
 impl Library {
     pub fn open(path: &Path) -> Result<Self, String> {
         let name = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-        // SAFETY: the name is a C string. A GPU driver's initialisers are ours to trust.
+        // SAFETY: the name is a C string. Loading runs the library's initialisers, and a GPU driver
+        // is trusted.
         let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if !handle.is_null() {
             return Ok(Self(handle as usize));
@@ -28,8 +29,9 @@ impl Library {
         files.into_iter().find(|file| is_named(file, prefix)).map(Path::to_owned)
     }
 
-    /// A library in the same folder as the one that has `symbol`.
-    pub fn beside(&self, symbol: &str, prefix: &str) -> Option<PathBuf> {
+    /// Finds a library whose name starts with `prefix`, in the folder of the library that defines
+    /// `symbol`.
+    pub fn find_sibling(&self, symbol: &str, prefix: &str) -> Option<PathBuf> {
         // SAFETY: all zeros is a valid `Dl_info`, and its name lasts as long as the library.
         let file = unsafe {
             let mut info: libc::Dl_info = std::mem::zeroed();
@@ -52,7 +54,7 @@ impl Library {
     /// # Safety
     /// `F` must be a function pointer with the symbol's signature.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: the caller guarantees that `F` is a function pointer of the right type.
         self.symbol(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }

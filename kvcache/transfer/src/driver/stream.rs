@@ -1,9 +1,10 @@
-//! Streams of our own, and the events that order them with the engine's.
+//! Our own GPU streams, and the events that order them with the engine's streams.
 
 use super::abi::{EVENT_BLOCKING_UNTIMED, Handle, STREAM_NON_BLOCKING};
 use super::{Device, GpuError};
 
-/// A point in a stream. A copy that waits for it sees all that was queued before it.
+/// A GPU event, which marks a point in a stream. A copy that waits for it sees everything queued
+/// before it.
 #[derive(Debug)]
 pub struct Fence {
     device: Device,
@@ -18,16 +19,17 @@ impl Fence {
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(&bound, event_create(&mut event, EVENT_BLOCKING_UNTIMED)) }?;
         let fence = Self { device: device.clone(), event };
-        // SAFETY: the event is new, and the caller vouches for the stream.
+        // SAFETY: the event is new, and the caller guarantees that the stream is live.
         unsafe { call!(&bound, event_record(event, stream)) }?;
         Ok(fence)
     }
 
-    /// Sleeps, where waiting for a stream would spin on one of the engine's cores.
-    pub(super) fn wait(&self) -> Result<(), GpuError> {
+    /// Blocks until the event is reached. This sleeps, whereas synchronising a stream would spin on
+    /// one of the engine's cores.
+    pub(crate) fn wait(&self) -> Result<(), GpuError> {
         let bound = self.device.bind()?;
-        // SAFETY: the event lives until this is dropped.
-        unsafe { call!(&bound, event_wait(self.event)) }
+        // SAFETY: the event is destroyed only when `self` is dropped.
+        unsafe { call!(&bound, event_synchronize(self.event)) }
     }
 }
 
@@ -40,9 +42,9 @@ impl Drop for Fence {
     }
 }
 
-/// It does not wait for the null stream, which the engine may be using.
+/// A non-blocking stream: it does not wait for the null stream, which the engine may be using.
 #[derive(Debug)]
-pub(super) struct Stream {
+pub struct Stream {
     pub device: Device,
     pub handle: Handle,
 }
@@ -56,23 +58,24 @@ impl Stream {
     }
 
     pub fn fence(&self) -> Result<Fence, GpuError> {
-        // SAFETY: the stream lives until this is dropped.
+        // SAFETY: the stream is destroyed only when `self` is dropped.
         unsafe { Fence::record(&self.device, self.handle) }
     }
 
-    /// What is queued from now on starts after `fence`.
-    pub fn follow(&self, fence: &Fence) -> Result<(), GpuError> {
+    /// Makes everything that is queued from now on wait for `fence`.
+    pub fn wait_for(&self, fence: &Fence) -> Result<(), GpuError> {
         let bound = self.device.bind()?;
         // SAFETY: both handles are live.
         unsafe { call!(&bound, stream_wait(self.handle, fence.event, 0)) }
     }
 
-    /// Once this returns nothing that was queued is running: it has ended, or its context has.
+    /// Waits for all queued work. Even after an error none of it is still running: it has ended, or
+    /// its context has been lost.
     pub fn drain(&self) -> Result<(), GpuError> {
         self.fence().and_then(|fence| fence.wait()).or_else(|_| {
             let _bound = self.device.bind();
             // SAFETY: the stream is live, and knows its own context.
-            unsafe { call!(self.device.driver(), stream_drain(self.handle)) }
+            unsafe { call!(self.device.driver(), stream_synchronize(self.handle)) }
         })
     }
 }

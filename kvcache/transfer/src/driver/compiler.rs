@@ -1,4 +1,5 @@
-//! A vendor's run-time compiler. AMD has no portable form of a kernel, as NVIDIA's PTX is.
+//! Compiles kernels at run time. AMD needs this, because it has no portable form of a kernel like
+//! NVIDIA's PTX.
 
 use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
@@ -25,21 +26,21 @@ pub struct Compiler {
     pub library: Library,
     /// `hiprtc` or `nvrtc`, whose calls differ only in their names.
     pub prefix: &'static str,
-    /// `Code` or `PTX`.
-    pub product: &'static str,
+    /// What the calls that fetch the output name it: `Code` for hiprtc, and `PTX` for nvrtc.
+    pub output: &'static str,
 }
 
 impl Compiler {
-    /// The one that belongs to this HIP runtime.
+    /// Finds the compiler that belongs to this HIP runtime.
     pub fn for_hip(runtime: Library) -> Result<Self, GpuError> {
         let library = if runtime.symbol("hiprtcCreateProgram").is_some() {
             runtime
         } else {
-            let path = runtime.beside("hipInit", "libhiprtc.so");
+            let path = runtime.find_sibling("hipInit", "libhiprtc.so");
             let missing = || GpuError::Compile("libhiprtc.so is not beside libamdhip64.so".into());
             Library::open(&path.ok_or_else(missing)?).map_err(GpuError::Compile)?
         };
-        Ok(Self { library, prefix: "hiprtc", product: "Code" })
+        Ok(Self { library, prefix: "hiprtc", output: "Code" })
     }
 
     pub fn compile(&self, source: &str, option: &str) -> Result<Vec<u8>, GpuError> {
@@ -54,7 +55,7 @@ impl Compiler {
             let name = c"kernels.cu".as_ptr();
             self.check(create(&mut program, source.as_ptr(), name, 0, null(), null()))?;
             let result = match compile(program, 1, [option.as_ptr()].as_ptr()) {
-                0 => self.fetch(program, self.product),
+                0 => self.fetch(program, self.output),
                 code => self.fetch(program, "ProgramLog").and_then(|log| {
                     let log = String::from_utf8_lossy(&log);
                     Err(GpuError::Compile(format!("code {code}: {}", log.trim_end_matches('\0'))))
@@ -69,14 +70,13 @@ impl Compiler {
     /// `program` must be live.
     unsafe fn fetch(&self, program: Handle, what: &str) -> Result<Vec<u8>, GpuError> {
         let mut len = 0;
-        // SAFETY: these are the headers' signatures, and the buffer has the size that was asked for.
+        // SAFETY: these are the headers' signatures, and the buffer has the size that the compiler
+        // gave.
         unsafe {
             self.check(self.function::<Size>(&format!("Get{what}Size"))?(program, &mut len))?;
             let mut bytes = vec![0; len + 1];
-            self.check(self.function::<Fetch>(&format!("Get{what}"))?(
-                program,
-                bytes.as_mut_ptr(),
-            ))?;
+            let fetch: Fetch = self.function(&format!("Get{what}"))?;
+            self.check(fetch(program, bytes.as_mut_ptr()))?;
             Ok(bytes)
         }
     }
@@ -85,7 +85,7 @@ impl Compiler {
     /// As for [`Library::function`].
     unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, GpuError> {
         let name = format!("{}{name}", self.prefix);
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: the caller guarantees that `F` is the symbol's signature.
         unsafe { self.library.function(&name) }.ok_or(GpuError::Compile(format!("no {name}")))
     }
 

@@ -3,13 +3,26 @@
 //! `vendor_tests` checks every symbol, argument, field and constant against the vendors' own.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::fmt;
 
-use super::Vendor;
 use super::library::Library;
 
-/// A plain integer, since a newer driver may return a code that no enum of ours would have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Cuda,
+    Hip,
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Cuda { "CUDA" } else { "HIP" })
+    }
+}
+
+/// A driver's result code. It is a plain integer, since a newer driver may return codes that we do
+/// not know.
 pub type Code = c_int;
-/// A pointer that only the driver follows.
+/// An opaque pointer, which only the driver dereferences.
 pub type Handle = usize;
 /// A host or device address.
 pub type Address = usize;
@@ -61,6 +74,7 @@ pub struct Access {
     pub flags: c_int,
 }
 
+/// HIP's device properties, of which only the architecture is read.
 #[repr(C, align(8))]
 pub struct HipProperties {
     pub before: [u8; 1160],
@@ -68,25 +82,15 @@ pub struct HipProperties {
     pub after: [u8; 56],
 }
 
+/// A driver function, which is `None` if the loaded library lacks it.
 #[derive(Debug)]
 pub struct Call<F> {
     pub name: &'static str,
     pub function: Option<F>,
 }
 
-/// Calls a driver function, and turns its code into a `Result`. It needs an `unsafe` block.
-macro_rules! call {
-    ($driver:expr, $field:ident($($argument:expr),* $(,)?)) => {{
-        let driver: &$crate::gpu::Driver = $driver;
-        let call = &driver.calls.$field;
-        match call.function {
-            Some(function) => driver.check(call.name, function($($argument),*)),
-            None => Err($crate::gpu::GpuError::Missing(call.name)),
-        }
-    }};
-}
-
-/// Each line has our name, CUDA's, HIP's, and the arguments. A vendor lacks those it has as "".
+/// Declares the driver's functions. Each line has our name, CUDA's name, HIP's name and the
+/// arguments. An empty name means that the vendor has no such function.
 macro_rules! calls {
     ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*);)*) => {
         #[derive(Debug)]
@@ -105,8 +109,8 @@ macro_rules! calls {
         }
 
         #[cfg(test)]
-        pub const SIGNATURES: &[([&str; 2], &[super::vendor_tests::Shape])] =
-            &[$(([$cuda, $hip], &[$(<$argument as super::vendor_tests::Argument>::SHAPE),*]),)*];
+        pub const SIGNATURES: &[([&str; 2], &[shape::Shape])] =
+            &[$(([$cuda, $hip], &[$(<$argument as shape::Argument>::SHAPE),*]),)*];
     };
 }
 
@@ -137,17 +141,17 @@ calls! {
 
     stream_create = "cuStreamCreate" | "hipStreamCreateWithFlags" (*mut Handle, c_uint);
     stream_destroy = "cuStreamDestroy_v2" | "hipStreamDestroy" (Handle);
-    stream_drain = "cuStreamSynchronize" | "hipStreamSynchronize" (Handle);
+    stream_synchronize = "cuStreamSynchronize" | "hipStreamSynchronize" (Handle);
     stream_wait = "cuStreamWaitEvent" | "hipStreamWaitEvent" (Handle, Handle, c_uint);
     event_create = "cuEventCreate" | "hipEventCreateWithFlags" (*mut Handle, c_uint);
     event_destroy = "cuEventDestroy_v2" | "hipEventDestroy" (Handle);
     event_record = "cuEventRecord" | "hipEventRecord" (Handle, Handle);
-    event_wait = "cuEventSynchronize" | "hipEventSynchronize" (Handle);
+    event_synchronize = "cuEventSynchronize" | "hipEventSynchronize" (Handle);
 
-    copy_in = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync" (Address, Address, usize, Handle);
-    copy_out = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync" (Address, Address, usize, Handle);
-    copy_within = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync" (Address, Address, usize, Handle);
-    // CUDA 12.8's form, which later drivers keep. Its `_v2` needs CUDA 13.
+    copy_h2d = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync" (Address, Address, usize, Handle);
+    copy_d2h = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync" (Address, Address, usize, Handle);
+    copy_d2d = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync" (Address, Address, usize, Handle);
+    // This is CUDA 12.8's signature, which later drivers keep. The `_v2` form needs CUDA 13.
     batch = "cuMemcpyBatchAsync" | "hipMemcpyBatchAsync" (
         *mut Address, *mut Address, *mut usize, usize,
         *mut CopyAttributes, *mut usize, usize, *mut usize, Handle
@@ -174,5 +178,28 @@ calls! {
     unreserve = "cuMemAddressFree" | "hipMemAddressFree" (Address, usize);
     map = "cuMemMap" | "hipMemMap" (Address, usize, usize, Handle, u64);
     unmap = "cuMemUnmap" | "hipMemUnmap" (Address, usize);
-    allow = "cuMemSetAccess" | "hipMemSetAccess" (Address, usize, *const Access, usize);
+    set_access = "cuMemSetAccess" | "hipMemSetAccess" (Address, usize, *const Access, usize);
+}
+
+/// Describes the arguments of each call, for the tests to compare with the headers.
+#[cfg(test)]
+pub mod shape {
+    use super::*;
+
+    /// An argument's size, and the size of what it points to if we read or write that.
+    pub type Shape = (usize, Option<usize>);
+
+    pub trait Argument: Sized {
+        const SHAPE: Shape = (size_of::<Self>(), None);
+    }
+    impl Argument for c_int {}
+    impl Argument for c_uint {}
+    impl Argument for usize {}
+    impl Argument for u64 {}
+    impl<T> Argument for *mut T {
+        const SHAPE: Shape = (size_of::<Self>(), Some(size_of::<T>()));
+    }
+    impl<T> Argument for *const T {
+        const SHAPE: Shape = <*mut T>::SHAPE;
+    }
 }
