@@ -40,14 +40,8 @@ impl Gpu {
         if let Some(sheet) = DATASHEETS.into_iter().find(|sheet| named(sheet.0)) {
             let (name, gib, memory_gbps, tflops, fp8_tflops, link_gbps) = sheet;
             let (name, memory_bytes) = (name.into(), gib << 30);
-            return Ok(Some(Self {
-                name,
-                memory_bytes,
-                memory_gbps,
-                tflops,
-                fp8_tflops,
-                link_gbps,
-            }));
+            let gpu = Self { name, memory_bytes, memory_gbps, tflops, fp8_tflops, link_gbps };
+            return Ok(Some(gpu));
         }
         if named("cpu") {
             return Ok(None);

@@ -68,10 +68,6 @@ pub fn recommend(points: &[Point], target: Option<Target>) -> Option<Recommendat
         0 => Verdict::OffloadNotNeeded,
         _ => Verdict::Offload,
     };
-    Some(Recommendation {
-        verdict,
-        meets_target: target.map(|_| meeting.is_some()),
-        point,
-        without_offload,
-    })
+    let meets_target = target.map(|_| meeting.is_some());
+    Some(Recommendation { verdict, meets_target, point, without_offload })
 }

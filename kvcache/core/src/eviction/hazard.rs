@@ -99,14 +99,8 @@ impl HazardModel {
         // A long run gives many hits at once but is still one observation, so its weight is between
         // the two.
         let (weight, from) = ((blocks as f32).sqrt(), age_in_bins(now - last_used));
-        self.samples.push_back(Sample {
-            features,
-            weight,
-            last_used,
-            from,
-            until: None,
-            reused: false,
-        });
+        let sample = Sample { features, weight, last_used, from, until: None, reused: false };
+        self.samples.push_back(sample);
         self.first_sample + self.samples.len() as u64 - 1
     }
 

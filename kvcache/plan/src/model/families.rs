@@ -56,8 +56,8 @@ const FAMILIES: [(Family, &str); 13] = [
 const DERIVES_KV_HEADS: &str = "llama phi phi3 gpt_neox olmo olmo2 olmo3 olmoe granite granitemoe \
     granitemoehybrid cohere cohere2 internlm2";
 /// These types must state `head_dim`: it is not the hidden size over the number of heads.
-const REQUIRES_HEAD_DIM: &str = "gemma gemma2 qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 \
-    qwen3_5_moe gpt_oss minimax_m2 llama4 seed_oss ministral3 glm glm4 glm4_moe";
+const REQUIRES_HEAD_DIM: &str = "gemma gemma2 qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_next \
+    qwen3_5 qwen3_5_moe gpt_oss minimax_m2 llama4 seed_oss ministral3 glm glm4 glm4_moe";
 
 /// Returns the model type and its family. It also fills in the fields that such configs leave to
 /// the defaults in transformers.

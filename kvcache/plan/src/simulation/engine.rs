@@ -63,16 +63,13 @@ struct Engine<'a> {
 
 impl<'a> Engine<'a> {
     fn new(scenario: &'a Scenario, setting: &Setting) -> Self {
-        let Scenario { workload, scheduling, speeds, .. } = scenario;
+        let Scenario { workload, speeds, .. } = scenario;
+        let page_tokens = scenario.scheduling.page_tokens;
         Self {
             scenario,
             now: 0.0,
             arrivals: Arrivals::new(&workload.requests, speeds.prefill),
-            pages: Pages::new(
-                setting.engine_tokens,
-                scheduling.page_tokens,
-                workload.distinct_blocks,
-            ),
+            pages: Pages::new(setting.engine_tokens, page_tokens, workload.distinct_blocks),
             offload: Offload::new(scenario, setting),
             waiting: VecDeque::new(),
             loading: VecDeque::new(),
@@ -110,12 +107,8 @@ impl<'a> Engine<'a> {
         // A load that has ended but is still queued is waiting for room to run, so it is not an
         // event.
         let load = load.filter(|&done_at| done_at > self.now || self.running.is_empty());
-        self.arrivals
-            .peek()
-            .map(|arrival| arrival.at)
-            .into_iter()
-            .chain(load)
-            .min_by(f64::total_cmp)
+        let arrival = self.arrivals.peek().map(|arrival| arrival.at);
+        arrival.into_iter().chain(load).min_by(f64::total_cmp)
     }
 
     fn take_arrivals(&mut self) {
@@ -171,11 +164,9 @@ impl<'a> Engine<'a> {
             self.loading.pop_front_if(|(load, _)| load.done_at <= self.now)?;
         self.offload.iter_mut().for_each(|offload| offload.finish(&transfer));
         let followers = self.followers.remove(&sequence.request.blocks[sequence.allocation.blocks]);
-        followers
-            .into_iter()
-            .flatten()
-            .rev()
-            .for_each(|follower| self.waiting.push_front(follower));
+        for follower in followers.into_iter().flatten().rev() {
+            self.waiting.push_front(follower);
+        }
         Some(sequence)
     }
 
