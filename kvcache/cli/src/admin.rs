@@ -4,7 +4,7 @@ mod prefix;
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{anyhow, bail};
 use clap::Subcommand;
 use kvcache_core::ByteSize;
 use kvcache_proto::RESPONSE_BYTES_MAX;
@@ -15,15 +15,13 @@ use tonic::{Response, Status};
 
 use self::prefix::Prompt;
 use crate::flags::ClientFlags;
-use crate::{examples, output, status};
+use crate::{output, status};
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// List the models that have cached blocks or an attached engine
-    #[command(after_help = examples::MODELS)]
     Models(ClientFlags),
     /// Drop one model's blocks, or all blocks, from DRAM, HBM and the disk
-    #[command(after_help = examples::CLEAR)]
     Clear {
         /// The model's name, or the start of its namespace, as `kvcache models` lists them
         #[arg(long, value_name = "NAME", required_unless_present = "all")]
@@ -38,7 +36,6 @@ pub enum Command {
         flags: ClientFlags,
     },
     /// Keep a prompt's blocks in DRAM for a time
-    #[command(after_help = examples::PIN)]
     Pin {
         #[command(flatten)]
         prompt: Prompt,
@@ -49,7 +46,6 @@ pub enum Command {
         flags: ClientFlags,
     },
     /// Bring a prompt's blocks from the disk or the remote tier into DRAM
-    #[command(after_help = examples::PREFETCH)]
     Prefetch {
         #[command(flatten)]
         prompt: Prompt,
@@ -57,7 +53,6 @@ pub enum Command {
         flags: ClientFlags,
     },
     /// Limit how much of the DRAM pool a model may use
-    #[command(after_help = examples::QUOTA)]
     Quota {
         /// The model's name. Its engine need not be running yet
         #[arg(long, value_name = "NAME")]
@@ -73,7 +68,6 @@ pub enum Command {
         flags: ClientFlags,
     },
     /// Grow or shrink the DRAM pool without restarting the daemon
-    #[command(after_help = examples::RESIZE)]
     Resize {
         /// The pool's new size, such as 96GiB
         #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
@@ -118,56 +112,44 @@ pub fn run(command: &Command) -> anyhow::Result<()> {
             let blocks = call(flags, async |mut rpc| rpc.clear(request).await)?.blocks;
             let tiers: Vec<_> =
                 blocks.iter().map(|(tier, count)| format!("{count} in {tier}")).collect();
-            print(
-                flags,
-                json!({ "blocks": blocks }),
-                format!("Blocks cleared: {}", tiers.join(", ")),
-            )
+            let text = format!("Blocks cleared: {}", tiers.join(", "));
+            print(flags, json!({ "blocks": blocks }), text)
         }
         Command::Pin { prompt, time, flags } => {
             let (keys, seconds) = (prompt.keys(&models(flags)?)?, time.as_secs_f64());
             let request = v1::PinRequest { prefixes: keys.prefixes(), seconds };
             let tokens = keys.tokens_in(&call(flags, async |mut rpc| rpc.pin(request).await)?);
+            let duration = humantime::format_duration(*time);
             let text = match tokens {
-                _ if time.is_zero() => Some("The prompt is not pinned".into()),
-                0 => None,
-                _ => Some(format!(
-                    "Pinned {tokens} of {} tokens for {}",
-                    keys.tokens,
-                    humantime::format_duration(*time)
-                )),
+                _ if time.is_zero() => "The prompt is not pinned".into(),
+                0 => bail!(prefix::NOT_CACHED),
+                _ => format!("Pinned {tokens} of {} tokens for {duration}", keys.tokens),
             };
-            print(flags, json!({ "tokens": tokens }), text.context(prefix::NOT_CACHED)?)
+            print(flags, json!({ "tokens": tokens }), text)
         }
         Command::Prefetch { prompt, flags } => {
             let keys = prompt.keys(&models(flags)?)?;
             let request = v1::PrefetchRequest { prefixes: keys.prefixes() };
             let tokens = keys.tokens_in(&call(flags, async |mut rpc| rpc.prefetch(request).await)?);
-            print(
-                flags,
-                json!({ "tokens": tokens }),
-                format!("DRAM has {tokens} of {} tokens", keys.tokens),
-            )
+            let text = format!("DRAM has {tokens} of {} tokens", keys.tokens);
+            print(flags, json!({ "tokens": tokens }), text)
         }
         Command::Quota { model, dram, flags, .. } => {
-            let request =
-                v1::SetQuotaRequest { model: model.clone(), bytes: dram.map(|size| size.0) };
+            let bytes = dram.map(|size| size.0);
+            let request = v1::SetQuotaRequest { model: model.clone(), bytes };
             call(flags, async |mut rpc| rpc.set_quota(request).await)?;
             let size = dram.map_or("none".into(), |size| size.to_string());
             let mut text = format!("Quota of {}: {size}", output::printable(model));
             if dram.is_some() && !models(flags)?.iter().any(|known| known.name == *model) {
                 text += ". No model has that name yet";
             }
-            print(flags, json!({ "model": model, "quota_bytes": dram.map(|size| size.0) }), text)
+            print(flags, json!({ "model": model, "quota_bytes": bytes }), text)
         }
         Command::Resize { dram, flags } => {
             let request = v1::ResizeRequest { dram_bytes: dram.0 };
             let bytes = call(flags, async |mut rpc| rpc.resize(request).await)?.capacity_bytes;
-            print(
-                flags,
-                json!({ "capacity_bytes": bytes }),
-                format!("The DRAM pool has {}", ByteSize(bytes)),
-            )
+            let text = format!("The DRAM pool has {}", ByteSize(bytes));
+            print(flags, json!({ "capacity_bytes": bytes }), text)
         }
     }
 }

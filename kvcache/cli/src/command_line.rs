@@ -8,13 +8,14 @@ use clap::{ArgMatches, Parser};
 
 use crate::config::{self, Sources};
 use crate::flags::{self, SOCKET_ID};
-use crate::output;
+use crate::{examples, output};
 
 const USAGE_STATUS: u8 = 2;
 
 /// Also starts the log. An error is the exit status, and its message is already printed.
 pub fn parse<C: Parser>(args: &[OsString]) -> Result<(C, Sources), u8> {
-    let mut definition = flags::expand_paths(C::command());
+    let define = || examples::add(flags::expand_paths(C::command()));
+    let mut definition = define();
     let mut matches = definition.try_get_matches_from_mut(args).map_err(report)?;
     let mut sources = Sources::default();
     let socket = match matches.subcommand() {
@@ -30,7 +31,7 @@ pub fn parse<C: Parser>(args: &[OsString]) -> Result<(C, Sources), u8> {
     sources.notes.iter().for_each(|note| tracing::warn!("{note}"));
     if let Some(socket) = socket {
         // Parse again, with the config file's socket as the default of --socket.
-        let definition = flags::map_args(flags::expand_paths(C::command()), &|arg| {
+        let definition = flags::map_args(define(), &|arg| {
             if arg.get_id() == SOCKET_ID { arg.default_value(&socket) } else { arg }
         });
         matches = definition.try_get_matches_from(args).map_err(report)?;

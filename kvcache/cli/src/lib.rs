@@ -27,38 +27,36 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 pub use child_daemon::Launcher;
 
+const SETTINGS_NOTE: &str = "\
+Each flag can also be set as an environment variable, or as a key in the --config file.
+For example, --disk-size overrides KVCACHE_DISK_SIZE, which overrides the key disk_size.";
+
 /// A tiered KV-cache service for vLLM
 #[derive(Debug, Parser)]
-#[command(name = "kvcache", version, after_help = examples::KVCACHE)]
+#[command(name = "kvcache", version)]
 enum Command {
     /// Run the daemon
-    #[command(after_help = examples::SERVE)]
+    #[command(after_help = SETTINGS_NOTE)]
     Serve(flags::ServeFlags),
     /// Run vLLM with the kvcache connector, and start a daemon if none is running
-    #[command(after_help = examples::RUN)]
+    #[command(after_help = SETTINGS_NOTE)]
     Run(run::Options),
     /// Show what the daemon has cached, and which clients use it
-    #[command(after_help = examples::STATUS)]
     Status(flags::ClientFlags),
     /// Watch a daemon's tiers, hit rates, speeds and latencies
-    #[command(after_help = examples::TOP)]
     Top(top::Options),
     #[command(flatten)]
     Admin(admin::Command),
     /// Predict hit rates and time to first token, and recommend memory sizes
-    #[command(after_help = examples::PLAN)]
     Plan(Box<plan::Options>),
     /// Check that this host can run kvcache at full speed, and say how to fix it
-    #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Options),
     /// Measure kvcache's speed on this host, using a temporary daemon
-    #[command(subcommand, after_help = examples::BENCH)]
+    #[command(subcommand)]
     Bench(Benchmark),
     /// Convert LMCache's settings to a kvcache config file and a vLLM flag
-    #[command(after_help = examples::MIGRATE)]
     Migrate(migrate::Options),
     /// Print a shell's completion script
-    #[command(after_help = examples::COMPLETIONS)]
     Completions(completions::Options),
     /// Print docs/settings.md
     #[command(hide = true)]
@@ -68,10 +66,8 @@ enum Command {
 #[derive(Debug, Subcommand)]
 enum Benchmark {
     /// Compare loads and stores of scattered pages with the fastest contiguous copy
-    #[command(after_help = examples::BANDWIDTH)]
     Bandwidth(bench::bandwidth::Options),
     /// Compare a long prompt's lookup time in a large index and in a small one
-    #[command(after_help = examples::LOOKUP)]
     Lookup(bench::lookup::Options),
 }
 
@@ -82,29 +78,23 @@ pub fn main(launcher: &Launcher, args: impl IntoIterator<Item = OsString>) -> u8
         Ok(parsed) => parsed,
         Err(status) => return status,
     };
-    let succeeded = |()| 0;
-    let result = match command {
-        Command::Serve(options) => serve::serve(options, &sources).map(succeeded),
-        Command::Run(options) => run::run(launcher, options, &sources),
-        Command::Migrate(options) => migrate::run(&options).map(succeeded),
-        Command::Completions(options) => {
-            completions::print(&options, Command::command()).map(succeeded)
-        }
-        Command::SettingsPage => output::line(&config::page::markdown()).map(succeeded),
-        Command::Status(options) => status::show(&options).map(succeeded),
-        Command::Top(options) => top::run(&options).map(succeeded),
-        Command::Admin(command) => admin::run(&command).map(succeeded),
-        Command::Plan(options) => plan::run(&options).map(succeeded),
-        Command::Doctor(options) => doctor::run(launcher, &options),
-        Command::Bench(Benchmark::Bandwidth(options)) => {
-            bench::bandwidth::run(launcher, &options).map(succeeded)
-        }
-        Command::Bench(Benchmark::Lookup(options)) => {
-            bench::lookup::run(launcher, &options).map(succeeded)
-        }
-    };
-    result.unwrap_or_else(|error| {
-        output::fail(&error);
-        1
-    })
+    execute(launcher, command, &sources).inspect_err(output::fail).unwrap_or(1)
+}
+
+fn execute(launcher: &Launcher, command: Command, sources: &config::Sources) -> anyhow::Result<u8> {
+    match command {
+        Command::Serve(flags) => serve::serve(flags, sources)?,
+        Command::Run(options) => return run::run(launcher, options, sources),
+        Command::Status(flags) => status::show(&flags)?,
+        Command::Top(options) => top::run(&options)?,
+        Command::Admin(command) => admin::run(&command)?,
+        Command::Plan(options) => plan::run(&options)?,
+        Command::Doctor(options) => return doctor::run(launcher, &options),
+        Command::Bench(Benchmark::Bandwidth(options)) => bench::bandwidth::run(launcher, &options)?,
+        Command::Bench(Benchmark::Lookup(options)) => bench::lookup::run(launcher, &options)?,
+        Command::Migrate(options) => migrate::run(&options)?,
+        Command::Completions(options) => completions::print(&options, Command::command())?,
+        Command::SettingsPage => output::line(&config::page::markdown())?,
+    }
+    Ok(0)
 }

@@ -91,15 +91,38 @@ struct Row {
     page_bytes: u64,
     /// The copy kernel that the tuner chose, or `None` if too little was copied for it to choose.
     kernel: Option<String>,
-    /// 10^9 bytes a second.
+    #[serde(flatten)]
+    speed: Speed,
+    ceiling_method: String,
+    /// The ratio when each job is submitted only after the previous one ends.
+    one_at_a_time: Estimate,
+}
+
+/// A median speed beside its ceiling, both in 10^9 bytes a second.
+#[derive(Serialize)]
+struct Speed {
     gbps: f64,
     ceiling_gbps: f64,
-    ceiling_method: String,
     ratio: Estimate,
     target: Option<f64>,
     verdict: Option<&'static str>,
-    /// The ratio when each job is submitted only after the previous one ends.
-    one_at_a_time: Estimate,
+}
+
+impl Speed {
+    const HEADER: [&str; 4] = ["GB/S", "CEILING", "RATIO (95%)", "TARGET"];
+
+    fn new(rates: &[f64], ceilings: &[f64], target: Option<f64>) -> Self {
+        let [gbps, ceiling_gbps] = [rates, ceilings].map(|samples| Estimate::of(samples).median);
+        let ratio = Estimate::paired_ratio(rates, ceilings);
+        Self { gbps, ceiling_gbps, ratio, target, verdict: target.map(|at| ratio.at_least(at)) }
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let [gbps, ceiling] = [self.gbps, self.ceiling_gbps].map(|rate| format!("{rate:.1}"));
+        let target =
+            self.target.zip(self.verdict).map(|(at, verdict)| format!(">= {at}: {verdict}"));
+        vec![gbps, ceiling, self.ratio.to_string(), target.unwrap_or_default()]
+    }
 }
 
 pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
@@ -159,7 +182,13 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     output::print(&report, options.json, describe)?;
     let mut plot = Plot::default();
     for row in &report.rows {
-        plot.add(row.direction, "scattered pages", row.page_bytes, row.gbps, row.ceiling_gbps);
+        plot.add(
+            row.direction,
+            "scattered pages",
+            row.page_bytes,
+            row.speed.gbps,
+            row.speed.ceiling_gbps,
+        );
     }
     let title = format!("Measured on {}", report.host);
     options.plot.iter().try_for_each(|path| plot.write(&title, path))
@@ -199,17 +228,12 @@ fn compare(
     let row = |((direction, name), rates): ((_, _), Vec<Vec<f64>>)| {
         let median = |arm: usize| Estimate::of(&rates[arm]).median;
         let best = (0..methods.len()).max_by(|&a, &b| median(a).total_cmp(&median(b))).unwrap_or(0);
-        let ratio = Estimate::paired_ratio(&rates[queued], &rates[best]);
         Ok(Row {
             direction: name,
             page_bytes: page.0,
             kernel: scattered.kernel(direction)?.map(|kernel| kernel.to_string()),
-            gbps: median(queued),
-            ceiling_gbps: median(best),
+            speed: Speed::new(&rates[queued], &rates[best], target),
             ceiling_method: methods[best].name.clone(),
-            ratio,
-            target,
-            verdict: target.map(|target| ratio.at_least(target)),
             one_at_a_time: Estimate::paired_ratio(&rates[alone], &rates[best]),
         })
     };
@@ -218,30 +242,13 @@ fn compare(
 
 fn describe(report: &Report) -> String {
     let rows = report.rows.iter().map(|row| {
-        let target = row.target.zip(row.verdict);
-        vec![
-            row.direction.into(),
-            ByteSize(row.page_bytes).to_string(),
-            format!("{:.1}", row.gbps),
-            format!("{:.1}", row.ceiling_gbps),
-            row.ratio.to_string(),
-            target.map(|(target, verdict)| format!(">= {target}: {verdict}")).unwrap_or_default(),
-            row.one_at_a_time.to_string(),
-            row.kernel.clone().unwrap_or_default(),
-            row.ceiling_method.clone(),
-        ]
+        let case = vec![row.direction.into(), ByteSize(row.page_bytes).to_string()];
+        let kernel = row.kernel.clone().unwrap_or_default();
+        let rest = vec![row.one_at_a_time.to_string(), kernel, row.ceiling_method.clone()];
+        [case, row.speed.cells(), rest].concat()
     });
-    let header = [
-        "DIRECTION",
-        "PAGE",
-        "GB/S",
-        "CEILING",
-        "RATIO (95%)",
-        "TARGET",
-        "ONE JOB AT A TIME",
-        "KERNEL",
-        "CEILING'S METHOD",
-    ];
+    let rest = ["ONE JOB AT A TIME", "KERNEL", "CEILING'S METHOD"];
+    let header = [&["DIRECTION", "PAGE"][..], &Speed::HEADER, &rest].concat();
     let Report { host, threads, layers, samples, daemon_memory, .. } = report;
     format!(
         "Measured on {host}.\n{threads} thread(s), {layers} page(s) a block, {} in jobs \

@@ -7,7 +7,6 @@ use kvcache_core::{ByteSize, Policy};
 use kvcache_plan::{KvDtype, ModelDtype, Statistic};
 
 use super::{replay, values};
-use crate::examples;
 
 #[derive(Debug, Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -37,7 +36,6 @@ pub struct Options {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Replay a trace in one pool, and compare the hit rate with LRU's and the best possible
-    #[command(after_help = examples::REPLAY)]
     Replay(replay::Options),
 }
 

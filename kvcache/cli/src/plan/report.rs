@@ -84,20 +84,10 @@ impl Report {
         notes.extend(left_out.iter().map(|reason| format!("Left out: {reason}.")));
         notes.extend(caveats(&model, workload.as_ref(), &capacities, calibration.disk_gbps));
         let forecast = workload.map(|workload| {
-            let speeds = Speeds::new(
-                &model,
-                gpu.as_ref(),
-                &measured,
-                scheduling.step_tokens,
-                calibration.disk_gbps,
-            )?;
-            let scenario = Scenario {
-                model: model.clone(),
-                speeds,
-                scheduling,
-                policy: flags.policy,
-                workload,
-            };
+            let (step_tokens, disk_gbps) = (scheduling.step_tokens, calibration.disk_gbps);
+            let speeds = Speeds::new(&model, gpu.as_ref(), &measured, step_tokens, disk_gbps)?;
+            let (model, policy) = (model.clone(), flags.policy);
+            let scenario = Scenario { model, speeds, scheduling, policy, workload };
             Forecast::make(&scenario, &capacities, options)
         });
         Ok(Self {
@@ -124,18 +114,15 @@ impl Forecast {
         let statistic = options.sweep.target_stat;
         let target = options.sweep.target_ttft.map(|seconds| Target { seconds, statistic });
         let recommendation = kvcache_plan::recommend(&points, target).context("no setting fits")?;
-        let mean_prompt_tokens = workload.mean_prompt_tokens();
+        let (mean_prompt_tokens, step_tokens) =
+            (workload.mean_prompt_tokens(), scheduling.step_tokens);
         Ok(Self {
             speeds: *speeds,
             workload: WorkloadSummary {
                 requests: workload.requests(),
                 mean_prompt_tokens,
                 distinct_tokens: workload.distinct_tokens(),
-                cold_ttft_seconds: speeds.cold_seconds(
-                    model,
-                    scheduling.step_tokens,
-                    mean_prompt_tokens,
-                ),
+                cold_ttft_seconds: speeds.cold_seconds(model, step_tokens, mean_prompt_tokens),
             },
             flags: Flags::of(&recommendation.point.setting, model, options),
             points,

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::arms::pool_memory;
 use super::gpu_arms::Arm;
-use super::{Options, WARM_UP_ROUNDS};
+use super::{Options, Speed, WARM_UP_ROUNDS};
 use crate::bench::host::Host;
 use crate::bench::plot::Plot;
 use crate::bench::progress;
@@ -60,12 +60,9 @@ struct Case {
 struct Row {
     #[serde(flatten)]
     case: Case,
-    /// 10^9 bytes a second, of both directions together.
-    gbps: f64,
-    ceiling_gbps: f64,
-    ratio: Estimate,
-    target: Option<f64>,
-    verdict: Option<&'static str>,
+    /// If both directions run at once, this is their sum.
+    #[serde(flatten)]
+    speed: Speed,
     /// The time of a compute kernel during the copies, divided by its time on an idle GPU.
     compute_slowdown: Option<Estimate>,
     slowdown_verdict: Option<&'static str>,
@@ -118,8 +115,8 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
                     let row = compare(case, [&mut arm, &mut ceiling], model.as_mut(), options)?;
                     // Without a terminal, each row is logged so that an interrupted run keeps it.
                     if bar.is_hidden() {
-                        let page = ByteSize(page_bytes);
-                        tracing::info!("{memory} {direction} of {page} by {method}: {}", row.ratio);
+                        let (page, ratio) = (ByteSize(page_bytes), row.speed.ratio);
+                        tracing::info!("{memory} {direction} of {page} by {method}: {ratio}");
                     }
                     rows.push(row);
                 }
@@ -141,10 +138,10 @@ pub fn run(options: &Options, uuid: Option<&str>) -> anyhow::Result<()> {
     };
     output::print(&report, options.json, describe)?;
     let mut plot = Plot::default();
-    for Row { case, gbps, ceiling_gbps, .. } in &report.rows {
+    for Row { case, speed, .. } in &report.rows {
         let panel = format!("{}: {}", case.tier.to_uppercase(), case.direction);
         let line = format!("{}, {}", case.memory, case.method);
-        plot.add(&panel, &line, case.page_bytes, *gbps, *ceiling_gbps);
+        plot.add(&panel, &line, case.page_bytes, speed.gbps, speed.ceiling_gbps);
     }
     let title = format!("Measured on {}, under {driver}", device.info().name);
     options.plot.iter().try_for_each(|path| plot.write(&title, path))
@@ -169,7 +166,6 @@ fn compare(
         }
     }
     let [rates, ceilings] = rates.each_ref().map(|all| &all[WARM_UP_ROUNDS..]);
-    let ratio = Estimate::paired_ratio(rates, ceilings);
     let compute_slowdown = model
         .map(|_| Estimate::paired_ratio(&times[0][WARM_UP_ROUNDS..], &times[1][WARM_UP_ROUNDS..]));
     let has_target = options.working_set >= TARGET_WORKING_SET && case.direction != "both";
@@ -181,44 +177,29 @@ fn compare(
         _ => None,
     };
     let under_dma = has_target && (case.memory, case.method) == ("pinned", "dma");
-    Ok(Row {
-        case,
-        gbps: Estimate::of(rates).median,
-        ceiling_gbps: Estimate::of(ceilings).median,
-        ratio,
-        target,
-        verdict: target.map(|target| ratio.at_least(target)),
-        compute_slowdown,
-        slowdown_verdict: compute_slowdown
-            .filter(|_| under_dma)
-            .map(|s| s.at_most(SLOWDOWN_TARGET)),
-    })
+    let slowdown_verdict =
+        compute_slowdown.filter(|_| under_dma).map(|s| s.at_most(SLOWDOWN_TARGET));
+    Ok(Row { case, speed: Speed::new(rates, ceilings, target), compute_slowdown, slowdown_verdict })
 }
 
 fn describe(report: &Report) -> String {
     let rows = report.rows.iter().map(|row| {
-        let (case, target) = (row.case, row.target.zip(row.verdict));
-        vec![
-            case.tier.into(),
-            case.memory.into(),
-            case.direction.into(),
-            ByteSize(case.page_bytes).to_string(),
-            case.method.into(),
-            format!("{:.1}", row.gbps),
-            format!("{:.1}", row.ceiling_gbps),
-            row.ratio.to_string(),
-            target.map(|(target, verdict)| format!(">= {target}: {verdict}")).unwrap_or_default(),
-            row.compute_slowdown.map(|slowdown| slowdown.to_string()).unwrap_or_default(),
-            row.slowdown_verdict.map(|v| format!("<= {SLOWDOWN_TARGET}: {v}")).unwrap_or_default(),
-        ]
+        let Case { tier, memory, direction, page_bytes, method } = row.case;
+        let page = ByteSize(page_bytes).to_string();
+        let case = [tier, memory, direction, &page, method].map(String::from);
+        let slowdown = row.compute_slowdown.map(|slowdown| slowdown.to_string());
+        let verdict =
+            row.slowdown_verdict.map(|verdict| format!("<= {SLOWDOWN_TARGET}: {verdict}"));
+        [&case[..], &row.speed.cells(), &[slowdown, verdict].map(Option::unwrap_or_default)]
+            .concat()
     });
-    let header = "TIER,MEMORY,DIRECTION,PAGE,METHOD,GB/S,CEILING,RATIO (95%),TARGET,\
-                  COMPUTE SLOWDOWN (95%),TARGET";
+    let case = ["TIER", "MEMORY", "DIRECTION", "PAGE", "METHOD"];
+    let header = [&case[..], &Speed::HEADER, &["COMPUTE SLOWDOWN (95%)", "TARGET"]].concat();
     let Report { host, gpu, driver, paths, layers, samples, .. } = report;
     format!(
         "Measured on {gpu}, under {driver}, with {host}.\nauto is {paths}.\n\
          {layers} page(s) a block, {} a copy: medians of {samples} pairs.\n\n{}",
         ByteSize(report.working_set_bytes),
-        output::table(&header.split(',').collect::<Vec<_>>(), rows),
+        output::table(&header, rows),
     )
 }
