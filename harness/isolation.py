@@ -34,6 +34,14 @@ def is_isolated() -> bool:
     return entered and not any(_flags(name) & _IFF_UP for name in others)
 
 
+def can_isolate() -> bool:
+    try:
+        _unshare_command()
+    except ProcessError:
+        return False
+    return True
+
+
 def reexecute_isolated(python_args: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Replace this process with `python *python_args` in a new network namespace."""
     if _OUTER_NAMESPACE in os.environ:

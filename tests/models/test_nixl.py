@@ -16,6 +16,7 @@ from tests.support import same
 
 
 @pytest.mark.skipif(ON_OLDEST_VLLM, reason="its environment has no NIXL")
+@pytest.mark.skipif(not isolation.can_isolate(), reason="needs a network namespace")
 def test_both_orders_cache_and_hand_over(model):
     """NIXL listens on every interface, so the engines run where there is only loopback."""
     result = subprocess.run(

@@ -16,7 +16,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::process::Signal;
 
-use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually, refusal};
+use crate::support::{Engine, PATIENCE, Place, Process, eventually, refusal};
 
 const PAGE_BYTES: usize = 16 << 10;
 
@@ -153,7 +153,8 @@ fn a_directory_in_use_or_of_a_newer_version_is_refused_untouched() {
 }
 
 #[test]
-fn a_tier_fits_the_room_that_a_neighbour_leaves_and_grows_again() {
+#[ignore = "needs user namespaces: make test-rust"]
+fn in_namespaces_a_tier_fits_the_room_that_a_neighbour_leaves_and_grows_again() {
     let place = Place::new();
     let in_own_mounts = |script: &str| {
         let mut command = Command::new("unshare");
@@ -162,9 +163,6 @@ fn a_tier_fits_the_room_that_a_neighbour_leaves_and_grows_again() {
         command
     };
     fs::create_dir(place.file("small")).unwrap();
-    if !can_run(&mut in_own_mounts("mount -t tmpfs none small")) {
-        return;
-    }
     let script = r#"mount -t tmpfs -o size=8m none small && head -c 7m /dev/zero > small/neighbour && exec "$@""#;
     let flags = ["serve", "--dram=256KiB", "--disk=small/disk", "--disk-size=6MiB"];
     let daemon = place.start(in_own_mounts(script).arg(env!("CARGO_BIN_EXE_kvcache")).args(flags));

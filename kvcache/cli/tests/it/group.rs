@@ -4,14 +4,13 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use kvcache_client::{Client, Identity};
 use kvcache_proto::socket_path;
 use rustix::process::{Gid, Signal, Uid, getegid};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
-use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually, refusal};
+use crate::support::{Engine, PATIENCE, Place, Process, eventually, refusal};
 
 const USER: u32 = 54_321;
 const STRANGER: u32 = 54_320;
@@ -27,10 +26,6 @@ fn as_another_user(groups: &[u32], work: impl FnOnce() + Send) {
             work();
         });
     });
-}
-
-fn can_change_user() -> bool {
-    can_run(Command::new("setpriv").args(["--reuid=54321", "--groups=54322", "true"]))
 }
 
 fn serve(place: &Place, socket: &Path, flags: &[&str]) -> Process {
@@ -49,10 +44,8 @@ fn assert_shut_out(socket: &Path) {
 }
 
 #[test]
-fn another_user_gets_in_only_as_a_member_of_the_group() {
-    if !can_change_user() {
-        return;
-    }
+#[ignore = "needs root: make test-rust"]
+fn as_root_another_user_gets_in_only_as_a_member_of_the_group() {
     let place = Place::new();
     fs::set_permissions(place.file(""), Permissions::from_mode(0o755)).unwrap();
     for socket in [place.socket(), place.file("new/folders/kvcache.sock")] {
@@ -71,10 +64,8 @@ fn another_user_gets_in_only_as_a_member_of_the_group() {
 }
 
 #[test]
-fn a_member_trusts_its_default_folder_from_root_but_not_from_a_stranger() {
-    if !can_change_user() {
-        return;
-    }
+#[ignore = "needs root: make test-rust"]
+fn as_root_a_member_trusts_its_default_folder_from_root_but_not_from_a_stranger() {
     let (place, folder) = (Place::new(), PathBuf::from(format!("/tmp/kvcache-{USER}")));
     let socket = folder.join(format!("{}.sock", std::process::id()));
     let mut daemon = serve(&place, &socket, &[&format!("--socket-group={GROUP}")]);

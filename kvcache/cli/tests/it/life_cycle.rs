@@ -11,7 +11,7 @@ use kvcache_proto::v1;
 use rustix::process::Signal;
 
 use crate::by_hand::{ByHand, begin, open_session};
-use crate::support::{Engine, PATIENCE, Place, Process, can_run, eventually};
+use crate::support::{Engine, PATIENCE, Place, Process, eventually};
 
 const KVCACHE: &str = env!("CARGO_BIN_EXE_kvcache");
 
@@ -89,7 +89,8 @@ fn ten_crashes_leave_no_file_and_no_dead_pool() {
 }
 
 #[test]
-fn a_daemon_needs_no_shared_namespace_no_dev_shm_and_no_locked_memory() {
+#[ignore = "needs user namespaces: make test-rust"]
+fn in_namespaces_a_daemon_needs_no_shared_namespace_no_dev_shm_and_no_locked_memory() {
     let confined = |program: &str| {
         let script = "mount -t tmpfs -o size=64k none /dev/shm && ulimit -l 64 && exec \"$@\"";
         let mut command = Command::new("unshare");
@@ -97,9 +98,6 @@ fn a_daemon_needs_no_shared_namespace_no_dev_shm_and_no_locked_memory() {
         command.args(["sh", "-c", script, "sh", program]);
         command
     };
-    if !can_run(&mut confined("true")) {
-        return;
-    }
     let place = Place::new();
     let _daemon = place
         .start(confined(KVCACHE).args(["serve", "--dram=8MiB", "--socket"]).arg(place.socket()));

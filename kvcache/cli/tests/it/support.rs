@@ -1,5 +1,4 @@
 use std::fs::{self, File};
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
@@ -32,16 +31,6 @@ pub fn refusal(command: &mut Command) -> String {
 
 pub fn json(command: &mut Command) -> Option<Value> {
     serde_json::from_slice(&command.arg("--json").output().unwrap().stdout).ok()
-}
-
-/// Whether `command` works here. If not, says that the test is skipped.
-pub fn can_run(command: &mut Command) -> bool {
-    let works = command.output().is_ok_and(|output| output.status.success());
-    if !works {
-        // Past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "SKIPPED: this host does not allow {command:?}").unwrap();
-    }
-    works
 }
 
 #[track_caller]
