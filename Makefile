@@ -4,12 +4,13 @@ BIN := .venv/bin
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
 BLOWUP := $(BIN)/python -m benches.blowup
-CLIPPY := cargo clippy --locked --workspace --all-targets -- --deny warnings
-RUST_TESTS := cargo test --locked --workspace --exclude kvcache-native
+# Every Rust test run has these arguments. Others would change features and recompile dependencies.
+RUST_TESTS := --locked --workspace --exclude kvcache-native
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
 .PHONY: compile-ahead gpu-rehearsal dist test-benches test-deploy test-install
+.PHONY: clippy mypy test-upgrade
 
 setup:
 	@sh scripts/setup.sh
@@ -17,24 +18,33 @@ setup:
 demo: setup
 	@$(BIN)/python -m benches.demo
 
-# pytest leaves a core idle, on which the Rust checks are compiled meanwhile.
-test: setup
+# The quickest checks come first. pytest leaves a core idle, on which the Rust tests are compiled.
+test: lint
+	@$(MAKE) --no-print-directory setup
 	@$(MAKE) --no-print-directory --old-file=setup --jobs=2 test-python compile-ahead
-	@$(MAKE) --no-print-directory --old-file=setup lint test-rust test-vendor
+	@$(MAKE) --no-print-directory --old-file=setup test-rust test-vendor
 
-# Quiet, since lint and test-rust report any failure. MAKEFLAGS would hold cargo to make's jobs.
+# This is quiet, since test-rust reports any failure. MAKEFLAGS would limit cargo to make's jobs.
 compile-ahead:
-	@MAKEFLAGS= nice -n 19 sh -c '$(CLIPPY); $(RUST_TESTS) --no-run' > /dev/null 2>&1 || true
+	@MAKEFLAGS= nice -n 19 cargo test $(RUST_TESTS) --no-run > /dev/null 2>&1 || true
 
-lint: setup
+# No check waits for the release build. clippy runs while the Python packages are downloaded.
+lint:
+	@sh scripts/setup.sh ruff
 	cargo fmt --all --check
-	$(CLIPPY)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	@$(MAKE) --no-print-directory --jobs=2 clippy mypy
+
+clippy:
+	MAKEFLAGS= cargo clippy --locked --workspace --all-targets -- --deny warnings
+
+mypy:
+	@sh scripts/setup.sh packages
 	$(BIN)/mypy
 
 test-rust:
-	$(RUST_TESTS)
+	sh scripts/test-rust.sh $(RUST_TESTS)
 
 test-vendor: setup
 	sh scripts/test-vendor.sh
@@ -45,6 +55,12 @@ test-python: setup
 # The tests of the benchmarks and of the demo. Some start real engines.
 test-benches: setup
 	$(BIN)/pytest benches/tests
+
+# What the last release stored must hit today, and its daemon must hand over to today's.
+# The first run builds that release from git, in .upgrade/.
+test-upgrade: setup
+	sh scripts/install-release.sh
+	$(BIN)/pytest tests/upgrade
 
 # docs/reference/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup

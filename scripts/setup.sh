@@ -1,5 +1,6 @@
 #!/bin/sh
 # Leaves .venv/bin/ with python, vllm and kvcache. Safe to run again: it redoes only the build.
+# With the argument `ruff` it stops once that is installed, and with `packages` before the build.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -74,7 +75,9 @@ for bundle in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.cr
     if [ -z "${SSL_CERT_FILE:-}" ] && [ -f "$bundle" ]; then export SSL_CERT_FILE="$bundle"; fi
 done
 
-# A stamp, since an interrupted install can leave the vllm command without its libraries.
+if [ "${1:-}" = ruff ]; then exec .venv/bin/uv pip install --quiet --group ruff; fi
+
+# A file marks the end of the install, since an interrupted one can leave just the vllm command.
 if [ ! -e .venv/vllm-installed ]; then
     installed=$(usable_vllm "$PYTHON")
     if [ -n "$installed" ]; then
@@ -89,6 +92,7 @@ if [ ! -e .venv/vllm-installed ]; then
     touch .venv/vllm-installed
 fi
 .venv/bin/uv pip install --quiet --group dev
+[ "${1:-}" != packages ] || exit 0
 
 say "building kvcache"
 PATH="$PWD/.venv/bin:$PATH" maturin develop --uv --release
