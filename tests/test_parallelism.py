@@ -94,7 +94,7 @@ def test_data_parallel_replicas_share_and_never_wait_for_copies(daemon, simulate
     assert first.serve(PROMPT) == 0
     eventually(lambda: moved_pages(daemon)[0] == 4)
     assert second.serve(PROMPT) == HIT
-    assert OLDEST or second.scheduler.schedule().kv_connector_metadata.patience_s == 0
+    assert OLDEST or second.scheduler.schedule().kv_connector_metadata.timeout_s == 0
 
 
 def test_ranks_on_several_hosts_are_served_uncached(daemon, simulate, warnings, monkeypatch):
