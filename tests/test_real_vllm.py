@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 import zmq
 
+from harness import mock_hub
 from harness.daemon import Daemon, connector_config
 from harness.engine import Engine
 from harness.process import installed_program
@@ -127,6 +128,18 @@ def test_a_reload_is_the_same_as_a_local_hit(served, length):
     assert_reloads(served.engine, served.daemon, prompt, local)
 
 
+def test_a_prompt_that_others_pushed_out_of_vllm_is_reloaded(served):
+    engine, daemon, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
+    local = compute_and_hit_locally(engine, daemon, prompt)
+    for _ in range(3):  # Each takes 9 of vLLM's 24 pages.
+        ask(engine, fresh_prompt(LENGTH))
+    loaded = idle_status(daemon)["loaded_bytes"]
+    reloaded = ask(engine, prompt)
+    assert reloaded.cached_tokens == 8 * BLOCK
+    assert idle_status(daemon)["loaded_bytes"] - loaded == 8 * BLOCK_BYTES
+    assert same(reloaded, local)
+
+
 def test_the_comparison_fails_when_one_page_is_corrupted(served):
     engine, daemon, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
     with mapped_pool(daemon) as pool:
@@ -220,18 +233,20 @@ def test_preemption_and_aborts_in_a_small_pool_leave_nothing_held(served):
 
 
 def test_a_second_engine_on_a_second_daemon_decodes_what_the_first_prefilled(
-    served, model, socket, tmp_path
+    served, model, socket, stack, tmp_path
 ):
+    """The second engine names its model as the hub does, and the first by a local path."""
+    hub = stack.enter_context(mock_hub.serving(model, tmp_path / "downloads"))
     stream, router = f"ipc://{socket}.events", Router()
     events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": stream}
     run = [str(installed_program("kvcache")), "run", "--socket", str(socket), "--dram=64MiB"]
     options = {
         "args": [*pool_args(40), "--kv-events-config", json.dumps(events)],
         "prefix": [*run, "--remote", served.valkey.url, "--"],
-        "env": {"PYTHONHASHSEED": "1"},
+        "env": {"PYTHONHASHSEED": "1", **hub},
     }
     with (
-        Engine(str(model), tmp_path / "vllm.log", **options) as second,
+        Engine(mock_hub.MODEL, tmp_path / "vllm.log", **options) as second,
         zmq.Context() as context,
         context.socket(zmq.SUB) as subscriber,
     ):
