@@ -106,7 +106,7 @@ impl EngineArgs {
         let parsed = Self { others, config, extra, multi };
         ensure!(
             !parsed.has("--kv-offloading-size"),
-            "--kv-offloading-size makes vLLM put its own connector in kvcache's index, and then \
+            "--kv-offloading-size makes vLLM put its own connector in kvcache's place, and then \
              fail to start: remove it, and size the pool with --dram"
         );
         Ok(parsed)
