@@ -1,7 +1,7 @@
 //! The flags that several commands share.
 //!
 //! [`ServeFlags`] is the one definition of the daemon's settings. The variables, the config file's
-//! keys and docs/settings.md are derived from it.
+//! keys and docs/reference/settings.md are derived from it.
 
 use std::any::TypeId;
 use std::ffi::OsStr;

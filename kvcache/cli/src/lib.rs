@@ -58,7 +58,7 @@ enum Command {
     Migrate(migrate::Options),
     /// Print a shell's completion script
     Completions(completions::Options),
-    /// Print docs/settings.md
+    /// Print docs/reference/settings.md
     #[command(hide = true)]
     SettingsPage,
 }

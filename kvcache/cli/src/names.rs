@@ -13,13 +13,16 @@ use kvcache_transfer::gpu::DRIVER_VARIABLE;
 use crate::flags;
 
 pub const VARIABLE_PREFIX: &str = "KVCACHE_";
-/// The variables that have no flag or key, each with its description in docs/settings.md.
+/// The variables that have no flag or key, each with its description in docs/reference/settings.md.
 pub const ENVIRONMENT_ONLY: [(&str, &str); 3] = [
-    (TOKEN_VARIABLE, "The [HTTP token](guides/deploy.md#http), unless `--http-token-file` is set"),
+    (
+        TOKEN_VARIABLE,
+        "The [HTTP token](../guides/deploy.md#http), unless `--http-token-file` is set",
+    ),
     (PASSWORD_VARIABLE, "The password for Valkey or Redis, unless the URL has one"),
     (
         DRIVER_VARIABLE,
-        "The path of the [GPU driver's library](guides/gpu.md), if not the usual one",
+        "The path of the [GPU driver's library](../guides/gpu.md), if not the usual one",
     ),
 ];
 

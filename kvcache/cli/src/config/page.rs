@@ -1,4 +1,4 @@
-//! Generates docs/settings.md from the definition of the flags.
+//! Generates docs/reference/settings.md from the definition of the flags.
 
 use clap::Arg;
 
@@ -7,7 +7,7 @@ use crate::names::{self, key};
 
 const INTRODUCTION: &str = r#"# Settings
 
-<!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache -- settings-page > docs/settings.md -->
+<!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache -- settings-page > docs/reference/settings.md -->
 
 `kvcache serve` and `kvcache run` take each setting from a flag, an environment variable, or a key in the file
 that `--config` names. A flag overrides the variable, and the variable overrides the file. A file looks like this:
@@ -33,9 +33,9 @@ const RULES: &str = "\
 - An empty variable, string or array sets nothing. A relative path starts at the working directory.
 - The daemon refuses to start with an unknown key, or with a variable that looks like a typo. The error
   suggests the right name. Other `KVCACHE_*` variables, such as those that Kubernetes sets, are ignored.
-- The file is TOML without tables, of at most 64 KiB. It may instead be [LMCache's YAML](reference/commands.md#from-lmcache).
+- The file is TOML without tables, of at most 64 KiB. It may instead be [LMCache's YAML](commands.md#from-lmcache).
 - `kvcache status` and the other commands that call a daemon read `socket` from the file in `KVCACHE_CONFIG`.
-  vLLM does not read the file: give it [the socket](reference/connector.md#the-connector), or use `kvcache run`.
+  vLLM does not read the file: give it [the socket](connector.md#adding-it-to-vllm), or use `kvcache run`.
 - Other users of a host can read a command line, so keep a URL with a password in the variable or the file.";
 
 pub fn markdown() -> String {

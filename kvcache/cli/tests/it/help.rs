@@ -14,8 +14,8 @@ fn text(args: &[&str]) -> String {
 #[test]
 fn the_settings_page_is_current() {
     assert!(
-        text(&["settings-page"]) == include_str!("../../../../docs/settings.md"),
-        "run: cargo run -p kvcache -- settings-page > docs/settings.md"
+        text(&["settings-page"]) == include_str!("../../../../docs/reference/settings.md"),
+        "run: cargo run -p kvcache -- settings-page > docs/reference/settings.md"
     );
 }
 
