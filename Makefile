@@ -43,7 +43,7 @@ mypy:
 	@sh scripts/setup.sh packages
 	$(BIN)/mypy
 
-test-rust:
+test-rust: setup
 	sh scripts/test-rust.sh $(RUST_TESTS)
 
 test-vendor: setup

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcache_connector import _native
+from kvcache_connector.client.jobs import NativeJob
 
 TIMEOUT_S = 120.0
 
@@ -32,19 +33,19 @@ class NativeWorker:
     """Copies the pages of one tensor, a row for each page. Each call waits for its copy to end."""
 
     def __init__(self, socket: Path, namespace: _native.Namespace, tensor: Any) -> None:
-        self._namespace = namespace
-        self._worker = _native.Worker(socket, "bench", _native.Layout([tensor], len(tensor)), 0)
+        layout = _native.Layout([tensor], len(tensor))
+        self._namespace, self._part = namespace, _native.Part(0, [layout], False)
+        self._worker = _native.Worker(socket, "bench", layout)
         self._worker.check_attached(TIMEOUT_S)
 
     def store(self, parent: bytes, keys: bytes, pages: Sequence[int]) -> None:
-        self._worker.store(0, self._namespace, parent, keys, pages)
-        self._wait_for(len(pages))
+        self._copy(keys, pages, parent)
 
     def load(self, keys: bytes, pages: Sequence[int]) -> None:
-        self._worker.load(0, self._namespace, keys, pages)
-        self._wait_for(len(pages))
+        self._copy(keys, pages, None)
 
-    def _wait_for(self, blocks: int) -> None:
+    def _copy(self, keys: bytes, pages: Sequence[int], parent: bytes | None) -> None:
+        self._worker.submit([NativeJob(0, self._namespace, self._part, keys, pages, parent)])
         outcomes = self._worker.take_outcomes(TIMEOUT_S)
-        if outcomes != [(0, blocks, None)]:
-            raise NativeError(f"a copy of {blocks} blocks ended as {outcomes}")
+        if outcomes != [(0, len(pages), None)]:
+            raise NativeError(f"a copy of {len(pages)} blocks ended as {outcomes}")

@@ -19,3 +19,5 @@ needs as_root_ root setpriv --reuid=54321 --groups=54322 true
 needs in_namespaces_ "user namespaces" \
     unshare --map-root-user --mount --ipc --net --pid --kill-child mount -t tmpfs none /dev/shm
 cargo test "$@" --test it -- --ignored $skips
+# The contract tests of the network tiers are marked as ignored too, since they need servers.
+.venv/bin/python -m harness.with_stores cargo test "$@" --test contract -- --ignored

@@ -88,13 +88,12 @@ class LateWorker:
     def __getattr__(self, name):
         return getattr(self._worker, name)
 
-    def load(self, number, space, keys, *rest):
-        job = number, space, self._spoiled("load", keys), *rest
-        self._waiting.append([self._steps, self._worker.load, job])
-
-    def store(self, number, space, parent, keys, *rest):
-        job = number, space, parent, self._spoiled("store", keys), *rest
-        self._waiting.append([self._steps, self._worker.store, job])
+    def submit(self, jobs, after):
+        spoiled = [
+            job._replace(keys=self._spoiled("store" if job.parent else "load", job.keys))
+            for job in jobs
+        ]
+        self._waiting.append([self._steps, spoiled, after])
 
     def _spoiled(self, direction, keys):
         if direction not in self.faults:
@@ -112,8 +111,7 @@ class LateWorker:
         for entry in self._waiting:
             entry[0] -= 1
         while self._waiting and (at_once or self._waiting[0][0] < 0):
-            _, start, job = self._waiting.popleft()
-            start(*job)
+            self._worker.submit(*self._waiting.popleft()[1:])
 
     def take_outcomes(self, timeout):
         if self.is_awaited:

@@ -1,8 +1,8 @@
-//! Between wire messages and the core's types.
+//! Converts between wire messages and the core's types.
 
 use std::num::{NonZeroU32, NonZeroU64};
 
-use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace, SparseGrant, Wanted};
+use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace, PromptPart};
 use tonic::Status;
 
 use crate::{KEYS_PER_CALL_MAX, PARTS_MAX, v1};
@@ -27,18 +27,18 @@ fn parse_key(field: &str, bytes: &[u8]) -> Result<Key, Status> {
     })
 }
 
-impl v1::BeginRequest {
+pub fn parse_namespace(namespace: Option<&v1::Namespace>) -> Result<Namespace, Status> {
+    namespace.ok_or_else(|| Status::invalid_argument("namespace is missing"))?.parse()
+}
+
+impl v1::Job {
     pub fn parse_parent(&self) -> Result<Key, Status> {
         parse_key("parent", &self.parent)
-    }
-
-    pub fn parse_namespace(&self) -> Result<Namespace, Status> {
-        self.namespace.as_ref().ok_or(Status::invalid_argument("namespace is missing"))?.parse()
     }
 }
 
 impl v1::MatchRequest {
-    pub fn parse_parts(&self) -> Result<Vec<Wanted<'_>>, Status> {
+    pub fn parse_parts(&self) -> Result<Vec<PromptPart<'_>>, Status> {
         if !(1..=PARTS_MAX).contains(&self.parts.len()) {
             let fault = format!("a match has 1 to {PARTS_MAX} parts, not {}", self.parts.len());
             return Err(Status::invalid_argument(fault));
@@ -48,7 +48,7 @@ impl v1::MatchRequest {
 }
 
 impl v1::Deeper {
-    pub fn parse_namespaces(&self, parts: &[Wanted]) -> Result<Vec<Namespace>, Status> {
+    pub fn parse_namespaces(&self, parts: &[PromptPart]) -> Result<Vec<Namespace>, Status> {
         let sizes = self.namespaces.iter().map(|namespace| namespace.block_tokens);
         if !sizes.eq(parts.iter().map(|part| part.block_tokens.get())) {
             let fault = "deeper needs one namespace for each part, with the same block_tokens";
@@ -59,8 +59,8 @@ impl v1::Deeper {
 }
 
 impl v1::Part {
-    fn parse(&self) -> Result<Wanted<'_>, Status> {
-        Ok(Wanted {
+    fn parse(&self) -> Result<PromptPart<'_>, Status> {
+        Ok(PromptPart {
             keys: parse_keys(&self.keys)?,
             block_tokens: NonZeroU32::new(self.block_tokens)
                 .ok_or(Status::invalid_argument("a part's block_tokens is zero"))?,
@@ -69,8 +69,8 @@ impl v1::Part {
     }
 }
 
-impl From<Wanted<'_>> for v1::Part {
-    fn from(Wanted { keys, block_tokens, reach_tokens }: Wanted) -> Self {
+impl From<PromptPart<'_>> for v1::Part {
+    fn from(PromptPart { keys, block_tokens, reach_tokens }: PromptPart) -> Self {
         Self {
             keys: keys.as_flattened().to_vec().into(),
             block_tokens: block_tokens.get(),
@@ -79,17 +79,11 @@ impl From<Wanted<'_>> for v1::Part {
     }
 }
 
-impl From<SparseGrant> for v1::BeginSparseStoreResponse {
-    fn from(SparseGrant { grant, places }: SparseGrant) -> Self {
-        Self { grant: Some(grant.into()), places }
-    }
-}
-
 impl v1::Namespace {
     pub fn parse(&self) -> Result<Namespace, Status> {
         let namespace = Namespace {
             digest: parse_key("namespace.digest", &self.digest)?,
-            model: self.model.clone(),
+            model: self.model.as_str().into(),
             block_tokens: self.block_tokens,
             shard_bytes: self.shard_bytes.clone(),
             shard_nodes: self.shard_nodes.iter().map(|&node| node.try_into().ok()).collect(),
@@ -105,7 +99,13 @@ impl From<Namespace> for v1::Namespace {
     ) -> Self {
         let shard_nodes =
             shard_nodes.iter().map(|node| node.map_or(-1, u32::cast_signed)).collect();
-        Self { digest: digest.to_vec().into(), model, block_tokens, shard_bytes, shard_nodes }
+        Self {
+            digest: digest.to_vec().into(),
+            model: model.to_string(),
+            block_tokens,
+            shard_bytes,
+            shard_nodes,
+        }
     }
 }
 

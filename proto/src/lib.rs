@@ -4,8 +4,10 @@ mod convert;
 pub mod pool_socket;
 pub mod socket_path;
 pub mod user_path;
+mod version;
 
-pub use convert::parse_keys;
+pub use convert::{parse_keys, parse_namespace};
+pub use version::{PROTOCOL_REVISION, PROTOCOL_VERSION, VersionMismatch, check_daemon_version};
 
 pub mod v1 {
     tonic::include_proto!("kvcache.v1");
@@ -14,25 +16,14 @@ pub mod v1 {
 /// The encoded `FileDescriptorSet`, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Raised only by a change that an older peer would misread.
-pub const PROTOCOL_VERSION: u32 = 1;
-
-/// Four million tokens at 16 a block.
+/// This covers four million tokens, at 16 tokens a block.
 pub const KEYS_PER_CALL_MAX: usize = 1 << 18;
 pub const PARTS_MAX: usize = 16;
+/// The most jobs in one `Transfer` call, and the most cursors that a session may have open.
+pub const CURSORS_MAX: usize = 256;
 pub const REQUEST_BYTES_MAX: usize = 16 << 20;
-/// Room for the most keys, each with the most extents.
+/// This fits a grant for the most keys, even if every block's slot is split into the most extents.
 pub const RESPONSE_BYTES_MAX: usize = 128 << 20;
 /// With HTTP/2's defaults, a long prompt's keys would take several frames and round trips.
 pub const HTTP2_WINDOW_BYTES: u32 = 16 << 20;
 pub const HTTP2_FRAME_BYTES: u32 = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "protocol mismatch: the client speaks version {client} and the daemon version {daemon}; \
-     install the same kvcache release on both sides"
-)]
-pub struct VersionMismatch {
-    pub client: u32,
-    pub daemon: u32,
-}

@@ -12,7 +12,7 @@ use rustix::net::{
 };
 
 const MAGIC: [u8; 4] = *b"KVCP";
-/// Followed by the number of a DRAM segment, whose place its descriptor takes.
+/// This byte is followed by the number of the DRAM segment that its descriptor replaces.
 const REPLACEMENT: u8 = b'R';
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ impl Greeting {
         [&MAGIC[..], &self.protocol_version.to_le_bytes(), &epoch, &session].concat()
     }
 
-    /// `None` if something other than a kvcache daemon sent it.
+    /// Returns `None` if the bytes are not from a kvcache daemon.
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
         let (version, rest) = bytes.strip_prefix(&MAGIC)?.split_first_chunk()?;
         let (epoch, session) = rest.split_first_chunk()?;
@@ -45,14 +45,18 @@ impl Greeting {
 /// The byte that comes with a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Tier {
+pub enum SegmentKind {
     Dram = b'S',
     /// Sent only to a client that names its GPU.
     Hbm = b'H',
 }
 
-pub fn send_segment(socket: BorrowedFd<'_>, tier: Tier, segment: BorrowedFd<'_>) -> io::Result<()> {
-    send(socket, &[tier as u8], segment)
+pub fn send_segment(
+    socket: BorrowedFd<'_>,
+    kind: SegmentKind,
+    segment: BorrowedFd<'_>,
+) -> io::Result<()> {
+    send(socket, &[kind as u8], segment)
 }
 
 /// Only for a client that has said that it `drops_segments`.
@@ -73,13 +77,17 @@ fn send(socket: BorrowedFd<'_>, bytes: &[u8], segment: BorrowedFd<'_>) -> io::Re
     Ok(())
 }
 
-/// `None` once the daemon has closed the socket.
-pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, OwnedFd)>> {
-    Ok(receive(socket)?.map(|(tier, _, segment)| (tier, segment)))
+/// A message after the greeting.
+#[derive(Debug)]
+pub struct SegmentMessage {
+    pub kind: SegmentKind,
+    /// The number of the DRAM segment that this one replaces, if it does.
+    pub replaces: Option<u32>,
+    pub file: OwnedFd,
 }
 
-/// The same, with the number of the segment that it replaces, if it does.
-pub fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, Option<u32>, OwnedFd)>> {
+/// Returns `None` once the daemon has closed the socket.
+pub fn receive_segment(socket: BorrowedFd<'_>) -> io::Result<Option<SegmentMessage>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
@@ -91,14 +99,14 @@ pub fn receive(socket: BorrowedFd<'_>) -> io::Result<Option<(Tier, Option<u32>, 
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    let tier = if byte == [Tier::Hbm as u8] { Tier::Hbm } else { Tier::Dram };
+    let kind = if byte == [SegmentKind::Hbm as u8] { SegmentKind::Hbm } else { SegmentKind::Dram };
     let (mut index, replaces) = ([0; 4], byte == [REPLACEMENT]);
-    // It was sent with the byte, so it is there.
+    // The number was sent together with the byte, so this read does not block.
     if replaces && rustix::io::read(socket, &mut index)? != index.len() {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    let replaced = replaces.then_some(u32::from_le_bytes(index));
-    segment.map(|segment| Some((tier, replaced, segment))).ok_or_else(|| {
+    let replaces = replaces.then_some(u32::from_le_bytes(index));
+    segment.map(|file| Some(SegmentMessage { kind, replaces, file })).ok_or_else(|| {
         io::Error::other("a pool segment came without its descriptor: raise the open-file limit")
     })
 }

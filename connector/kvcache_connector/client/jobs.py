@@ -1,5 +1,6 @@
 """The loads and stores that a worker is given. They can be pickled, to cross processes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvcache_connector import _native
@@ -50,3 +51,15 @@ class Store(NamedTuple):
 
 
 Job = Load | Store
+
+
+class NativeJob(NamedTuple):
+    """A load or a store as `_native.Worker` takes it."""
+
+    id: int
+    namespace: _native.Namespace
+    part: _native.Part
+    keys: bytes
+    pages: Sequence[int]
+    parent: bytes | None = None
+    """Only a store has one."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvcache_connector import _native
-from kvcache_connector.client.jobs import Job, Load
+from kvcache_connector.client.jobs import Job, Load, NativeJob
 from kvcache_connector.client.log import logger, warn_once
 
 
@@ -48,7 +48,7 @@ class TransferQueue:
         gpu_copies: str = "auto",
     ) -> None:
         """`layout` picks the device. Raises RuntimeError if no way to copy works on that GPU."""
-        self._worker = _native.Worker(socket, name, layout, rank, threads, gpu_copies)
+        self._worker = _native.Worker(socket, name, layout, threads, gpu_copies)
         self._rank = rank
         self._loads_overtake = False
         self._load_fence: _native.Fence | None = None
@@ -68,7 +68,7 @@ class TransferQueue:
 
     def set_call_timeout(self, seconds: float) -> None:
         """A job fails if the daemon takes longer than about this to answer."""
-        self._worker.set_patience(seconds)
+        self._worker.set_timeout(seconds)
 
     def begin_serving(self) -> None:
         """Call it once the engine has captured its graphs."""
@@ -95,13 +95,14 @@ class TransferQueue:
         """
         fence = self._fence(jobs)
         parts = {i: _native.Part(r.shard, r.layouts, r.is_sparse) for i, r in routes.items()}
-        for job in jobs:
-            number, namespace, part = next(self._ids), routes[job.part].namespace, parts[job.part]
-            self._running[number] = job
-            if isinstance(job, Load):
-                self._worker.load(number, namespace, job.keys, job.pages, fence, part)
-            else:
-                self._worker.store(number, namespace, job.parent, job.keys, job.pages, fence, part)
+        numbered = {next(self._ids): job for job in jobs}
+        batch = []
+        for number, job in numbered.items():
+            namespace, part = routes[job.part].namespace, parts[job.part]
+            parent = None if isinstance(job, Load) else job.parent
+            batch.append(NativeJob(number, namespace, part, job.keys, job.pages, parent))
+        self._worker.submit(batch, fence)
+        self._running |= numbered
 
     def take_outcomes(self, timeout: float) -> list[Outcome]:
         """Returns the jobs that have ended. It waits up to `timeout` seconds for the first."""

@@ -4,8 +4,8 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kvcache_client::{Error, Identity, Search};
-use kvcache_core::Wanted;
+use kvcache_client::{Error, Identity, Pending, Search};
+use kvcache_core::PromptPart;
 use kvcache_proto::v1::ChangesResponse;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
@@ -41,26 +41,16 @@ impl Client {
     }
 
     fn check_attached(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
-        let patience = duration(timeout)?;
-        py.detach(|| self.0.attached(patience)).map_err(daemon_error)
+        let timeout = duration(timeout)?;
+        py.detach(|| self.0.attached(timeout)).map_err(daemon_error)
     }
 
-    #[pyo3(signature = (chain, blocks, repeated = false))]
-    fn lookup(&self, chain: &KeyChain, blocks: usize, repeated: bool) -> PyResult<Lookup> {
-        let keys = chain.slice(0, blocks)?;
-        Ok(Lookup(if repeated { self.0.lookup_again(keys) } else { self.0.lookup(keys) }))
-    }
-
-    fn match_parts(&self, parts: Parts, max_tokens: u64, repeated: bool) -> Match {
-        Match(self.0.match_parts(&wanted(&parts), max_tokens, repeated))
-    }
-
-    /// The same in every tier.
+    /// Looks a prompt up in every tier. Each part is its keys, and its reach if it is sparse.
     #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false))]
     #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn search(
         &self,
-        parts: Parts,
+        parts: Vec<(PyRef<'_, KeyChain>, Option<NonZeroU64>)>,
         namespaces: Vec<PyRef<'_, Namespace>>,
         max_tokens: u64,
         repeated: bool,
@@ -68,9 +58,20 @@ impl Client {
         publish: bool,
         resumes: bool,
     ) -> Match {
-        let namespaces = namespaces.iter().map(|namespace| namespace.0.clone()).collect();
-        let search = Search { namespaces, prefill_tokens_per_second, publish, resumes };
-        Match(self.0.search(&wanted(&parts), max_tokens, repeated, search))
+        let parts = parts.iter().map(|(chain, reach_tokens)| PromptPart {
+            keys: chain.chain.keys(),
+            block_tokens: chain.block_tokens,
+            reach_tokens: *reach_tokens,
+        });
+        Match(self.0.search(&Search {
+            parts: &Vec::from_iter(parts),
+            namespaces: &Vec::from_iter(namespaces.iter().map(|namespace| namespace.0.clone())),
+            max_tokens: Some(max_tokens),
+            repeated,
+            prefill_tokens_per_second,
+            publish,
+            resumes,
+        }))
     }
 
     fn changes(
@@ -78,8 +79,8 @@ impl Client {
         cursor: Option<u64>,
         namespace: &Namespace,
         locate: &[u8],
-    ) -> PyResult<Changes> {
-        Ok(Changes(self.0.changes(cursor, &namespace.0, &split_keys(locate)?)))
+    ) -> PyResult<PendingChanges> {
+        Ok(PendingChanges(self.0.changes(cursor, &namespace.0, &split_keys(locate)?)))
     }
 
     fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
@@ -87,46 +88,31 @@ impl Client {
     }
 }
 
-/// Each part is its keys and, if its blocks are sparse, its reach in tokens.
-type Parts<'py> = Vec<(PyRef<'py, KeyChain>, Option<NonZeroU64>)>;
+#[pyclass(frozen)]
+pub struct PendingChanges(Pending<ChangesResponse>);
 
-fn wanted<'a>(parts: &'a Parts) -> Vec<Wanted<'a>> {
-    let wanted = parts.iter().map(|(chain, reach)| Wanted {
-        keys: chain.chain.keys(),
-        block_tokens: chain.block_tokens,
-        reach_tokens: *reach,
-    });
-    wanted.collect()
+#[pyclass(frozen, get_all)]
+pub struct Changes {
+    cursor: u64,
+    lost: bool,
+    keys: Py<PyBytes>,
+    states: Py<PyBytes>,
+    is_writing: bool,
 }
 
-#[pyclass(frozen)]
-pub struct Changes(kvcache_client::Lookup<ChangesResponse>);
-
-/// The fields of a `ChangesResponse`, in order.
-type Changed<'py> = (u64, bool, Bound<'py, PyBytes>, Bound<'py, PyBytes>, bool);
-
 #[pymethods]
-impl Changes {
-    fn wait<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Option<Changed<'py>>> {
-        Ok(wait(py, &self.0, timeout)?.map(|own| {
-            let [keys, states] = [own.keys, own.states].map(|bytes| PyBytes::new(py, &bytes));
-            (own.cursor, own.lost, keys, states, own.is_writing)
-        }))
+impl PendingChanges {
+    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<Changes>> {
+        let convert = |ChangesResponse { cursor, lost, keys, states, is_writing }| {
+            let [keys, states] = [keys, states].map(|bytes| PyBytes::new(py, &bytes).unbind());
+            Changes { cursor, lost, keys, states, is_writing }
+        };
+        Ok(wait(py, &self.0, timeout)?.map(convert))
     }
 }
 
 #[pyclass(frozen)]
-pub struct Lookup(kvcache_client::Lookup);
-
-#[pymethods]
-impl Lookup {
-    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<usize>> {
-        wait(py, &self.0, timeout)
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Match(kvcache_client::Lookup<kvcache_core::Match>);
+pub struct Match(Pending<kvcache_core::Match>);
 
 #[pymethods]
 impl Match {
@@ -135,7 +121,7 @@ impl Match {
         Ok(wait(py, &self.0, timeout)?.map(|hit| (hit.tokens, hit.blocks)))
     }
 
-    /// The same without the remote tier, while that is being asked.
+    /// While the remote tier is being asked, this is the hit in the other tiers.
     fn so_far(&self) -> Option<(u64, Vec<usize>)> {
         self.0.so_far().map(|hit| (hit.tokens, hit.blocks))
     }
@@ -143,13 +129,13 @@ impl Match {
 
 fn wait<T: Clone + Send>(
     py: Python<'_>,
-    lookup: &kvcache_client::Lookup<T>,
+    pending: &Pending<T>,
     timeout: f64,
 ) -> PyResult<Option<T>> {
-    let patience = duration(timeout)?;
+    let timeout = duration(timeout)?;
     // Taking the GIL back can cost milliseconds, so keep it if there is nothing to wait for.
-    let answer = match lookup.wait(Duration::ZERO) {
-        None if !patience.is_zero() => py.detach(|| lookup.wait(patience)),
+    let answer = match pending.wait(Duration::ZERO) {
+        None if !timeout.is_zero() => py.detach(|| pending.wait(timeout)),
         answer => answer,
     };
     answer.transpose().map_err(daemon_error)

@@ -20,11 +20,12 @@ impl Namespace {
     #[pyo3(signature = (digest, model, block_tokens, shard_bytes, shard_nodes = Vec::new()))]
     fn new(
         digest: Key,
-        model: String,
+        model: &str,
         block_tokens: u32,
         shard_bytes: Vec<u32>,
         shard_nodes: Vec<Option<u32>>,
     ) -> PyResult<Self> {
+        let model = model.into();
         let namespace =
             kvcache_core::Namespace { digest, model, block_tokens, shard_bytes, shard_nodes };
         namespace.validate().map_err(|error| PyValueError::new_err(error.to_string()))?;

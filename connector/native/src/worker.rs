@@ -10,6 +10,7 @@ use kvcache_transfer::gpu::{self, Method, Paths};
 use kvcache_transfer::{Dim, HostEngine, Memory, TensorView};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::client::{daemon_error, duration};
 use crate::keys::{Namespace, split_keys};
@@ -84,10 +85,6 @@ impl Part {
 #[pyclass(frozen)]
 pub struct Fence(Arc<gpu::Fence>);
 
-fn shared(fence: Option<&Fence>) -> Option<Arc<gpu::Fence>> {
-    fence.map(|fence| Arc::clone(&fence.0))
-}
-
 fn method(name: &str) -> PyResult<Method> {
     match name {
         "auto" => Ok(Method::Auto),
@@ -101,43 +98,42 @@ fn method(name: &str) -> PyResult<Method> {
 #[pyclass(frozen)]
 pub struct Worker(kvcache_client::Worker, Option<Paths>);
 
-impl Worker {
-    fn submit(&self, job: Job, part: Option<&Part>) {
-        match part {
-            Some(part) => self.0.submit_part(job, Arc::clone(&part.0)),
-            None => self.0.submit(job),
-        }
-    }
+/// A job as Python describes it. A load has no `parent`.
+#[derive(FromPyObject)]
+struct JobFields<'py> {
+    id: u64,
+    namespace: PyRef<'py, Namespace>,
+    part: PyRef<'py, Part>,
+    keys: Bound<'py, PyBytes>,
+    pages: Vec<u32>,
+    parent: Option<Key>,
 }
 
 #[pymethods]
 impl Worker {
+    /// The worker copies on the device that `layout` is on.
     #[new]
-    #[pyo3(signature = (socket, name, layout, shard, threads = None, gpu_copies = "auto"))]
+    #[pyo3(signature = (socket, name, layout, threads = None, gpu_copies = "auto"))]
     fn new(
         socket: PathBuf,
         name: String,
         layout: &Layout,
-        shard: u32,
         threads: Option<NonZeroUsize>,
         gpu_copies: &str,
     ) -> PyResult<Self> {
-        let (layout, method) = (Arc::clone(&layout.0), method(gpu_copies)?);
-        let Some(device) = layout.device() else {
+        let method = method(gpu_copies)?;
+        let Some(device) = layout.0.device() else {
             let threads = threads.unwrap_or_else(HostEngine::default_threads);
-            return Ok(Self(
-                kvcache_client::Worker::new(&socket, name, layout, shard, threads)?,
-                None,
-            ));
+            return Ok(Self(kvcache_client::Worker::new(&socket, name, threads)?, None));
         };
         let paths = Paths::check(device, method)?;
-        match kvcache_client::Worker::on_gpu(&socket, name, layout, shard, paths.clone()) {
+        match kvcache_client::Worker::on_gpu(&socket, name, paths.clone()) {
             Ok(worker) => Ok(Self(worker, Some(paths))),
             Err(error) => Err(error.downcast::<gpu::GpuError>()?.into()),
         }
     }
 
-    /// The GPU and how it copies, in words. None for pages in host memory.
+    /// Describes the GPU and how it copies. It is `None` for pages in host memory.
     #[getter]
     fn gpu_paths(&self) -> Option<String> {
         let paths = self.1.as_ref()?;
@@ -145,19 +141,19 @@ impl Worker {
     }
 
     fn prepare_gpu(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
-        let patience = duration(timeout)?;
-        py.detach(|| self.0.prepare_gpu(patience));
+        let timeout = duration(timeout)?;
+        py.detach(|| self.0.prepare_gpu(timeout));
         Ok(())
     }
 
-    /// After all that torch has queued so far. None for pages in host memory.
+    /// A fence behind all the work that torch has queued. It is `None` for pages in host memory.
     fn fence(&self, py: Python<'_>) -> PyResult<Option<Fence>> {
         let record = |paths: &Paths| Ok(Fence(gpu::Fence::after_torch(py, paths.device())?.into()));
         self.1.as_ref().map(record).transpose()
     }
 
-    fn set_patience(&self, seconds: f64) -> PyResult<()> {
-        self.0.set_patience(duration(seconds)?);
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.0.set_timeout(duration(seconds)?);
         Ok(())
     }
 
@@ -176,41 +172,26 @@ impl Worker {
     }
 
     fn check_attached(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
-        let patience = duration(timeout)?;
-        py.detach(|| self.0.client().attached(patience)).map_err(daemon_error)
+        let timeout = duration(timeout)?;
+        py.detach(|| self.0.client().attached(timeout)).map_err(daemon_error)
     }
 
-    #[pyo3(signature = (id, namespace, keys, pages, after = None, part = None))]
-    fn load(
-        &self,
-        id: u64,
-        namespace: &Namespace,
-        keys: &[u8],
-        pages: Vec<u32>,
-        after: Option<&Fence>,
-        part: Option<&Part>,
-    ) -> PyResult<()> {
-        let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
-        let (direction, parent, after) = (Direction::Load, namespace.digest, shared(after));
-        self.submit(Job { id, direction, namespace, parent, keys, pages, after }, part);
-        Ok(())
-    }
-
-    #[pyo3(signature = (id, namespace, parent, keys, pages, after = None, part = None))]
-    #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
-    fn store(
-        &self,
-        id: u64,
-        namespace: &Namespace,
-        parent: Key,
-        keys: &[u8],
-        pages: Vec<u32>,
-        after: Option<&Fence>,
-        part: Option<&Part>,
-    ) -> PyResult<()> {
-        let (namespace, keys) = (namespace.0.clone(), split_keys(keys)?);
-        let (direction, after) = (Direction::Store, shared(after));
-        self.submit(Job { id, direction, namespace, parent, keys, pages, after }, part);
+    /// Queues all of the jobs, or none. On a GPU they start once the fence `after` is reached.
+    #[pyo3(signature = (jobs, after = None))]
+    fn submit(&self, jobs: Vec<JobFields>, after: Option<&Fence>) -> PyResult<()> {
+        let convert = |JobFields { id, namespace, part, keys, pages, parent }| {
+            Ok(Job {
+                id,
+                direction: if parent.is_some() { Direction::Store } else { Direction::Load },
+                namespace: namespace.0.clone(),
+                part: Arc::clone(&part.0),
+                parent: parent.unwrap_or(namespace.0.digest),
+                keys: split_keys(keys.as_bytes())?,
+                pages,
+                after: after.map(|fence| Arc::clone(&fence.0)),
+            })
+        };
+        self.0.submit(jobs.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?);
         Ok(())
     }
 
@@ -221,8 +202,8 @@ impl Worker {
         timeout: f64,
     ) -> PyResult<Vec<(u64, usize, Option<String>)>> {
         let outcomes = match duration(timeout)? {
-            patience if patience.is_zero() => self.0.take_outcomes(patience),
-            patience => py.detach(|| self.0.take_outcomes(patience)),
+            timeout if timeout.is_zero() => self.0.take_outcomes(timeout),
+            timeout => py.detach(|| self.0.take_outcomes(timeout)),
         };
         let flatten = |Outcome { id, blocks }| match blocks {
             Ok(blocks) => (id, blocks, None),

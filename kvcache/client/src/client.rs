@@ -1,49 +1,43 @@
-//! A connection that looks after itself, on a thread of its own.
+//! A connection to the daemon, which runs on a thread of its own and reconnects by itself.
 
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_core::{Key, Match, Namespace, Wanted};
+use kvcache_core::{Key, Match, Namespace, PromptPart};
 use kvcache_proto::{KEYS_PER_CALL_MAX, socket_path, v1};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
-use crate::link::Link;
+use crate::error::Error;
+use crate::pending::Pending;
 use crate::pool::PoolUse;
-use crate::session::Session;
-use crate::{Error, Lookup};
+use crate::reconnect::Connection;
+use crate::session::{Identity, Session};
 
-/// What a client tells the daemon about itself.
+/// A lookup of one prompt in every tier.
 #[derive(Clone, Debug, Default)]
-pub struct Identity {
-    pub name: String,
-    /// Set by one client of each engine, to announce the engine.
-    pub namespace: Option<Namespace>,
-    pub engine_capacity_tokens: u64,
-}
-
-/// What a lookup in every tier needs to know.
-#[derive(Clone, Debug, Default)]
-pub struct Search {
-    /// That of each part.
-    pub namespaces: Vec<Namespace>,
-    /// A tier that would take longer than computing at this rate is left out. Zero if unknown.
+pub struct Search<'a> {
+    pub parts: &'a [PromptPart<'a>],
+    /// The namespace of each part.
+    pub namespaces: &'a [Namespace],
+    /// The longest hit that the caller can use, or `None` for any.
+    pub max_tokens: Option<u64>,
+    /// Set if the request has been looked up before, so that eviction does not count it twice.
+    pub repeated: bool,
+    /// A tier that would take longer than computing at this rate is left out. Zero means unknown.
     pub prefill_tokens_per_second: f64,
-    /// Another host waits for these blocks, so the remote tier must get those that it lacks.
+    /// Set if another host waits for these blocks, so the remote tier must get any that it lacks.
     pub publish: bool,
-    /// It goes on from an earlier search, and is not counted as another.
+    /// Set to ask the remote tier again after an earlier search. This does not count as a lookup.
     pub resumes: bool,
 }
 
 #[derive(Debug)]
 pub struct Client {
-    link: Arc<Link>,
+    connection: Arc<Connection>,
     runtime: Handle,
-    /// Zero if unknown.
-    block_tokens: u32,
     _stop_on_drop: oneshot::Sender<()>,
 }
 
@@ -61,61 +55,54 @@ impl Client {
             .thread_name("kvcache-map")
             .build()?;
         let (stop, stopped) = oneshot::channel();
-        let link = Arc::<Link>::default();
-        let block_tokens = identity.namespace.as_ref().map_or(0, |space| space.block_tokens);
-        runtime.spawn(Arc::clone(&link).maintain(socket.into(), identity, usage));
-        let client =
-            Self { link, runtime: runtime.handle().clone(), block_tokens, _stop_on_drop: stop };
+        let connection = Arc::<Connection>::default();
+        runtime.spawn(Arc::clone(&connection).maintain(socket.into(), identity, usage));
+        let client = Self { connection, runtime: runtime.handle().clone(), _stop_on_drop: stop };
         (std::thread::Builder::new().name("kvcache-client".into()))
             .spawn(move || runtime.block_on(stopped))?;
         Ok(client)
     }
 
-    /// Whether a daemon is attached now, waiting at most `patience` for the first attempt.
-    pub fn attached(&self, patience: Duration) -> Result<(), Error> {
-        self.link.session(patience).map(drop)
+    /// Whether a daemon is attached now, waiting at most `timeout` for the first attempt.
+    pub fn attached(&self, timeout: Duration) -> Result<(), Error> {
+        self.connection.session(timeout).map(drop)
     }
 
-    /// Starts to count the leading `keys` that are hits. Keys past the limit of one call miss.
-    pub fn lookup(&self, keys: &[Key]) -> Lookup {
-        self.count_hits(keys, false)
-    }
-
-    /// The same for a request that has asked before, which eviction must not learn from twice.
-    pub fn lookup_again(&self, keys: &[Key]) -> Lookup {
-        self.count_hits(keys, true)
-    }
-
-    /// Starts to find the longest hit that all `parts` can serve. They share the limit on keys.
-    pub fn match_parts(&self, parts: &[Wanted], max_tokens: u64, repeated: bool) -> Lookup<Match> {
-        let request = match_request(parts, max_tokens, repeated);
-        self.ask(move |session, _| async move { Ok(call_match(&session, request).await?.0) })
-    }
-
-    /// The same in every tier. The daemon starts to read what it finds below DRAM.
-    pub fn search(
-        &self,
-        parts: &[Wanted],
-        max_tokens: u64,
-        repeated: bool,
-        search: Search,
-    ) -> Lookup<Match> {
-        let deeper = v1::Deeper {
-            namespaces: search.namespaces.into_iter().map(Into::into).collect(),
-            prefill_tokens_per_second: search.prefill_tokens_per_second,
-            search_remote: search.resumes,
-            publish: search.publish,
+    /// Starts to find the longest hit that all parts can serve. The daemon starts to read what it
+    /// finds below DRAM. The parts share the limit on keys in one call, and keys past it miss.
+    pub fn search(&self, search: &Search) -> Pending<Match> {
+        let keys_max = KEYS_PER_CALL_MAX / search.parts.len().max(1);
+        let truncate = |part: &PromptPart| {
+            PromptPart { keys: &part.keys[..part.keys.len().min(keys_max)], ..*part }.into()
         };
-        let mut request = match_request(parts, max_tokens, repeated);
-        self.ask(move |session, lookup| async move {
-            request.deeper = Some(deeper.clone());
-            let (near, goes_on) = call_match(&session, request.clone()).await?;
-            if !goes_on {
-                return Ok(near);
+        let mut request = v1::MatchRequest {
+            parts: search.parts.iter().map(truncate).collect(),
+            max_tokens: search.max_tokens.unwrap_or(u64::MAX),
+            repeated: search.repeated,
+            deeper: Some(v1::Deeper {
+                namespaces: search.namespaces.iter().cloned().map(Into::into).collect(),
+                prefill_tokens_per_second: search.prefill_tokens_per_second,
+                search_remote: search.resumes,
+                publish: search.publish,
+            }),
+        };
+        let max_tokens = request.max_tokens;
+        let hit = move |reply: v1::MatchResponse| Match {
+            tokens: reply.hit_tokens.min(max_tokens),
+            blocks: reply.blocks.into_iter().map(|blocks| blocks as usize).collect(),
+        };
+        self.start_call(move |session, pending| async move {
+            let call = |request| {
+                session.call(request, |mut rpc, request| async move { rpc.r#match(request).await })
+            };
+            let reply = call(request.clone()).await?;
+            if !reply.remote_unsearched {
+                return Ok(hit(reply));
             }
-            lookup.note(near.clone());
-            request.deeper = Some(v1::Deeper { search_remote: true, ..deeper });
-            Ok(call_match(&session, request).await.map_or(near, |(far, _)| far))
+            let local = hit(reply);
+            pending.set_so_far(local.clone());
+            request.deeper.iter_mut().for_each(|deeper| deeper.search_remote = true);
+            Ok(call(request).await.map_or(local, hit))
         })
     }
 
@@ -125,87 +112,46 @@ impl Client {
         cursor: Option<u64>,
         namespace: &Namespace,
         keys: &[Key],
-    ) -> Lookup<v1::ChangesResponse> {
+    ) -> Pending<v1::ChangesResponse> {
         let (namespace, locate) =
             (Some(namespace.clone().into()), keys.as_flattened().to_vec().into());
         let request = v1::ChangesRequest { cursor, locate, namespace };
-        self.ask(move |session, _| async move {
+        self.start_call(move |session, _| async move {
             session
                 .call(request, |mut rpc, request| async move { rpc.changes(request).await })
                 .await
         })
     }
 
-    /// For the daemon's metrics. It does not wait.
+    /// Adds to the daemon's metrics, without waiting for an answer.
     pub fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
         let request = v1::ReportRequest { loaded_tokens, saved_seconds };
-        self.ask(move |session, _| async move {
+        self.start_call(move |session, _| async move {
             session.call(request, |mut rpc, request| async move { rpc.report(request).await }).await
         });
     }
 
-    fn count_hits(&self, keys: &[Key], repeated: bool) -> Lookup {
-        let asked = keys.len().min(KEYS_PER_CALL_MAX);
-        let keys = keys[..asked].as_flattened().to_vec().into();
-        let request =
-            v1::LookupRequest { keys, repeated, block_tokens: self.block_tokens, deeper: None };
-        self.ask(move |session, _| async move {
-            Ok(asked.min(call_lookup(&session, request).await?.hit_blocks as usize))
-        })
-    }
-
-    fn ask<T, F>(&self, call: impl FnOnce(Arc<Session>, Lookup<T>) -> F) -> Lookup<T>
+    fn start_call<T, F>(&self, call: impl FnOnce(Arc<Session>, Pending<T>) -> F) -> Pending<T>
     where
         T: Clone + Default + Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let lookup = Lookup::default();
-        match self.session().map(|session| call(session, lookup.clone())) {
-            Err(error) => lookup.answer(Err(error)),
+        let pending = Pending::default();
+        match self.session().map(|session| call(session, pending.clone())) {
+            Err(error) => pending.resolve(Err(error)),
             Ok(call) => {
-                let pending = lookup.clone();
-                self.runtime.spawn(async move { pending.answer(call.await) });
+                let pending = pending.clone();
+                self.runtime.spawn(async move { pending.resolve(call.await) });
             }
         }
-        lookup
+        pending
     }
 
     pub(crate) fn session(&self) -> Result<Arc<Session>, Error> {
-        self.link.session(Duration::ZERO)
-    }
-
-    pub(crate) fn spawn<T: Send + 'static>(
-        &self,
-        call: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<T> {
-        self.runtime.spawn(call)
+        self.connection.session(Duration::ZERO)
     }
 
     pub(crate) fn block_on<T>(&self, call: impl Future<Output = T>) -> T {
         self.runtime.block_on(call)
     }
-}
-
-fn match_request(parts: &[Wanted], max_tokens: u64, repeated: bool) -> v1::MatchRequest {
-    let keys_max = KEYS_PER_CALL_MAX / parts.len().max(1);
-    let cut = |part: &Wanted| {
-        Wanted { keys: &part.keys[..part.keys.len().min(keys_max)], ..*part }.into()
-    };
-    v1::MatchRequest { parts: parts.iter().map(cut).collect(), max_tokens, repeated, deeper: None }
-}
-
-async fn call_lookup(
-    session: &Session,
-    request: v1::LookupRequest,
-) -> Result<v1::LookupResponse, Error> {
-    session.call(request, |mut rpc, request| async move { rpc.lookup(request).await }).await
-}
-
-/// Also returns whether the remote tier may have more.
-async fn call_match(session: &Session, request: v1::MatchRequest) -> Result<(Match, bool), Error> {
-    let max_tokens = request.max_tokens;
-    let reply =
-        session.call(request, |mut rpc, request| async move { rpc.r#match(request).await }).await?;
-    let blocks = reply.blocks.into_iter().map(|blocks| blocks as usize).collect();
-    Ok((Match { tokens: reply.hit_tokens.min(max_tokens), blocks }, reply.remote_unsearched))
 }

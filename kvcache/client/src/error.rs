@@ -5,9 +5,9 @@ use kvcache_proto::VersionMismatch;
 use kvcache_transfer::PlanError;
 use kvcache_transfer::gpu::GpuError;
 
-use crate::session::CALL_TIMEOUT;
+use crate::timeouts::CALL_TIMEOUT;
 
-/// For an engine each of these means the same: a miss, or a store that did not happen.
+/// To an engine these all mean the same: a miss, or a store that did not happen.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("no daemon is listening on {0}")]
@@ -50,7 +50,7 @@ impl From<tonic::Status> for Error {
         use tonic::Code::{
             FailedPrecondition, InvalidArgument, NotFound, OutOfRange, ResourceExhausted,
         };
-        // A status with a source was made on this side, from a transport failure.
+        // A status that has a source comes from a transport failure, and not from the daemon.
         let from_daemon = std::error::Error::source(&status).is_none();
         match status.code() {
             FailedPrecondition | InvalidArgument | NotFound | OutOfRange | ResourceExhausted
@@ -58,9 +58,6 @@ impl From<tonic::Status> for Error {
             {
                 Self::Refused(status.message().into())
             }
-            tonic::Code::Unimplemented if from_daemon => Self::Refused(
-                "it is older than this client, and lacks a call that is needed".into(),
-            ),
             _ => Self::Lost(status.message().into()),
         }
     }

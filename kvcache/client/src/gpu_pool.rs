@@ -16,11 +16,11 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::SetOnce;
 
 use crate::pinner::Pinner;
-use crate::session::CALL_TIMEOUT;
+use crate::timeouts::CALL_TIMEOUT;
 
 const WARNINGS_MAX: usize = 64;
 
-/// A worker's GPU, through all its sessions.
+/// A worker's GPU. It outlives the worker's sessions.
 #[derive(Debug)]
 pub(crate) struct Gpu {
     pub paths: Paths,
@@ -71,7 +71,7 @@ impl GpuPool {
     /// Says that a lease names this DRAM segment. Until it is pinned, its copies are staged.
     pub fn note_use(&self, index: u32, segment: &Arc<Memory>) {
         if self.gpu.paths.may_pin() && self.used.lock().insert(index) {
-            self.gpu.pinner.ask(segment);
+            self.gpu.pinner.request(segment);
         }
     }
 
@@ -83,7 +83,7 @@ impl GpuPool {
         self.arrived.notify_all();
     }
 
-    /// Empty if this GPU has no tier, or cannot use it.
+    /// The HBM tier's segments. There are none if this GPU has no such tier, or cannot use it.
     pub fn hbm(&self) -> &[Arc<Memory>] {
         self.hbm.get_or_init(|| {
             self.import().unwrap_or_else(|error| {

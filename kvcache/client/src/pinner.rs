@@ -1,6 +1,6 @@
 //! Pins the pool's segments that a rank uses, on a thread of its own, so that no job waits for it.
 //!
-//! Only a job can ask, so nothing is pinned while an engine starts and captures its graphs.
+//! Only a job can request a segment, so nothing is pinned while an engine starts and captures its graphs.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,13 +18,13 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Pinner {
-    /// Bounded by the pool's segments, each of which a session asks for once.
+    /// The queue stays short, since a session requests each segment only once.
     wanted: Sender<Weak<Memory>>,
     cost: Arc<Mutex<PinCost>>,
 }
 
 impl Pinner {
-    /// `warn` is called for the first of a row of refusals.
+    /// `warn` is called when pinning starts to fail, and not again until it has succeeded.
     pub fn start(device: Device, warn: impl Fn(String) + Send + 'static) -> io::Result<Self> {
         let (wanted, segments) = crossbeam_channel::unbounded();
         let cost = Arc::<Mutex<PinCost>>::default();
@@ -34,17 +34,17 @@ impl Pinner {
         Ok(Self { wanted, cost })
     }
 
-    pub fn ask(&self, segment: &Arc<Memory>) {
+    pub fn request(&self, segment: &Arc<Memory>) {
         let _ = self.wanted.send(Arc::downgrade(segment));
     }
 
-    /// As of the last segment that was asked for.
+    /// The cost of all that has been pinned so far.
     pub fn cost(&self) -> PinCost {
         *self.cost.lock()
     }
 }
 
-/// Returns once nothing more can be asked for.
+/// Returns once the `Pinner` has been dropped.
 fn pin_all(
     mut budget: PinBudget,
     segments: &Receiver<Weak<Memory>>,
@@ -73,7 +73,7 @@ fn pin_all(
             over_budget.push_back(Arc::downgrade(&segment));
         }
         drop(segment);
-        // A driver can hold its lock while it pins, so the engine gets as long without.
+        // A driver may hold its lock while it pins, so pause as long again to let the engine run.
         std::thread::sleep(started.elapsed());
     }
 }

@@ -5,15 +5,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use kvcache_core::FIRST_HBM_SEGMENT;
-use kvcache_proto::pool_socket::Tier;
+use kvcache_proto::pool_socket::{SegmentKind, SegmentMessage};
 use kvcache_proto::v1;
 use kvcache_transfer::{Memory, Span};
 use parking_lot::{Condvar, Mutex};
 use tokio::task::spawn_blocking;
 
-use crate::Error;
+use crate::error::Error;
 use crate::gpu_pool::{Gpu, GpuPool};
-use crate::session::CALL_TIMEOUT;
+use crate::timeouts::CALL_TIMEOUT;
 
 /// What a client does with the pool.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub(crate) enum PoolUse {
 }
 
 impl PoolUse {
-    /// The GPU whose part of the HBM tier it wants, or else nothing.
+    /// The UUID of the GPU whose HBM pool the client wants, or else an empty string.
     pub fn hbm_gpu(&self) -> &str {
         match self {
             Self::Gpu(gpu) if gpu.paths.may_use_hbm() => gpu.uuid(),
@@ -35,9 +35,9 @@ impl PoolUse {
 
 #[derive(Debug)]
 pub(crate) struct Pool {
-    maps: bool,
+    maps_dram: bool,
     epoch: u64,
-    /// From an earlier session with the same pool. They stay pinned.
+    /// The mappings of an earlier session with the same pool, which are reused so they stay pinned.
     inherited: Mutex<VecDeque<Arc<Memory>>>,
     segments: Mutex<Vec<Arc<Memory>>>,
     grown: Condvar,
@@ -54,7 +54,7 @@ impl Pool {
             _ => None,
         };
         Self {
-            maps: !matches!(usage, PoolUse::Lookups),
+            maps_dram: !matches!(usage, PoolUse::Lookups),
             epoch,
             inherited: Mutex::new(inherited.into()),
             segments: Mutex::default(),
@@ -63,10 +63,14 @@ impl Pool {
         }
     }
 
-    pub fn add(&self, tier: Tier, file: OwnedFd) -> Result<(), Error> {
-        match (tier, &self.gpu) {
-            (Tier::Dram, _) if self.maps => self.map(&file)?,
-            (Tier::Hbm, Some(gpu)) => gpu.add_hbm(file),
+    pub fn receive(
+        &self,
+        SegmentMessage { kind, replaces, file }: SegmentMessage,
+    ) -> Result<(), Error> {
+        match (kind, replaces, &self.gpu) {
+            (_, Some(index), _) => self.replace(index as usize, &file)?,
+            (SegmentKind::Dram, ..) if self.maps_dram => self.map(&file)?,
+            (SegmentKind::Hbm, _, Some(gpu)) => gpu.add_hbm(file),
             _ => {}
         }
         Ok(())
@@ -75,7 +79,7 @@ impl Pool {
     /// Maps the next DRAM segment. Its page tables are filled in the background.
     fn map(&self, file: &OwnedFd) -> Result<(), Error> {
         let mapped = map_segment(file)?;
-        // One of another size has been retired since.
+        // If the sizes differ, the daemon has retired the segment in the meantime.
         let inherited = self.inherited.lock().pop_front().filter(|own| own.size() == mapped.size());
         let segment = inherited.unwrap_or(mapped);
         let wanted = Arc::downgrade(&segment);
@@ -85,21 +89,21 @@ impl Pool {
         Ok(())
     }
 
-    /// For a segment that a smaller pool has given up. No lease names it any more.
-    pub fn replace(&self, index: usize, file: &OwnedFd) -> Result<(), Error> {
+    /// Unmaps a segment that a shrinking pool has given up. No lease names it any more.
+    fn replace(&self, index: usize, file: &OwnedFd) -> Result<(), Error> {
         if let Some(segment) = self.segments.lock().get_mut(index) {
-            self.let_go(std::mem::replace(segment, map_segment(file)?));
+            self.drop_later(std::mem::replace(segment, map_segment(file)?));
         }
         Ok(())
     }
 
-    /// For a pool that its session no longer uses.
+    /// Unmaps a pool whose session has ended.
     pub fn retire(self: Arc<Self>) {
-        self.let_go(Arc::clone(&self));
+        self.drop_later(Arc::clone(&self));
     }
 
-    /// Drops mapped memory in the background, once a GPU's engine can bear that.
-    fn let_go(&self, memory: impl Send + 'static) {
+    /// Drops mapped memory in the background. On a GPU that waits until graph capture has ended.
+    fn drop_later(&self, memory: impl Send + 'static) {
         let gpu = self.gpu.as_ref().map(|pool| Arc::clone(&pool.gpu));
         tokio::spawn(async move {
             if let Some(gpu) = gpu {
@@ -114,7 +118,7 @@ impl Pool {
         self.gpu.iter().for_each(|gpu| _ = gpu.hbm());
     }
 
-    /// The GPU whose part of the HBM tier is mapped here, or else nothing.
+    /// The UUID of the GPU whose HBM pool is mapped here, or else an empty string.
     pub fn hbm_gpu(&self) -> &str {
         self.gpu.as_ref().filter(|pool| pool.uses_hbm()).map_or("", |pool| pool.gpu.uuid())
     }
@@ -130,7 +134,7 @@ impl Pool {
                     .ok_or_else(|| Error::Map("a lease names HBM that is not mapped".into()))?
                     .clone(),
                 None => {
-                    // A lease can overtake the descriptor of a segment that was only just added.
+                    // A lease can name a new segment before that segment's descriptor has arrived.
                     let segment =
                         self.dram_segment(extent.segment as usize).ok_or(Error::Timeout)?;
                     self.gpu.iter().for_each(|gpu| gpu.note_use(extent.segment, &segment));

@@ -1,20 +1,20 @@
 //! One session with one daemon.
 //!
-//! Dropping it closes the pool socket, which ends its leases. Whatever copies holds a reference to
-//! it, so that cannot happen under a copy.
+//! Dropping a session closes the pool socket, which ends its leases. A thread that copies holds a
+//! reference to the session, so that cannot happen during a copy.
 
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use kvcache_proto::pool_socket::{Greeting, receive};
+use kvcache_core::Namespace;
+use kvcache_proto::pool_socket::{Greeting, receive_segment};
 use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
 use kvcache_proto::{
-    HTTP2_WINDOW_BYTES, PROTOCOL_VERSION, RESPONSE_BYTES_MAX, VersionMismatch, socket_path,
+    HTTP2_WINDOW_BYTES, PROTOCOL_VERSION, RESPONSE_BYTES_MAX, check_daemon_version, socket_path,
 };
-use kvcache_transfer::Direction;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::SetOnce;
@@ -22,11 +22,20 @@ use tokio::time::timeout;
 use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::error::Error;
 use crate::pool::{Pool, PoolUse};
-use crate::{Error, Identity};
+use crate::timeouts::CALL_TIMEOUT;
 
-pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const SECOND_CHANCE: Duration = Duration::from_millis(5);
+
+/// What a client tells the daemon about itself.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub name: String,
+    /// One client of each engine sets this, to announce the engine.
+    pub namespace: Option<Namespace>,
+    pub engine_capacity_tokens: u64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -35,14 +44,9 @@ pub(crate) struct Session {
     rpc: KvCacheClient<Channel>,
     pool_socket: UnixStream,
     failure: SetOnce<Error>,
-    /// Calls that nobody waits for any more.
-    overdue: AtomicUsize,
-}
-
-pub(crate) struct Grant {
-    pub reply: v1::BeginResponse,
-    /// The blocks to copy, unless they are the run after the skipped ones.
-    pub places: Option<Vec<u32>>,
+    /// The number of calls that timed out and are still unanswered.
+    overdue_calls: AtomicUsize,
+    last_cursor: AtomicU64,
 }
 
 async fn with_deadline<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
@@ -89,6 +93,7 @@ impl Session {
         with_deadline(async {
             let channel = connect_grpc(socket).await?;
             let mut rpc = KvCacheClient::new(channel).max_decoding_message_size(RESPONSE_BYTES_MAX);
+            check_daemon_version(rpc.status(v1::StatusRequest {}).await?.get_ref())?;
             let (pool_socket, greeting) = greet(&socket_path::pool(socket)).await?;
             let request = v1::AttachRequest {
                 protocol_version: PROTOCOL_VERSION,
@@ -103,22 +108,21 @@ impl Session {
             if attached.pool_epoch != greeting.pool_epoch {
                 return Err(Error::Lost("the pool was replaced while attaching".into()));
             }
-            let (pool, failure) = (Pool::new(usage, attached, earlier).into(), SetOnce::new());
-            Ok(Self { id: greeting.session, pool, rpc, pool_socket, failure, overdue: 0.into() })
+            let pool = Pool::new(usage, attached, earlier).into();
+            let (id, (failure, overdue_calls, last_cursor)) =
+                (greeting.session, Default::default());
+            Ok(Self { id, pool, rpc, pool_socket, failure, overdue_calls, last_cursor })
         })
         .await
     }
 
-    /// Takes in pool segments until the session is of no more use, and returns the reason.
+    /// Maps the segments that the daemon sends until the session fails, and returns the reason.
     pub async fn run(&self) -> Error {
         let take_segments = async {
             loop {
-                let receive = || receive(self.pool_socket.as_fd());
+                let receive = || receive_segment(self.pool_socket.as_fd());
                 match self.pool_socket.async_io(Interest::READABLE, receive).await {
-                    Ok(Some((_, Some(index), segment))) => {
-                        self.pool.replace(index as usize, &segment)?
-                    }
-                    Ok(Some((tier, None, segment))) => self.pool.add(tier, segment)?,
+                    Ok(Some(segment)) => self.pool.receive(segment)?,
                     Ok(None) => return Err(Error::Lost("it has stopped".into())),
                     Err(error) => return Err(Error::Lost(error.to_string())),
                 }
@@ -149,7 +153,7 @@ impl Session {
         }
         let attempts = async {
             let reply = match call(self.rpc.clone(), request.clone()).await {
-                Err(status) if was_turned_away(&status) => call(self.rpc.clone(), request).await,
+                Err(status) if was_not_processed(&status) => call(self.rpc.clone(), request).await,
                 reply => reply,
             };
             Ok(reply?.into_inner())
@@ -161,68 +165,74 @@ impl Session {
         result
     }
 
-    pub async fn begin(
-        self: Arc<Self>,
-        direction: Direction,
-        is_sparse: bool,
-        request: v1::BeginRequest,
-    ) -> Result<Grant, Error> {
-        let run = |reply| Grant { reply, places: None };
-        let begin = self.call(request, move |mut rpc, request| async move {
-            Ok(match (direction, is_sparse) {
-                (Direction::Load, false) => rpc.begin_load(request).await?.map(run),
-                (Direction::Store, false) => rpc.begin_store(request).await?.map(run),
-                (Direction::Load, true) => rpc.begin_sparse_load(request).await?.map(run),
-                (Direction::Store, true) => rpc.begin_sparse_store(request).await?.map(|reply| {
-                    Grant { reply: reply.grant.unwrap_or_default(), places: Some(reply.places) }
-                }),
-            })
-        });
-        begin.await
+    pub fn new_cursor(&self) -> u64 {
+        self.last_cursor.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub async fn finish(self: Arc<Self>, lease: u64, copied: bool) -> Result<(), Error> {
-        let request = v1::FinishRequest { session: self.id, lease, copied };
-        self.call(request, |mut rpc, request| async move { rpc.finish(request).await })
-            .await
-            .map(drop)
-    }
-
-    pub fn is_overdue(&self) -> bool {
-        self.overdue.load(Ordering::Relaxed) > 0
-    }
-
-    /// Waits for `call` for at most `patience`. It then goes on alone, and gives back unused any
-    /// lease that it gets, so that a slow answer costs one job and not the session.
-    pub async fn within<T: Send + 'static>(
+    /// Makes a `Transfer` call, and returns a grant for each of its requests.
+    ///
+    /// After `time_limit` the call goes on in the background, and whatever it is granted is given
+    /// back unused. A slow answer thus costs these jobs, but not the session.
+    pub async fn transfer(
         self: &Arc<Self>,
-        patience: Option<Duration>,
-        call: impl Future<Output = Result<T, Error>> + Send + 'static,
-        lease_of: fn(T) -> Option<u64>,
-    ) -> Result<T, Error> {
-        let Some(patience) = patience else { return call.await };
-        let mut call = Box::pin(call);
-        // Two waits, since the first also runs out if it is this process that was held up.
-        for wait in [patience.saturating_sub(SECOND_CHANCE), SECOND_CHANCE] {
+        mut request: v1::TransferRequest,
+        time_limit: Option<Duration>,
+    ) -> Result<Vec<v1::CursorGrant>, Error> {
+        let session = Arc::clone(self);
+        let cursors: Vec<_> = request.requests.iter().map(|request| request.cursor).collect();
+        if self.overdue_calls.load(Ordering::Relaxed) > 0 {
+            let open = request.requests.iter().filter(|request| request.open.is_none());
+            request.close.extend(open.map(|request| request.cursor));
+            if !request.finish.is_empty() || !request.close.is_empty() {
+                tokio::spawn(session.release(request.finish, request.close));
+            }
+            return Err(Error::Overdue);
+        }
+        let mut call = Box::pin(Arc::clone(self).call_transfer(request));
+        let Some(time_limit) = time_limit else { return call.await };
+        // The first wait also runs out if this process was the one held up, so a second follows.
+        for wait in [time_limit.saturating_sub(SECOND_CHANCE), SECOND_CHANCE] {
             if let Ok(result) = timeout(wait, &mut call).await {
                 return result;
             }
         }
-        self.overdue.fetch_add(1, Ordering::Relaxed);
-        let session = Arc::clone(self);
+        self.overdue_calls.fetch_add(1, Ordering::Relaxed);
         tokio::spawn(async move {
-            let lease = call.await.ok().and_then(lease_of);
-            session.overdue.fetch_sub(1, Ordering::Relaxed);
-            if let Some(lease) = lease {
-                let _ = session.finish(lease, false).await;
-            }
+            let grants = call.await.unwrap_or_default();
+            session.overdue_calls.fetch_sub(1, Ordering::Relaxed);
+            let leases = grants.into_iter().filter_map(|answer| answer.grant?.lease);
+            let unused = leases.map(|lease| v1::FinishedLease { lease, copied: false });
+            session.release(unused.collect(), cursors).await;
         });
         Err(Error::Overdue)
     }
+
+    async fn call_transfer(
+        self: Arc<Self>,
+        request: v1::TransferRequest,
+    ) -> Result<Vec<v1::CursorGrant>, Error> {
+        let count = request.requests.len();
+        let call =
+            self.call(request, |mut rpc, request| async move { rpc.transfer(request).await });
+        let error = match call.await {
+            Ok(reply) if reply.grants.len() == count => return Ok(reply.grants),
+            Ok(_) => Error::Lost("an answer has the wrong number of grants".into()),
+            Err(error) => error,
+        };
+        // The call may not have ended its leases, and ending the session does.
+        let _ = self.failure.set(error.clone());
+        Err(error)
+    }
+
+    /// Ends leases and closes cursors that no job uses any more.
+    async fn release(self: Arc<Self>, finish: Vec<v1::FinishedLease>, close: Vec<u64>) {
+        let request = v1::TransferRequest { session: self.id, finish, close, ..Default::default() };
+        let _ = self.call_transfer(request).await;
+    }
 }
 
-/// Whether a call never reached the daemon, as when one that hands over closes its connections.
-fn was_turned_away(status: &tonic::Status) -> bool {
+/// Whether the daemon never took the call, as happens when a takeover closes its connections.
+fn was_not_processed(status: &tonic::Status) -> bool {
     let first: &dyn std::error::Error = status;
     let mut causes = std::iter::successors(Some(first), |error| error.source());
     // HTTP/2 gives a server's GOAWAY as the error only of calls that the server did not take.
@@ -237,13 +247,8 @@ async fn greet(path: &Path) -> Result<(UnixStream, Greeting), Error> {
     let mut stream = UnixStream::connect(path).await.map_err(failed)?;
     let mut bytes = [0; Greeting::BYTES];
     stream.read_exact(&mut bytes).await.map_err(failed)?;
-    match Greeting::decode(&bytes) {
-        None => Err(Error::Connect(path.into(), "it is not a kvcache daemon".into())),
-        Some(Greeting { protocol_version: daemon, .. }) if daemon != PROTOCOL_VERSION => {
-            Err(VersionMismatch { client: PROTOCOL_VERSION, daemon }.into())
-        }
-        Some(greeting) => Ok((stream, greeting)),
-    }
+    let not_ours = || Error::Connect(path.into(), "it is not a kvcache daemon".into());
+    Ok((stream, Greeting::decode(&bytes).ok_or_else(not_ours)?))
 }
 
 #[cfg(test)]
@@ -281,7 +286,7 @@ mod tests {
     async fn a_call_is_repeated_after_a_goaway_only_if_the_server_did_not_take_it() {
         let (refused, taken) = (after_goaway(0).await, after_goaway(1).await);
         assert_eq!(refused.message(), "h2 protocol error: http2 error");
-        assert!(was_turned_away(&refused));
-        assert!(!was_turned_away(&taken), "{taken:?}");
+        assert!(was_not_processed(&refused));
+        assert!(!was_not_processed(&taken), "{taken:?}");
     }
 }

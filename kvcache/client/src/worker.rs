@@ -1,7 +1,7 @@
 //! Runs one rank's loads and stores.
 //!
 //! Each job has exactly one outcome, reported once nothing touches its pages any more. Loads and
-//! stores have a lane each, so neither waits for the other.
+//! stores have a queue and a thread each, so neither waits for the other.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -11,90 +11,78 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use kvcache_transfer::gpu::{GpuEngine, Paths, PinCost};
-use kvcache_transfer::{CopyEngine, Direction, HostEngine, Layout};
+use kvcache_transfer::{CopyEngine, Direction, HostEngine};
 
+use crate::client::Client;
+use crate::error::Error;
 use crate::gpu_pool::Gpu;
-use crate::lane::{Lane, Task};
+use crate::job::{Job, Outcome};
 use crate::pool::PoolUse;
-use crate::{Client, Error, Identity, Job, Outcome, Part};
+use crate::queue::TransferQueue;
+use crate::session::Identity;
+use crate::task::Task;
 
-const QUEUED_JOBS_MAX: usize = 1 << 14;
+const QUEUED_BATCHES_MAX: usize = 1 << 14;
 
 #[derive(Debug)]
 pub struct Worker {
     client: Arc<Client>,
     gpu: Option<Arc<Gpu>>,
-    whole: Arc<Part>,
-    patience: Arc<OnceLock<Duration>>,
-    loads: Sender<Task>,
-    stores: Sender<Task>,
+    timeout: Arc<OnceLock<Duration>>,
+    loads: Sender<Vec<Task>>,
+    stores: Sender<Vec<Task>>,
     report: Sender<Outcome>,
     outcomes: Receiver<Outcome>,
 }
 
 impl Worker {
-    /// For pages in host memory. `threads` copy in each direction. `shard` is this rank's place in
-    /// a block.
-    pub fn new(
-        socket: &Path,
-        name: String,
-        layout: Arc<Layout>,
-        shard: u32,
-        threads: NonZeroUsize,
-    ) -> io::Result<Self> {
-        let engine = || HostEngine::new(threads);
-        Self::start(socket, name, (layout, shard), [engine()?, engine()?], None)
+    /// A worker for pages in host memory, with this many copying threads in each direction.
+    pub fn new(socket: &Path, name: String, threads: NonZeroUsize) -> io::Result<Self> {
+        Self::start(socket, name, [HostEngine::new(threads)?, HostEngine::new(threads)?], None)
     }
 
-    /// For pages on the GPU of `paths`. Each direction gets a stream.
-    pub fn on_gpu(
-        socket: &Path,
-        name: String,
-        layout: Arc<Layout>,
-        shard: u32,
-        paths: Paths,
-    ) -> io::Result<Self> {
+    /// A worker for pages on the GPU of `paths`, with a stream for each direction.
+    pub fn on_gpu(socket: &Path, name: String, paths: Paths) -> io::Result<Self> {
         let engine = || GpuEngine::new(&paths).map_err(io::Error::other);
         let engines = [engine()?, engine()?];
-        Self::start(socket, name, (layout, shard), engines, Some(Gpu::new(paths)?.into()))
+        Self::start(socket, name, engines, Some(Gpu::new(paths)?.into()))
     }
 
     fn start(
         socket: &Path,
         name: String,
-        (layout, shard): (Arc<Layout>, u32),
         [for_loads, for_stores]: [impl CopyEngine + 'static; 2],
         gpu: Option<Arc<Gpu>>,
     ) -> io::Result<Self> {
         let usage = gpu.clone().map_or(PoolUse::Host, PoolUse::Gpu);
         let identity = Identity { name, ..Identity::default() };
         let client = Arc::new(Client::start(socket, identity, usage)?);
-        // Bounded by the jobs submitted, each of which ends in one outcome.
+        // This needs no bound of its own, since each submitted job adds exactly one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
-        let patience = Arc::default();
-        let start_lane = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<Sender<Task>> {
-            let (queue, jobs) = crossbeam_channel::bounded(QUEUED_JOBS_MAX);
-            let (client, patience) = (Arc::clone(&client), Arc::clone(&patience));
-            let mut lane = Lane { client, engine, patience, report: report.clone() };
-            std::thread::Builder::new().name(name.into()).spawn(move || lane.run(&jobs))?;
-            Ok(queue)
+        let timeout = Arc::default();
+        let start_queue = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<_> {
+            let (sender, submitted) = crossbeam_channel::bounded(QUEUED_BATCHES_MAX);
+            let (client, timeout) = (Arc::clone(&client), Arc::clone(&timeout));
+            let (waiting, outcomes) = (Default::default(), report.clone());
+            let queue = TransferQueue { client, engine, timeout, submitted, waiting, outcomes };
+            std::thread::Builder::new().name(name.into()).spawn(move || queue.run())?;
+            Ok(sender)
         };
-        let loads = start_lane("kvcache-load", Box::new(for_loads))?;
-        let stores = start_lane("kvcache-store", Box::new(for_stores))?;
-        let whole = Part { shard, groups: vec![Some(layout)], is_sparse: false }.into();
-        Ok(Self { client, gpu, whole, patience, loads, stores, report, outcomes })
+        let loads = start_queue("kvcache-load", Box::new(for_loads))?;
+        let stores = start_queue("kvcache-store", Box::new(for_stores))?;
+        Ok(Self { client, gpu, timeout, loads, stores, report, outcomes })
     }
 
-    /// Fails a job whose call the daemon has not answered in about this time, and later ones at once
-    /// until it does. No copy is ever cut short. Only the first call has an effect.
-    pub fn set_patience(&self, patience: Duration) {
-        let _ = self.patience.set(patience);
+    /// Makes a job fail if the daemon does not answer its call in about this time. Later jobs then
+    /// fail at once, until that answer comes. No copy is ever cut short. This can be set only once.
+    pub fn set_timeout(&self, timeout: Duration) {
+        let _ = self.timeout.set(timeout);
     }
 
-    /// Maps the HBM tier on this thread, if a daemon answers within `patience`. Otherwise that is
+    /// Maps the HBM tier on this thread, if a daemon answers within `timeout`. Otherwise that is
     /// done when a job first needs it.
-    pub fn prepare_gpu(&self, patience: Duration) {
-        if let Ok(session) = self.client.attached(patience).and_then(|()| self.client.session()) {
+    pub fn prepare_gpu(&self, timeout: Duration) {
+        if let Ok(session) = self.client.attached(timeout).and_then(|()| self.client.session()) {
             session.pool.prepare_for_gpu();
         }
     }
@@ -106,7 +94,7 @@ impl Worker {
         }
     }
 
-    /// What has become slower than it should be, and how to mend it.
+    /// Messages for the log, about copies that are slower than they should be.
     pub fn take_warnings(&self) -> Vec<String> {
         self.gpu.as_ref().map(|gpu| std::mem::take(&mut *gpu.warnings.lock())).unwrap_or_default()
     }
@@ -120,25 +108,27 @@ impl Worker {
         &self.client
     }
 
-    /// Never blocks. The job's pages must not be reused until its outcome has been taken.
-    pub fn submit(&self, job: Job) {
-        self.submit_part(job, Arc::clone(&self.whole));
-    }
-
-    /// The same for other pages on this worker's device.
-    pub fn submit_part(&self, job: Job, part: Arc<Part>) {
+    /// Queues jobs, whose loads then share one call to the daemon, and whose stores share another.
+    /// This never blocks. A job's pages must not be reused until its outcome has been taken.
+    pub fn submit(&self, jobs: impl IntoIterator<Item = Job>) {
         self.begin_serving();
-        let id = job.id;
-        let queue = if job.direction == Direction::Load { &self.loads } else { &self.stores };
-        if queue.try_send(Task::new(job, part)).is_err() {
-            let _ = self.report.send(Outcome { id, blocks: Err(Error::QueueFull) });
+        let (loads, stores): (Vec<_>, Vec<_>) =
+            jobs.into_iter().map(Task::new).partition(|task| task.job.direction == Direction::Load);
+        for (queue, tasks) in [(&self.loads, loads), (&self.stores, stores)] {
+            if !tasks.is_empty()
+                && let Err(refused) = queue.try_send(tasks)
+            {
+                for task in refused.into_inner() {
+                    let _ = self.report.send(task.outcome(Some(Error::QueueFull)));
+                }
+            }
         }
     }
 
-    /// The outcomes so far, waiting at most `patience` for the first.
-    pub fn take_outcomes(&self, patience: Duration) -> Vec<Outcome> {
+    /// The outcomes so far, waiting at most `timeout` for the first.
+    pub fn take_outcomes(&self, timeout: Duration) -> Vec<Outcome> {
         // Waiting for no time would still spin and yield the CPU, in every step of the engine.
-        let first = (!patience.is_zero()).then(|| self.outcomes.recv_timeout(patience).ok());
+        let first = (!timeout.is_zero()).then(|| self.outcomes.recv_timeout(timeout).ok());
         first.flatten().into_iter().chain(self.outcomes.try_iter()).collect()
     }
 }

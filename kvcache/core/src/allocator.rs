@@ -30,7 +30,7 @@ impl Extent {
         self.segment == next.segment && self.offset + self.len == next.offset
     }
 
-    /// The two as one, if they touch in either order.
+    /// Joins the two extents, if they are adjacent in either order.
     fn joined(self, other: Self) -> Option<Self> {
         let (first, second) =
             if self.offset < other.offset { (self, other) } else { (other, self) };
@@ -53,7 +53,7 @@ pub(crate) fn append_slot(extents: &mut Vec<Extent>, slot: &[Extent], mut bytes:
     }
 }
 
-/// Segment and offset.
+/// A segment and an offset in it.
 type Address = (u32, u32);
 
 /// The pool space that `bytes` of data take up.
@@ -66,9 +66,9 @@ pub(crate) struct Allocator {
     holes_by_address: BTreeMap<Address, u32>,
     holes_by_len: BTreeSet<(u32, Address)>,
     /// The hole that changed last. A run of blocks keeps changing it, so it stays out of the trees.
-    loose: Option<Extent>,
+    recent_hole: Option<Extent>,
     /// The size of slot for which that hole is the best fit, as long as it fits at all.
-    loose_fits: Option<u32>,
+    recent_hole_fits: Option<u32>,
     /// Segments that are being emptied. What is freed there is not handed out again.
     closed: Vec<u32>,
     total_bytes: u64,
@@ -86,7 +86,7 @@ impl Allocator {
 
     /// Takes a segment of `len` bytes out of use.
     pub fn close_segment(&mut self, segment: u32, len: u32) {
-        self.file_loose();
+        self.index_recent_hole();
         let holes = self.holes_by_address.range((segment, 0)..=(segment, u32::MAX));
         let holes: Vec<_> =
             holes.map(|(&(_, offset), &len)| Extent { segment, offset, len }).collect();
@@ -102,10 +102,10 @@ impl Allocator {
         self.closed.contains(&segment)
     }
 
-    /// Marks `used`, which is sorted by address, in an empty allocator. `None` if they overlap or
-    /// pass the end of a segment. Those in another allocator's segments are left out.
+    /// Marks extents, sorted by address, as used in an empty allocator. Returns `None` if they
+    /// overlap or pass the end of a segment. Those in another allocator's segments are ignored.
     pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
-        self.file_loose();
+        self.index_recent_hole();
         self.holes_by_len.clear();
         self.free_bytes = 0;
         for ((segment, _), len) in std::mem::take(&mut self.holes_by_address) {
@@ -133,11 +133,11 @@ impl Allocator {
 
     pub fn allocate(&mut self, bytes: u32) -> Option<Slot> {
         let mut missing = slot_bytes(bytes);
-        let is_best = self.loose_fits == Some(missing);
-        if let Some(hole) = self.loose.take_if(|hole| is_best && hole.len >= missing) {
+        let is_best = self.recent_hole_fits == Some(missing);
+        if let Some(hole) = self.recent_hole.take_if(|hole| is_best && hole.len >= missing) {
             return Some(Slot::from([self.carve(hole, missing)]));
         }
-        self.file_loose();
+        self.index_recent_hole();
         let mut largest_holes = self.holes_by_len.iter().rev().take(SLOT_EXTENTS_MAX);
         let mut reachable = 0;
         while reachable < u64::from(missing) {
@@ -160,26 +160,27 @@ impl Allocator {
             if self.closed.contains(&extent.segment) {
                 continue;
             }
-            let joined = self.loose.and_then(|hole| hole.joined(extent));
+            let joined = self.recent_hole.and_then(|hole| hole.joined(extent));
             if joined.is_none() {
-                self.file_loose();
+                self.index_recent_hole();
             }
-            (self.loose, self.loose_fits) = (joined.or(Some(extent)), None);
+            (self.recent_hole, self.recent_hole_fits) = (joined.or(Some(extent)), None);
             self.free_bytes += u64::from(extent.len);
         }
     }
 
-    /// Takes the start of a hole that is in no tree, and leaves the rest loose.
+    /// Takes the start of a hole that is in no tree, and makes the rest the recent hole.
     fn carve(&mut self, hole: Extent, len: u32) -> Extent {
         let rest = Extent { offset: hole.offset + len, len: hole.len - len, ..hole };
-        (self.loose, self.loose_fits) = (Some(rest).filter(|rest| rest.len > 0), Some(len));
+        (self.recent_hole, self.recent_hole_fits) =
+            (Some(rest).filter(|rest| rest.len > 0), Some(len));
         self.free_bytes -= u64::from(len);
         Extent { len, ..hole }
     }
 
-    /// Puts the loose hole into the trees, joined with its neighbours.
-    fn file_loose(&mut self) {
-        let Some(mut hole) = self.loose.take() else { return };
+    /// Puts the recent hole into the trees, joined with its neighbours.
+    fn index_recent_hole(&mut self) {
+        let Some(mut hole) = self.recent_hole.take() else { return };
         let as_extent =
             |(&(segment, offset), &len): (&Address, &u32)| Extent { segment, offset, len };
         let before = self.holes_by_address.range(..hole.address()).next_back().map(as_extent);

@@ -1,21 +1,21 @@
-//! The DRAM pool's space, kept apart so that each rank's shards lie together, and near its GPU.
+//! The DRAM pool's space, divided so that each rank's shards lie together and near its GPU.
 //!
 //! A rank pins the segments that it uses, at a cost in its GPU's memory. So each NUMA node's space
-//! is dealt into stripes, and the ranks of an engine prefer different ones.
+//! is divided into stripes, and the ranks of an engine prefer different ones.
 
 use crate::allocator::{Allocator, Slot};
 use crate::{Extent, Namespace};
 
-/// One for each GPU of a large host.
+/// This gives each GPU of a large host a stripe of its own.
 const STRIPES: usize = 8;
-/// What a stripe gets in its turn. A slot cannot span stripes, and is never larger than this.
+/// Stripes take turns to get this much. A slot cannot span stripes, and is never larger.
 const TURN_BYTES: u64 = 4 << 30;
 
 #[derive(Debug)]
 struct Arena {
     node: Option<u32>,
     stripe: usize,
-    /// With those of closed segments, so that a smaller pool does not shift the turns.
+    /// This includes closed segments, so that shrinking the pool does not change whose turn is next.
     added_bytes: u64,
     allocator: Allocator,
 }
@@ -24,7 +24,7 @@ struct Arena {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Preference {
     node: Option<u32>,
-    /// Its place among the block's shards on that node, and their number.
+    /// The shard's position among the block's shards on that node, and the number of those.
     place: usize,
     shards: usize,
 }
@@ -37,7 +37,7 @@ impl Preference {
         Self { node, place: on_node(shard), shards: on_node(namespace.shard_bytes.len()) }
     }
 
-    /// Lower is better.
+    /// How well an arena suits the shard. Lower is better.
     fn distance(self, arena: &Arena) -> usize {
         let ways = self.shards.clamp(1, STRIPES);
         2 * usize::from(arena.node != self.node)
@@ -82,14 +82,14 @@ impl Arenas {
         slot.iter().any(|extent| arena(extent.segment).is_closed(extent.segment))
     }
 
-    /// As [`Allocator::occupy`].
+    /// See [`Allocator::occupy`].
     pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
         self.arenas.iter_mut().try_for_each(|arena| arena.allocator.occupy(used))?;
         let bytes: u64 = used.iter().map(|extent| u64::from(extent.len)).sum();
         (bytes == self.total_bytes() - self.free_bytes()).then_some(())
     }
 
-    /// In the best place that has room. Even far memory is much faster than computing again.
+    /// Uses the best arena that has room. Even another node's memory beats computing the block again.
     pub fn allocate(&mut self, bytes: u32, preference: Preference) -> Option<Slot> {
         (0..4).find_map(|distance| {
             let may_fit = |arena: &&mut Arena| arena.allocator.free_bytes() >= u64::from(bytes);

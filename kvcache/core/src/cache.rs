@@ -3,39 +3,41 @@
 //! A shard of a block is empty, being written, or committed and immutable. It is committed only
 //! after the same shard of its parent, so the blocks that are hits always form whole prefixes.
 
+mod allocate;
 mod clear;
 mod fill;
+mod locate;
 mod pins;
 mod quotas;
-mod room;
 mod shrink;
 mod snapshot;
 mod sparse;
-mod spill;
-mod transit;
+mod stage;
+mod write_back;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 pub use fill::{Fill, FillId};
-pub use pins::PINS_MAX;
-pub use quotas::QUOTAS_MAX;
+pub use locate::Location;
 pub use shrink::Relocation;
 pub use snapshot::Snapshot;
-pub use sparse::{Match, SparseGrant, Wanted};
-pub use spill::{Held, Hold};
+pub use sparse::{Match, PromptPart};
+pub use stage::StagedStore;
+pub use write_back::{BlockRef, BlockView, Change};
 
 use crate::allocator::append_slot;
 use crate::arenas::Arenas;
 use crate::eviction::Scorer;
-use crate::hbm::{GpuId, Hbm, HbmUsage, Use};
+use crate::hbm::{Hbm, HbmUsage, Use};
 use crate::hints::Hints;
-use crate::index::{Block, BlockId, Index};
+use crate::ids::{BlockId, ClientId, GpuId, LeaseId, NamespaceId};
+use crate::index::{Block, Index};
 use crate::lease::{Access, Lease, Leases};
-use crate::namespace::{NamespaceId, Namespaces};
-use crate::{
-    ClientId, Error, Grant, Key, LeaseId, Namespace, NamespaceUsage, Policy, SizeEstimate,
-};
+use crate::listing::Listing;
+use crate::namespace::Namespaces;
+use crate::staging::Staging;
+use crate::{Error, Grant, Key, Namespace, NamespaceUsage, Policy, SizeEstimate};
 
 /// Totals since the cache was made.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
@@ -52,7 +54,7 @@ pub struct Counters {
     pub stored_bytes: u64,
     #[prost(uint64)]
     pub evicted_blocks: u64,
-    /// Not stored, since all that could have made room for them was worth more.
+    /// Blocks that were not stored because every evictable block scored higher.
     #[prost(uint64)]
     pub declined_blocks: u64,
 }
@@ -74,7 +76,7 @@ pub struct Usage {
     /// The order that evicts just now: LRU, unless the learned one is ahead of it.
     pub leader: Policy,
     pub remembered_blocks: u64,
-    /// Smallest first. The real size is among them.
+    /// The hit rates of other pool sizes and of the real one, smallest first.
     pub estimates: Vec<SizeEstimate>,
 }
 
@@ -98,14 +100,16 @@ pub struct Cache {
     counters: Counters,
     pins: HashMap<Key, pins::Pin>,
     quotas: BTreeMap<String, u64>,
-    /// Blocks that were cleared while something held them.
+    /// Blocks that were cleared while something referenced them.
     hidden: Vec<BlockId>,
-    transit: transit::Transit,
-    /// Of the blocks that lower tiers are filling, other than those in transit.
+    staging: Staging,
+    /// What each lower tier has, by its id.
+    listings: Vec<Listing>,
+    /// The size of the blocks that are being read from lower tiers, without staged ones.
     filling_bytes: u64,
-    /// Each of these two is kept only once it has been asked for.
+    /// These two logs are kept only once they have been asked for.
     completed: Option<Vec<Key>>,
-    changes: Option<Vec<(Key, bool)>>,
+    changes: Option<Vec<Change>>,
 }
 
 impl Default for Cache {
@@ -116,29 +120,27 @@ impl Default for Cache {
 
 impl Cache {
     pub fn new(policy: Policy) -> Self {
-        let (index, scorer) = (Index::new(policy), Scorer::new(policy));
-        let (allocator, gpus, namespaces, leases, hints, counters) = Default::default();
-        let (pins, quotas, hidden, transit, filling_bytes, completed, changes) = Default::default();
         Self {
-            index,
-            scorer,
-            allocator,
-            gpus,
-            namespaces,
-            leases,
-            hints,
-            counters,
-            pins,
-            quotas,
-            hidden,
-            transit,
-            filling_bytes,
-            completed,
-            changes,
+            index: Index::new(policy),
+            scorer: Scorer::new(policy),
+            allocator: Arenas::default(),
+            gpus: Vec::new(),
+            namespaces: Namespaces::default(),
+            leases: Leases::default(),
+            hints: Hints::default(),
+            counters: Counters::default(),
+            pins: HashMap::new(),
+            quotas: BTreeMap::new(),
+            hidden: Vec::new(),
+            staging: Staging::default(),
+            listings: Vec::new(),
+            filling_bytes: 0,
+            completed: None,
+            changes: None,
         }
     }
 
-    /// The same, but it also works out what half, twice and four times its pool would hit.
+    /// A cache that also estimates the hit rates of half, twice and four times its pool.
     pub fn with_estimates(policy: Policy) -> Self {
         let mut cache = Self::new(policy);
         cache.scorer.estimate_other_sizes();
@@ -150,7 +152,7 @@ impl Cache {
         self.add_segment_on(bytes, None);
     }
 
-    /// The same, for memory on a known NUMA node.
+    /// Grows the pool by a segment that is on this NUMA node.
     pub fn add_segment_on(&mut self, bytes: u32, node: Option<u32>) {
         self.allocator.add_segment(bytes, node);
     }
@@ -172,20 +174,20 @@ impl Cache {
         }
     }
 
-    /// How many leading `keys` can be loaded. Refreshes them, and keeps them for a moment.
+    /// Counts the leading `keys` that are hits, marks them as used, and protects them with a hint.
     pub fn lookup(&mut self, keys: &[Key], now: Duration) -> usize {
         self.observe(keys, now);
         self.lookup_again(keys, now)
     }
 
-    /// The same for a request that has asked before, which must not count as a prompt's return.
+    /// Repeats a request's lookup, without teaching eviction that its prompt has come back.
     pub fn lookup_again(&mut self, keys: &[Key], now: Duration) -> usize {
         let hit = self.refresh_prefix(keys, now);
         self.count_lookup(keys.len(), hit);
         hit
     }
 
-    /// The same, but it changes nothing.
+    /// Counts the leading `keys` that are hits, and changes nothing.
     pub fn leading_hits(&self, keys: &[Key]) -> usize {
         self.index.longest_prefix(keys, Block::is_complete).map_or(0, |(hit, _)| hit)
     }
@@ -201,7 +203,7 @@ impl Cache {
         self.begin_load_on(None, client, namespace, shard, keys)
     }
 
-    /// The same, from the HBM tier of `gpu` where it has a block, and promoting the others.
+    /// Like [`Self::begin_load`], but reads from the HBM tier of `gpu` and promotes what it lacks.
     pub fn begin_load_on(
         &mut self,
         gpu: Option<GpuId>,
@@ -215,7 +217,7 @@ impl Cache {
             return Ok(Grant::default());
         };
         self.check_chain(known, tip, &keys[..blocks])?;
-        self.index.hold(tip);
+        self.index.add_ref(tip);
         self.index.touch(tip);
         self.hints.note_load(&mut self.index, tip, shard);
         Ok(self.grant(client, Lease::run(Access::Load, tip, blocks, shard), gpu))
@@ -224,8 +226,8 @@ impl Cache {
     /// Leases one shard of the blocks that lack it, for writing. `parent` is the key before
     /// `keys`: the namespace digest at the start of a sequence.
     ///
-    /// The grant stops short where nothing of less worth can be evicted or another client is
-    /// writing. It is empty if `parent` is gone: a block without its prefix could never be hit.
+    /// The grant stops short where no block of a lower score can be evicted, or another client
+    /// is writing. It is empty if `parent` is gone: a block without its prefix could never be hit.
     pub fn begin_store(
         &mut self,
         client: ClientId,
@@ -269,11 +271,11 @@ impl Cache {
         Ok(())
     }
 
-    /// Lets go of all that was kept for a time. Call it now and then.
+    /// Releases the hints, pins and staged blocks whose time is up. Call it regularly.
     pub fn expire(&mut self, now: Duration) {
         self.hints.expire(&mut self.index, now);
         self.expire_pins(now);
-        self.sweep_transit(now);
+        self.sweep_staging(now, |_| false);
         self.sweep_hidden();
     }
 
@@ -302,8 +304,8 @@ impl Cache {
 
     fn observe(&mut self, keys: &[Key], now: Duration) {
         self.scorer.observe(keys, now);
-        if let Some((held, tip)) = self.index.longest_prefix(keys, |_| true) {
-            self.index.get_mut(tip).history_node = self.scorer.node_of_last(&keys[..held]);
+        if let Some((found, tip)) = self.index.longest_prefix(keys, |_| true) {
+            self.index.get_mut(tip).history_node = self.scorer.node_of_last(&keys[..found]);
         }
         self.index.rank(&self.scorer, 0);
     }
@@ -341,19 +343,19 @@ impl Cache {
         namespace: &Namespace,
         shard: usize,
     ) -> Result<Option<NamespaceId>, Error> {
-        self.leases.check_room(client)?;
+        self.leases.check_limit(client)?;
         namespace.validate_shard(shard)?;
         self.namespaces.find(namespace)
     }
 
-    /// A binary search takes the keys for a chain. No byte moves until that has been checked.
+    /// The binary search assumes that the keys form a chain, so check that before any byte moves.
     fn check_chain(
         &self,
         namespace: Option<NamespaceId>,
         tip: BlockId,
         keys: &[Key],
     ) -> Result<(), Error> {
-        let stored = self.index.lineage(tip).take(keys.len()).map(|block| &block.key);
+        let stored = self.index.ancestry(tip).take(keys.len()).map(|block| &block.key);
         if Some(self.index.get(tip).namespace) == namespace && stored.eq(keys.iter().rev()) {
             Ok(())
         } else {
@@ -407,21 +409,21 @@ impl Cache {
 
     fn end_writing(&mut self, tip: BlockId, blocks: usize, shard: usize, copied: bool) {
         let (mut next, mut completed) = (Some(tip), Vec::new());
-        let is_watched = self.completed.is_some() || self.changes.is_some();
+        let is_logged = self.completed.is_some() || self.changes.is_some();
         for _ in 0..blocks {
             let Some(id) = next else { break };
             let block = self.index.get_mut(id);
             block.writing.remove(shard);
             if copied {
                 block.committed.insert(shard);
-                if is_watched && block.is_complete() {
+                if is_logged && block.is_complete() {
                     completed.push(id);
                 }
             }
             next = block.parent;
             if block.is_unused() {
-                self.index.hold(id);
-                self.remove_held(id);
+                self.index.add_ref(id);
+                self.remove_block(id);
                 next.inspect(|&parent| self.index.release(parent));
             }
         }

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 
 use crate::Policy;
 use crate::eviction::{Rank, Ranking, Score};
-use crate::index::BlockId;
-use crate::namespace::NamespaceId;
+use crate::ids::BlockId;
+use crate::ids::NamespaceId;
 
 #[derive(Debug)]
 pub(crate) struct Candidates {
     policy: Policy,
     by_recency: BTreeSet<(u64, BlockId)>,
     by_score: Ranking,
-    /// Most of them are held again before their score is needed.
+    /// These are scored only when needed, since most get a new reference before that.
     unranked: BTreeSet<BlockId>,
-    /// Kept only once a quota needs it.
+    /// This order is kept only once a quota needs it.
     by_namespace: Option<BTreeSet<(NamespaceId, u64, BlockId)>>,
 }
 
@@ -49,13 +49,13 @@ impl Candidates {
         self.by_namespace.get_or_insert_with(|| entries.collect());
     }
 
-    /// The last use and id of a namespace's least recently used.
+    /// The last use and the id of the namespace's least recently used block.
     pub fn oldest_of(&self, namespace: NamespaceId) -> Option<(u64, BlockId)> {
         let own = (namespace, 0, 0)..=(namespace, u64::MAX, BlockId::MAX);
         self.by_namespace.as_ref()?.range(own).next().map(|&(_, used, id)| (used, id))
     }
 
-    /// Ranks the new ones, and `others` of the rest.
+    /// Ranks the new candidates, and ranks this many `others` again.
     pub fn rank(&mut self, others: usize, rank_of: impl Fn(BlockId) -> Rank) {
         self.by_score.refresh(others, &rank_of);
         while let Some(id) = self.unranked.pop_first() {
@@ -63,7 +63,7 @@ impl Candidates {
         }
     }
 
-    /// The next to go, of those that are ranked. Under LRU every score is zero.
+    /// The next block to evict, of those that are ranked. Under LRU every score is zero.
     pub fn first(&self, order: Policy) -> Option<(Score, BlockId)> {
         match order {
             Policy::Learned => self.by_score.lowest().map(|(rank, id)| (rank.score, id)),

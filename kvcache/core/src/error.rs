@@ -1,4 +1,11 @@
-use crate::{ByteSize, LEASES_PER_CLIENT_MAX, LeaseId, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
+//! The cache's limits, and the errors of calls that it refuses.
+
+use crate::{ByteSize, LeaseId};
+
+pub const LEASES_PER_CLIENT_MAX: usize = 1024;
+pub const NAMESPACES_MAX: usize = 1024;
+pub const PINS_MAX: usize = 1024;
+pub const QUOTAS_MAX: usize = 1024;
 
 /// Why a call was refused. A refused call changes nothing.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

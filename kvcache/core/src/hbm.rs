@@ -9,13 +9,10 @@ use hashbrown::HashMap;
 
 use crate::Extent;
 use crate::allocator::{Allocator, Slot, slot_bytes};
-use crate::index::BlockId;
+use crate::ids::BlockId;
 
 /// A GPU's segments are numbered from here, and DRAM's from zero.
 pub const FIRST_HBM_SEGMENT: u32 = 1 << 31;
-
-/// GPUs are numbered from zero in the order added.
-pub type GpuId = usize;
 
 pub(crate) type Shard = (BlockId, usize);
 
@@ -32,9 +29,9 @@ pub struct HbmUsage {
 #[derive(Debug)]
 pub(crate) struct Replica {
     pub slot: Slot,
-    /// Until then its one holder is writing it.
+    /// Until the replica is ready, the load that promotes it is still writing it.
     pub ready: bool,
-    pub holds: u32,
+    pub ref_count: u32,
     pub last_used: u64,
 }
 
@@ -51,7 +48,7 @@ pub(crate) enum Use {
 pub(crate) struct Hbm {
     allocator: Allocator,
     replicas: HashMap<Shard, Replica>,
-    /// Replicas without holds, least recently used first.
+    /// The replicas that no lease references, least recently used first.
     idle: BTreeSet<(u64, Shard)>,
     uses: u64,
     pub totals: HbmUsage,
@@ -70,31 +67,31 @@ impl Hbm {
         self.replicas.iter()
     }
 
-    /// Fills an empty tier with those of an earlier daemon. `None` if they do not fit.
+    /// Fills an empty tier with the replicas from a takeover. Returns `None` if they do not fit.
     pub fn restore(&mut self, replicas: HashMap<Shard, Replica>) -> Option<()> {
         let mut used: Vec<_> = replicas.values().flat_map(|r| r.slot.iter().copied()).collect();
         used.sort_unstable_by_key(|extent| extent.address());
-        let idle = replicas.iter().filter(|(_, replica)| replica.holds == 0);
+        let idle = replicas.iter().filter(|(_, replica)| replica.ref_count == 0);
         self.idle = idle.map(|(&shard, replica)| (replica.last_used, shard)).collect();
         self.uses = replicas.values().map(|replica| replica.last_used).max().unwrap_or(0);
         self.replicas = replicas;
         self.allocator.occupy(&used)
     }
 
-    /// Holds the replicas that a run has, and makes room for as many leading others as it can.
+    /// References the run's existing replicas, and makes room to promote its first missing ones.
     pub fn claim(&mut self, run: &[BlockId], shard: usize, bytes: u32) -> Vec<(BlockId, Use)> {
         let mut claim: Vec<_> = run.iter().map(|&block| (block, Use::Bypass)).collect();
         for (block, usage) in &mut claim {
             if let Some(replica) = self.replicas.get_mut(&(*block, shard)).filter(|r| r.ready) {
                 self.idle.remove(&(replica.last_used, (*block, shard)));
-                replica.holds += 1;
+                replica.ref_count += 1;
                 *usage = Use::Read;
             }
         }
         for (block, usage) in &mut claim {
             if !self.replicas.contains_key(&(*block, shard)) {
                 let Some(slot) = self.allocate(bytes) else { break };
-                let replica = Replica { slot, ready: false, holds: 1, last_used: 0 };
+                let replica = Replica { slot, ready: false, ref_count: 1, last_used: 0 };
                 self.replicas.insert((*block, shard), replica);
                 *usage = Use::Promote;
             }
@@ -107,7 +104,7 @@ impl Hbm {
     }
 
     pub fn release(&mut self, claim: &[(BlockId, Use)], shard: usize, bytes: u32, copied: bool) {
-        // Backwards, so that tails are demoted before heads.
+        // Going backwards makes the end of a prompt be demoted before its start.
         for &(block, usage) in claim.iter().rev() {
             let total = match usage {
                 Use::Read => &mut self.totals.loaded_bytes,
@@ -117,20 +114,20 @@ impl Hbm {
             *total += if copied { u64::from(bytes) } else { 0 };
             let Some(replica) = self.replicas.get_mut(&(block, shard)) else { continue };
             self.uses += 1;
-            (replica.holds, replica.last_used) = (replica.holds - 1, self.uses);
+            (replica.ref_count, replica.last_used) = (replica.ref_count - 1, self.uses);
             replica.ready |= copied;
             if !replica.ready {
                 self.forget(block, shard);
-            } else if replica.holds == 0 {
+            } else if replica.ref_count == 0 {
                 self.idle.insert((replica.last_used, (block, shard)));
             }
         }
     }
 
-    /// No lease may hold it.
+    /// Drops a replica, which no lease may reference.
     pub fn forget(&mut self, block: BlockId, shard: usize) {
         if let Some(replica) = self.replicas.remove(&(block, shard)) {
-            debug_assert_eq!(replica.holds, 0);
+            debug_assert_eq!(replica.ref_count, 0);
             self.idle.remove(&(replica.last_used, (block, shard)));
             self.allocator.free(&replica.slot);
         }

@@ -1,11 +1,12 @@
-//! Hints keep a prefix between a lookup and the load that may follow it.
+//! A hint protects a prefix from eviction between a lookup and the load that may follow it.
 //!
-//! A lookup often leads to no load, so a hint is never waited for: it lapses by itself.
+//! A lookup often leads to no load, so nothing waits for a hint to end: it expires by itself.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::index::{BlockId, Index, Shards};
+use crate::ids::BlockId;
+use crate::index::{Index, Shards};
 
 pub const HINT_LIFETIME: Duration = Duration::from_secs(1);
 const HINTS_MAX: usize = 4096;
@@ -14,7 +15,7 @@ const HINTS_MAX: usize = 4096;
 struct Hint {
     expires: Duration,
     loaded: Shards,
-    /// The sparse blocks before the tip, which holding the tip does not keep.
+    /// The hit's earlier sparse blocks, which a reference to its last block does not protect.
     others: Vec<BlockId>,
 }
 
@@ -47,7 +48,7 @@ impl Hints {
         if self.0.len() >= HINTS_MAX {
             return;
         }
-        others.iter().chain([&tip]).for_each(|&block| index.hold(block));
+        others.iter().chain([&tip]).for_each(|&block| index.add_ref(block));
         let hint = Hint { expires: now + HINT_LIFETIME, loaded: Shards::default(), others };
         if let Some(earlier) = self.0.insert(tip, hint) {
             earlier.end(index, tip);

@@ -1,7 +1,7 @@
 //! The tree of cached blocks.
 //!
 //! Invariant: a block's parent is in the index for as long as the block is. So only leaves can be
-//! evicted, holding a block protects its whole prefix, and using one refreshes its whole prefix.
+//! evicted, a reference to a block protects its whole prefix, and a use of it counts for that prefix.
 
 use std::hash::BuildHasher;
 
@@ -12,13 +12,11 @@ use smallvec::SmallVec;
 use crate::allocator::Slot;
 use crate::candidates::Candidates;
 use crate::eviction::{NodeId, Rank, Score, Scorer};
-use crate::namespace::NamespaceId;
+use crate::ids::{BlockId, NamespaceId};
 use crate::{Key, Policy};
 
-/// Growing a table stops the daemon while it rehashes; many small ones keep that pause short.
+/// The daemon stops while a table is rehashed, and many small tables keep that pause short.
 const TABLES: usize = 256;
-
-pub(crate) type BlockId = u32;
 
 /// A set of a block's shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,28 +50,31 @@ pub(crate) struct Block {
     pub key: Key,
     pub parent: Option<BlockId>,
     pub is_sparse: bool,
-    /// It has been cleared, so no key finds it. It goes when its last hold does.
+    /// The block is in the [staging area](crate::staging), so this index does not find it by key.
+    pub is_staged: bool,
+    /// The block has been cleared, so no key finds it. It is removed with its last reference.
     pub is_hidden: bool,
-    /// A lower tier is writing all of its shards.
+    /// The daemon is reading all of its shards from a lower tier.
     pub is_filling: bool,
     pub namespace: NamespaceId,
     pub slots: SmallVec<[Slot; 1]>,
     pub committed: Shards,
     pub writing: Shards,
-    /// Where the history has it. Kept right only for a leaf, which passes it up as it goes.
+    /// The block's node in eviction's history. Only a leaf's is current; its parent inherits it.
     pub history_node: NodeId,
-    /// Children, leases and hints. A block with none is evictable.
-    holds: u32,
+    /// References come from children, leases, hints and pins. A block with none can be evicted.
+    ref_count: u32,
     pub last_used: u64,
 }
 
 impl Block {
-    /// It has one hold, and no slots yet.
-    pub fn held(key: Key, parent: Option<BlockId>, namespace: NamespaceId) -> Self {
+    /// The new block has one reference, and no slots yet.
+    pub fn new(key: Key, parent: Option<BlockId>, namespace: NamespaceId) -> Self {
         Self {
             key,
             parent,
             is_sparse: false,
+            is_staged: false,
             is_hidden: false,
             is_filling: false,
             namespace,
@@ -81,7 +82,7 @@ impl Block {
             committed: Shards::default(),
             writing: Shards::default(),
             history_node: NodeId::default(),
-            holds: 1,
+            ref_count: 1,
             last_used: 0,
         }
     }
@@ -90,13 +91,13 @@ impl Block {
         self.committed.len() == self.slots.len()
     }
 
-    pub fn holds(&self) -> u32 {
-        self.holds
+    pub fn ref_count(&self) -> u32 {
+        self.ref_count
     }
 
-    /// Nothing is stored in it, and nothing depends on it.
+    /// Whether nothing is stored in the block, and nothing depends on it.
     pub fn is_unused(&self) -> bool {
-        self.holds == 0 && self.committed.len() == 0
+        self.ref_count == 0 && self.committed.len() == 0
     }
 }
 
@@ -105,7 +106,7 @@ pub(crate) struct Index {
     blocks: Slab<Block>,
     tables: Vec<HashTable<BlockId>>,
     hasher: DefaultHashBuilder,
-    /// Blocks without holds.
+    /// The blocks that have no references.
     evictable: Candidates,
     uses: u64,
     sparse_blocks: usize,
@@ -127,7 +128,7 @@ impl Index {
         self.blocks.len()
     }
 
-    /// Those that are not sparse.
+    /// The number of blocks that are not sparse.
     pub fn chained_blocks(&self) -> usize {
         self.len() - self.sparse_blocks
     }
@@ -137,17 +138,17 @@ impl Index {
         self.sparse_blocks += usize::from(!was_sparse);
     }
 
-    /// So that this many more can be added with no table rehashed.
+    /// Makes room for this many more blocks, so that adding them rehashes no table.
     pub fn reserve(&mut self, blocks: usize) {
         self.blocks.reserve_exact(blocks);
         let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
         self.tables.iter_mut().for_each(|table| table.reserve(blocks / TABLES * 9 / 8, rehash));
     }
 
-    /// Reserves in an empty index, and touches the memory.
+    /// Reserves room in an empty index, and writes to it so that the kernel provides the pages.
     pub fn prefault(&mut self, blocks: usize) {
         self.reserve(blocks);
-        (0..blocks).for_each(|_| _ = self.insert_unlisted(Block::held(Key::default(), None, 0)));
+        (0..blocks).for_each(|_| _ = self.insert_unlisted(Block::new(Key::default(), None, 0)));
         self.blocks.clear();
     }
 
@@ -194,75 +195,65 @@ impl Index {
     }
 
     /// `tip` and then its ancestors, nearest first.
-    pub fn lineage(&self, tip: BlockId) -> impl Iterator<Item = &Block> {
+    pub fn ancestry(&self, tip: BlockId) -> impl Iterator<Item = &Block> {
         std::iter::successors(Some(self.get(tip)), |block| Some(self.get(block.parent?)))
     }
 
     /// The `len` blocks that end at `tip`, in order.
     pub fn run(&self, tip: BlockId, len: usize) -> Vec<BlockId> {
-        let lineage = std::iter::successors(Some(tip), |&id| self.get(id).parent);
-        let mut run: Vec<_> = lineage.take(len).collect();
+        let ancestry = std::iter::successors(Some(tip), |&id| self.get(id).parent);
+        let mut run: Vec<_> = ancestry.take(len).collect();
         run.reverse();
         run
     }
 
-    /// Adds a block that starts with one hold. The caller's hold on `parent` becomes the child's.
-    pub fn insert_held(
-        &mut self,
-        key: Key,
-        parent: Option<BlockId>,
-        namespace: NamespaceId,
-        slots: SmallVec<[Slot; 1]>,
-        history_node: NodeId,
-    ) -> BlockId {
-        let id = self.insert_unlisted(Block {
-            slots,
-            history_node,
-            ..Block::held(key, parent, namespace)
-        });
+    /// The caller's reference to the block's parent becomes the block's own.
+    pub fn insert(&mut self, block: Block) -> BlockId {
+        let key = block.key;
+        let id = self.insert_unlisted(block);
         self.list(id, &key);
         id
     }
 
-    /// No key finds it until [`Self::list_all`].
+    /// Adds a block without entering its key into the tables.
     pub fn insert_unlisted(&mut self, block: Block) -> BlockId {
         self.blocks.insert(block) as BlockId
     }
 
-    /// For an index with no block listed. In a pass of their own, the tables' cache misses overlap.
+    /// Enters all keys into empty tables. Doing so in one pass lets the CPU overlap its cache misses.
     pub fn list_all(&mut self) {
         for id in 0..self.len() as BlockId {
-            if let Some(&Block { key, is_hidden: false, .. }) = self.try_get(id) {
+            if let Some(&Block { key, is_hidden: false, is_staged: false, .. }) = self.try_get(id) {
                 self.list(id, &key);
             }
         }
     }
 
-    pub fn hold(&mut self, id: BlockId) {
+    pub fn add_ref(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
-        if block.holds == 0 {
+        if block.ref_count == 0 {
             self.evictable.remove(id, block.namespace, block.last_used);
         }
-        block.holds += 1;
+        block.ref_count += 1;
     }
 
     pub fn release(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
-        block.holds -= 1;
-        if block.holds == 0 {
+        block.ref_count -= 1;
+        if block.ref_count == 0 {
             self.evictable.insert(id, block.namespace, block.last_used);
         }
     }
 
     /// Makes a block, and with it its prefix, the most recently used.
     pub fn touch(&mut self, id: BlockId) {
-        self.hold(id);
+        self.add_ref(id);
         self.uses += 1;
         self.get_mut(id).last_used = self.uses;
         self.release(id);
     }
 
-    /// For a block that the caller holds.
+    /// The caller must have a reference to the block.
     pub fn restore_last_use(&mut self, id: BlockId, last_used: u64) {
         self.get_mut(id).last_used = last_used;
         self.uses = self.uses.max(last_used);
@@ -274,17 +265,17 @@ impl Index {
         self.unlist(id, &key);
     }
 
-    /// Call before [`Self::oldest_of`].
+    /// Starts to keep the order that [`Self::oldest_of`] needs.
     pub fn sort_by_namespace(&mut self) {
         self.evictable.sort_by_namespace(|id| self.blocks[id as usize].namespace);
     }
 
-    /// The least recently used block of these that could be evicted.
+    /// The least recently used block of these namespaces that could be evicted.
     pub fn oldest_of(&self, namespaces: impl Iterator<Item = NamespaceId>) -> Option<BlockId> {
         namespaces.filter_map(|id| self.evictable.oldest_of(id)).min().map(|(_, id)| id)
     }
 
-    /// Ranks the blocks that have become evictable, and `others` of the rest.
+    /// Scores the blocks that have become evictable, and scores this many `others` again.
     pub fn rank(&mut self, scorer: &Scorer, others: usize) {
         self.evictable.rank(others, |id| {
             let block = &self.blocks[id as usize];
@@ -297,17 +288,17 @@ impl Index {
         self.evictable.first(scorer.leader())
     }
 
-    /// Whether `parent`, which only the caller holds, ranks as its last child did.
-    pub fn goes_with(&self, parent: BlockId, child: &Block) -> bool {
+    /// Whether `parent` has no reference but the caller's, and ranks the same as its evicted child.
+    pub fn is_evicted_with(&self, parent: BlockId, child: &Block) -> bool {
         let parent = self.get(parent);
-        (parent.holds, parent.last_used, parent.history_node)
+        (parent.ref_count, parent.last_used, parent.history_node)
             == (1, child.last_used, child.history_node)
     }
 
-    /// Removes a block that only the caller holds. Its hold on its parent becomes the caller's.
-    pub fn remove_held(&mut self, id: BlockId, scorer: &Scorer) -> Block {
+    /// Removes a block that only the caller references. The caller then references its parent.
+    pub fn remove(&mut self, id: BlockId, scorer: &Scorer) -> Block {
         let block = self.blocks.remove(id as usize);
-        debug_assert_eq!(block.holds, 1);
+        debug_assert_eq!(block.ref_count, 1);
         self.sparse_blocks -= usize::from(block.is_sparse);
         self.unlist(id, &block.key);
         if let Some(parent) = block.parent {
@@ -335,7 +326,7 @@ impl Index {
 
     fn locate(&self, key: &Key) -> (usize, u64) {
         let hash = self.hasher.hash_one(key);
-        // The table itself uses the lowest and the highest bits.
+        // The middle bits choose the table, since the table itself uses the lowest and the highest.
         ((hash >> 40) as usize % TABLES, hash)
     }
 }

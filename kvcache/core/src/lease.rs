@@ -2,29 +2,26 @@
 
 use std::collections::HashMap;
 
-use crate::hbm::{GpuId, Use};
-use crate::index::BlockId;
-use crate::{Error, Extent};
-
-pub const LEASES_PER_CLIENT_MAX: usize = 1024;
-
-pub type ClientId = u64;
-pub type LeaseId = u64;
+use crate::hbm::Use;
+use crate::ids::{BlockId, ClientId, GpuId, LeaseId};
+use crate::{Error, Extent, LEASES_PER_CLIENT_MAX};
 
 /// The answer to a request to load or store a run of blocks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Grant {
     /// Present when `blocks` is not zero.
     pub lease: Option<LeaseId>,
-    /// Leading blocks of a store that the pool already has.
+    /// The number of a store's blocks that need no copy. In a chain they are the leading ones.
     pub skipped: usize,
-    /// The blocks to copy, which follow the skipped ones.
+    /// The number of blocks to copy. In a chain they follow the skipped ones.
     pub blocks: usize,
+    /// For a sparse store, the positions in the request of the blocks to copy.
+    pub places: Vec<u32>,
     /// Joined in order, these are exactly the bytes of the shard of each of those blocks.
     pub extents: Vec<Extent>,
-    /// Places in a load's run of the blocks to copy into the HBM tier once they are loaded.
+    /// The positions of the blocks that a load copies on into the HBM tier.
     pub promoted: Vec<u32>,
-    /// Where those go.
+    /// The HBM slots of the promoted blocks.
     pub promoted_extents: Vec<Extent>,
 }
 
@@ -34,14 +31,14 @@ pub(crate) enum Access {
     Store,
 }
 
-/// One shard of `blocks` consecutive blocks that end at `tip`, on which it has a hold.
+/// One shard of `blocks` consecutive blocks that end at `tip`, to which the lease has a reference.
 #[derive(Debug)]
 pub(crate) struct Lease {
     pub access: Access,
     pub tip: BlockId,
     pub blocks: usize,
     pub shard: usize,
-    /// The blocks, if they are sparse. It then has a hold on each.
+    /// The blocks, if they are sparse. The lease then has a reference to each.
     pub sparse: Option<Vec<BlockId>>,
     /// A load's use of the HBM tier, block by block.
     pub hbm: Option<(GpuId, Vec<(BlockId, Use)>)>,
@@ -57,7 +54,7 @@ impl Lease {
         Some(Self { sparse: Some(blocks), ..run })
     }
 
-    /// Each block that it holds, and the length of the run that ends there.
+    /// Each block that the lease references, and the length of the run that ends there.
     pub fn runs(&self) -> impl Iterator<Item = (BlockId, usize)> {
         let whole = self.sparse.is_none().then_some((self.tip, self.blocks));
         self.sparse.iter().flatten().map(|&block| (block, 1)).chain(whole)
@@ -79,12 +76,12 @@ impl Leases {
         self.by_client.remove(&client).into_iter().flat_map(HashMap::into_values).collect()
     }
 
-    pub fn check_room(&self, client: ClientId) -> Result<(), Error> {
+    pub fn check_limit(&self, client: ClientId) -> Result<(), Error> {
         let held = self.by_client.get(&client).ok_or(Error::UnknownClient)?;
         if held.len() < LEASES_PER_CLIENT_MAX { Ok(()) } else { Err(Error::TooManyLeases) }
     }
 
-    /// Call [`Self::check_room`] first.
+    /// The caller must have passed [`Self::check_limit`].
     pub fn insert(&mut self, client: ClientId, lease: Lease) -> LeaseId {
         self.last_id += 1;
         self.by_client.entry(client).or_default().insert(self.last_id, lease);

@@ -1,4 +1,4 @@
-//! The cache's decisions: keys, index, allocator, leases and eviction.
+//! The cache's decisions: keys, index, allocator, leases, eviction, and where each block resides.
 //!
 //! Nothing here does I/O, reads a clock or starts a thread, so tests and simulations drive the
 //! same code as the daemon.
@@ -11,22 +11,27 @@ mod error;
 mod eviction;
 mod hbm;
 mod hints;
+mod ids;
 mod index;
 mod key;
 mod lease;
+mod listing;
 mod namespace;
 mod size;
+mod staging;
 
 pub use allocator::Extent;
 pub use cache::{
-    Cache, Counters, Fill, FillId, Held, Hold, Match, PINS_MAX, QUOTAS_MAX, Relocation, Snapshot,
-    SparseGrant, Usage, Wanted,
+    BlockRef, BlockView, Cache, Change, Counters, Fill, FillId, Location, Match, PromptPart,
+    Relocation, Snapshot, StagedStore, Usage,
 };
-pub use error::Error;
+pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 pub use eviction::{Policy, SizeEstimate, UnknownPolicy};
-pub use hbm::{FIRST_HBM_SEGMENT, GpuId, HbmUsage};
+pub use hbm::{FIRST_HBM_SEGMENT, HbmUsage};
 pub use hints::HINT_LIFETIME;
+pub use ids::{ClientId, GpuId, LeaseId, TierId};
 pub use key::{Extra, ExtraTag, KEY_BYTES, Key, KeyChain};
-pub use lease::{ClientId, Grant, LEASES_PER_CLIENT_MAX, LeaseId};
-pub use namespace::{NAMESPACES_MAX, Namespace, NamespaceUsage, SHARDS_MAX};
+pub use lease::Grant;
+pub use listing::{Fingerprint, Listing, TierSet};
+pub use namespace::{CacheKind, ModelLabel, Namespace, NamespaceUsage, SHARDS_MAX};
 pub use size::{ByteSize, SizeError};

@@ -1,24 +1,74 @@
 //! Namespaces: sets of engines whose KV bytes are interchangeable.
 
+use std::fmt;
+
 use hashbrown::HashMap;
 use slab::Slab;
 
 use crate::allocator::slot_bytes;
-use crate::{ByteSize, Error, Key};
+use crate::ids::NamespaceId;
+use crate::{ByteSize, Error, Key, NAMESPACES_MAX};
 
 pub const SHARDS_MAX: usize = u64::BITS as usize;
-pub const NAMESPACES_MAX: usize = 1024;
 const SHARD_BYTES_MAX: u32 = 1 << 30;
 const MODEL_NAME_BYTES_MAX: usize = 1024;
 
+/// The kind of cache that a namespace holds. A hybrid model has a namespace for each of its kinds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheKind {
+    /// The model's first, and usually only, namespace of full attention.
+    Main,
+    FullAttention,
+    Window,
+    State,
+}
+
+impl CacheKind {
+    /// Whether its blocks stand alone instead of forming chains.
+    pub fn is_sparse(self) -> bool {
+        matches!(self, Self::Window | Self::State)
+    }
+
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Main => "",
+            Self::FullAttention => " (full attention)",
+            Self::Window => " (window)",
+            Self::State => " (state)",
+        }
+    }
+}
+
+/// On the wire, on the disk and for people, this is one string such as `NAME (window)`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelLabel {
+    pub name: String,
+    pub kind: CacheKind,
+}
+
+impl From<&str> for ModelLabel {
+    fn from(label: &str) -> Self {
+        let split = |kind: CacheKind| Some((label.strip_suffix(kind.suffix())?, kind));
+        let kinds = [CacheKind::FullAttention, CacheKind::Window, CacheKind::State];
+        let (name, kind) = kinds.into_iter().find_map(split).unwrap_or((label, CacheKind::Main));
+        Self { name: name.into(), kind }
+    }
+}
+
+impl fmt::Display for ModelLabel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.name, self.kind.suffix())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Namespace {
-    /// Covers all that changes KV bytes or their meaning, and starts every key chain.
+    /// This covers all that changes KV bytes or their meaning, and starts every key chain.
     pub digest: Key,
-    /// A label for people. It plays no part in matching.
-    pub model: String,
+    /// This plays no part in matching blocks.
+    pub model: ModelLabel,
     pub block_tokens: u32,
-    /// The size of each rank's part of a block.
+    /// The size of each rank's shard of a block.
     pub shard_bytes: Vec<u32>,
     /// The NUMA node of each rank's GPU, where known. It guides placement, and not matching.
     pub shard_nodes: Vec<Option<u32>>,
@@ -34,22 +84,17 @@ impl Namespace {
         self.shard_bytes.iter().map(|&bytes| u64::from(slot_bytes(bytes))).sum()
     }
 
-    /// A hybrid model has a namespace for each kind of cache, such as `NAME (window)`.
+    /// `name` may be the model's name alone, or have this namespace's kind after it.
     pub fn is_of_model(&self, name: &str) -> bool {
-        let kind = self.model.strip_prefix(name);
-        kind.is_some_and(|kind| ["", " (window)", " (state)", " (full attention)"].contains(&kind))
+        let suffix = name.strip_prefix(&self.model.name);
+        suffix.is_some_and(|suffix| suffix.is_empty() || suffix == self.model.kind.suffix())
     }
 
-    /// To its model's name, or to at least eight leading digits of its digest.
+    /// Whether `name` is this namespace's model, or at least eight leading digits of its digest.
     pub fn answers_to(&self, name: &str) -> bool {
         let digits: String = self.digest.iter().map(|byte| format!("{byte:02x}")).collect();
         self.is_of_model(name)
             || (name.len() >= 8 && digits.starts_with(&name.to_ascii_lowercase()))
-    }
-
-    /// For callers that have no lookup to tell them.
-    pub fn is_named_sparse(&self) -> bool {
-        [" (window)", " (state)"].iter().any(|kind| self.model.ends_with(kind))
     }
 
     pub fn bytes_per_token(&self) -> u64 {
@@ -70,7 +115,7 @@ impl Namespace {
             format!("a shard holds from 1 byte to {}", ByteSize(SHARD_BYTES_MAX.into()))
         } else if self.shard_nodes.len() > self.shard_bytes.len() {
             "there are more shard_nodes than shards".to_owned()
-        } else if self.model.len() > MODEL_NAME_BYTES_MAX {
+        } else if self.model.name.len() + self.model.kind.suffix().len() > MODEL_NAME_BYTES_MAX {
             format!("the model name is longer than {MODEL_NAME_BYTES_MAX} bytes")
         } else {
             return Ok(());
@@ -90,8 +135,6 @@ pub struct NamespaceUsage {
     pub namespace: Namespace,
     pub blocks: u64,
 }
-
-pub(crate) type NamespaceId = u16;
 
 /// The namespaces that have blocks in the pool.
 #[derive(Debug, Default)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use common::{keys, namespace};
 use fastrand::Rng;
-use kvcache_core::{Cache, Key, Namespace, Policy, Wanted};
+use kvcache_core::{Cache, Key, Namespace, Policy, PromptPart};
 
 const CLIENT: u64 = 1;
 const BLOCK_BYTES: u32 = 64;
@@ -111,8 +111,8 @@ fn a_working_set_that_has_ended_is_evicted() {
     assert!(after - before >= 650 * 16, "{} prompts of 800 hit", (after - before) / 16);
 }
 
-fn part(keys: &[Key], reach: u64) -> Wanted<'_> {
-    Wanted { keys, block_tokens: NonZeroU32::MIN, reach_tokens: NonZeroU64::new(reach) }
+fn part(keys: &[Key], reach: u64) -> PromptPart<'_> {
+    PromptPart { keys, block_tokens: NonZeroU32::MIN, reach_tokens: NonZeroU64::new(reach) }
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn estimates_allow_for_the_room_that_sparse_blocks_take() {
         let grant = cache.begin_store(CLIENT, &full, 0, &full.digest, &chain, now).unwrap();
         grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
         let found = cache.begin_sparse_store(CLIENT, &window, 0, &chain[15], &sparse, now).unwrap();
-        found.grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+        found.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
     }
     let hits: Vec<_> = cache.usage().estimates.iter().map(|e| e.hit_blocks / 16).collect();
     assert_eq!(hits, [0, 0, 108, 108]);

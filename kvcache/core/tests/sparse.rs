@@ -8,7 +8,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use common::{keys, namespace};
-use kvcache_core::{Cache, HINT_LIFETIME, Key, Namespace, Policy, SparseGrant, Wanted};
+use kvcache_core::{Cache, Grant, HINT_LIFETIME, Key, Namespace, Policy, PromptPart};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -22,18 +22,19 @@ fn cache(blocks: u32) -> Cache {
     cache
 }
 
-fn wanted(keys: &[Key], block_tokens: u32, reach: u64) -> Wanted<'_> {
+fn wanted(keys: &[Key], block_tokens: u32, reach: u64) -> PromptPart<'_> {
     let block_tokens = NonZeroU32::new(block_tokens).unwrap();
-    Wanted { keys, block_tokens, reach_tokens: NonZeroU64::new(reach) }
+    PromptPart { keys, block_tokens, reach_tokens: NonZeroU64::new(reach) }
 }
 
-fn begin(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> SparseGrant {
+fn begin(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> Grant {
     cache.begin_sparse_store(CLIENT, model, shard, &model.digest, keys, START).unwrap()
 }
 
 /// Returns the places of the blocks that were written.
 fn store(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> Vec<u32> {
-    let SparseGrant { grant, places } = begin(cache, model, shard, keys);
+    let grant = begin(cache, model, shard, keys);
+    let places = grant.places;
     grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
     places
 }

@@ -51,7 +51,7 @@ impl Pool {
         cache.add_client(CLIENT);
         let namespace = Namespace {
             digest: [u8::MAX; _],
-            model: String::new(),
+            model: "".into(),
             block_tokens: BLOCK_TOKENS as u32,
             shard_bytes: vec![BLOCK_BYTES],
             shard_nodes: Vec::new(),

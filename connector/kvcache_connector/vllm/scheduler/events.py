@@ -43,7 +43,7 @@ class KVEvents:
         """Blocks about which the daemon must be asked, in order."""
         self._in_no_tier: set[bytes] = set()
         self._cursor: int | None = None
-        self._call: _native.Changes | None = None
+        self._call: _native.PendingChanges | None = None
         self._called_at = self._awake_until = 0.0
         self._is_poll_due = self._is_disconnected = self._own_cache_was_reset = False
 
@@ -139,8 +139,8 @@ class KVEvents:
                     self._withdraw(block)
             self._call, self._is_disconnected, self._awake_until = None, True, 0.0
             return
-        self._cursor, missed_changes, keys, changes, is_writing = answer
-        if missed_changes or self._is_disconnected:
+        self._cursor, keys, changes = answer.cursor, answer.keys, answer.states
+        if answer.lost or self._is_disconnected:
             # All blocks are located again, shallowest first, since a router needs the parent.
             by_depth = sorted(self._blocks, key=lambda key: self._blocks[key].depth)
             self._unlocated = dict.fromkeys(by_depth)
@@ -157,10 +157,10 @@ class KVEvents:
                 (self._in_no_tier.discard if known.tiers else self._in_no_tier.add)(key)
                 if known.tiers & STORAGE:
                     self._unwritten.discard(key)
-        if not is_writing and not self._unlocated:
+        if not answer.is_writing and not self._unlocated:
             self._unwritten.clear()
         # A block on its way to a lower tier may be in none yet, so it is kept while writes go on.
-        if not is_writing or len(self._in_no_tier) > _BLOCKS_MAX // 8:
+        if not answer.is_writing or len(self._in_no_tier) > _BLOCKS_MAX // 8:
             for key in self._in_no_tier:
                 if key not in self._unlocated:
                     self._blocks.pop(key, None)

@@ -52,7 +52,7 @@ impl Prompt {
             let (shard_bytes, shard_nodes) = Default::default();
             let namespace = Namespace {
                 digest,
-                model: model.name.clone(),
+                model: model.name.as_str().into(),
                 block_tokens,
                 shard_bytes,
                 shard_nodes,
@@ -124,7 +124,7 @@ impl Keys {
     /// The number of the prompt's tokens that `reply` covers, in the namespace that has the most.
     /// If the model has only recurrent state, one saved state covers every token before it.
     pub fn tokens_in(&self, reply: &v1::PrefixResponse) -> u64 {
-        let is_sparse = self.chains.iter().all(|(namespace, _)| namespace.is_named_sparse());
+        let is_sparse = self.chains.iter().all(|(namespace, _)| namespace.model.kind.is_sparse());
         let blocks = if is_sparse { &reply.ends } else { &reply.blocks };
         let tokens = |((namespace, _), &blocks): (&(Namespace, _), _)| {
             u64::from(namespace.block_tokens) * u64::from(blocks)

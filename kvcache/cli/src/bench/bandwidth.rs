@@ -17,10 +17,10 @@ use kvcache_transfer::HostEngine;
 use serde::Serialize;
 
 use self::arms::{Contiguous, Pace, Scattered};
+use super::daemon::{BenchDaemon, DaemonMemory};
 use super::host::Host;
 use super::plot::Plot;
 use super::progress;
-use super::rig::{DaemonMemory, Rig};
 use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
 use crate::{Launcher, output};
 
@@ -150,13 +150,13 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
     let threads = (options.threads.and_then(|threads| NonZeroUsize::new(threads as usize)))
         .unwrap_or_else(HostEngine::default_threads);
 
-    let rig = Rig::start(launcher, working_set.0.next_multiple_of(4096))?;
+    let daemon = BenchDaemon::start(launcher, working_set.0.next_multiple_of(4096))?;
     let contiguous = Contiguous::new(working_set.0 as usize, threads)?;
     let mut rows = Vec::new();
     for page in options.page_sizes() {
         let (layers, page_bytes) = (layers as usize, page.0 as usize);
         let mut scattered = Scattered::new(
-            &rig,
+            &daemon,
             contiguous.engine_memory(),
             layers,
             page_bytes,
@@ -177,7 +177,7 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
         job_bytes: job_size.0,
         samples,
         rows,
-        daemon_memory: rig.memory()?,
+        daemon_memory: daemon.memory()?,
     };
     output::print(&report, options.json, describe)?;
     let mut plot = Plot::default();

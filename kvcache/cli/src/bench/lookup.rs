@@ -6,23 +6,23 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
-use kvcache_client::Direction;
-use kvcache_core::Key;
+use kvcache_client::{Direction, Search};
+use kvcache_core::{Key, PromptPart};
 use kvcache_proto::KEYS_PER_CALL_MAX;
 use kvcache_transfer::{Layout, Memory};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
+use super::daemon::{BenchDaemon, DaemonMemory, Rank, TIMEOUT};
 use super::host::Host;
 use super::progress;
-use super::rig::{DaemonMemory, PATIENCE, Rank, Rig};
 use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
 use crate::{Launcher, output};
 
-/// vLLM's usual page on a GPU, which gives a prompt the most keys.
+/// This is vLLM's usual block size on a GPU, and gives a prompt the most keys.
 const BLOCK_TOKENS: u32 = 16;
-/// The smallest slot, so that millions of blocks fit. A lookup never touches a block's bytes.
+/// This is the smallest slot, so that millions of blocks fit. A lookup never touches a block's bytes.
 const BLOCK_BYTES: usize = 64;
 const WARM_UP_ROUNDS: usize = 20;
 const TARGET: f64 = 2.0;
@@ -71,7 +71,7 @@ struct Row {
 /// A daemon whose pool is full of prompts.
 struct Arm {
     rank: Rank,
-    rig: Rig,
+    daemon: BenchDaemon,
     prompt_blocks: usize,
     /// The seeds of the prompts that the pool holds whole.
     cached: std::ops::Range<u64>,
@@ -81,15 +81,17 @@ impl Arm {
     fn fill(launcher: &Launcher, blocks: u32, prompt_blocks: usize) -> anyhow::Result<Self> {
         let prompts = blocks as usize / prompt_blocks;
         ensure!(prompts > 0, "an index of {blocks} blocks cannot hold a prompt of {prompt_blocks}");
-        let rig =
-            Rig::start(launcher, (u64::from(blocks) * BLOCK_BYTES as u64).next_multiple_of(4096))?;
+        let daemon = BenchDaemon::start(
+            launcher,
+            (u64::from(blocks) * BLOCK_BYTES as u64).next_multiple_of(4096),
+        )?;
         let memory = Arc::new(Memory::anonymous(prompt_blocks * BLOCK_BYTES)?);
         let layout = Layout::layered(&memory, 1, BLOCK_BYTES)?;
-        let rank = rig.attach(layout, BLOCK_TOKENS, NonZeroUsize::MIN)?;
-        // A quarter more than fits, so that the index is one that has evicted.
+        let rank = daemon.attach(layout, BLOCK_TOKENS, NonZeroUsize::MIN)?;
+        // Storing a quarter more than fits makes the index look like one that has been in use.
         let stored = prompts + prompts.div_ceil(4);
         let cached = (stored - prompts) as u64..stored as u64;
-        let arm = Self { rank, rig, prompt_blocks, cached };
+        let arm = Self { rank, daemon, prompt_blocks, cached };
         let pages: Vec<u32> = (0..prompt_blocks as u32).collect();
         for seed in progress(format!("storing {blocks} blocks"), stored)?.wrap_iter(0..stored) {
             arm.rank.complete([arm.rank.job(Direction::Store, &arm.keys(seed as u64), &pages)])?;
@@ -102,14 +104,21 @@ impl Arm {
         (0..self.prompt_blocks).map(|_| rng.random()).collect()
     }
 
-    /// Microseconds to look up a prompt picked at random, which departs from it after `hit` blocks.
+    /// Times a lookup that matches `hit` blocks of a random stored prompt, in microseconds.
     fn time_lookup(&self, hit: usize) -> anyhow::Result<f64> {
         let mut keys = self.keys(rand::random_range(self.cached.clone()));
         keys[hit..].iter_mut().for_each(|key| key.reverse());
+        let parts = &[PromptPart {
+            keys: &keys,
+            block_tokens: BLOCK_TOKENS.try_into()?,
+            reach_tokens: None,
+        }];
+        let namespaces = std::slice::from_ref(&self.rank.namespace);
+        let search = Search { parts, namespaces, ..Search::default() };
         let started = Instant::now();
-        let found = self.rank.worker.client().lookup(&keys).wait(PATIENCE);
+        let found = self.rank.worker.client().search(&search).wait(TIMEOUT);
         let elapsed = started.elapsed();
-        let found = found.context("a lookup stalled")??;
+        let found = found.context("a lookup stalled")??.blocks[0];
         ensure!(found == hit, "a lookup found {found} blocks, not {hit}");
         Ok(elapsed.as_secs_f64() * 1e6)
     }
@@ -129,7 +138,7 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<()> {
         baseline_blocks,
         samples,
         rows: rows.into_iter().collect::<Result<_, _>>()?,
-        daemon_memory: [arms[0].rig.memory()?, arms[1].rig.memory()?],
+        daemon_memory: [arms[0].daemon.memory()?, arms[1].daemon.memory()?],
     };
     output::print(&report, json, describe)
 }

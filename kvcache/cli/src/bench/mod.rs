@@ -4,10 +4,10 @@
 //! that a change in the host's load affects all of them alike.
 
 pub mod bandwidth;
+pub mod daemon;
 mod host;
 pub mod lookup;
 mod plot;
-pub mod rig;
 mod stats;
 
 use crate::output::progress;

@@ -13,7 +13,7 @@ use kvcache_transfer::{Layout, Memory};
 use super::Finding;
 use super::layouts::Shape;
 use crate::Launcher;
-use crate::bench::rig::{PATIENCE, Rank, Rig};
+use crate::bench::daemon::{BenchDaemon, Rank, TIMEOUT};
 
 const DRAM_BYTES: u64 = 64 << 20;
 const HBM: ByteSize = ByteSize(256 << 20);
@@ -122,22 +122,22 @@ impl SelfTest<'_> {
         Ok(memory.into())
     }
 
-    fn engine(&self, rig: &Rig, content: &[u8]) -> anyhow::Result<Engine> {
+    fn engine(&self, daemon: &BenchDaemon, content: &[u8]) -> anyhow::Result<Engine> {
         let memory = self.filled(content)?;
-        let rank = rig.attach_gpu(Layout::layered(&memory, LAYERS, RUN_BYTES)?, &self.paths)?;
+        let rank = daemon.attach_gpu(Layout::layered(&memory, LAYERS, RUN_BYTES)?, &self.paths)?;
         Ok(Engine { rank, memory })
     }
 
     fn layouts(&self) -> anyhow::Result<String> {
         // Some pages are adjacent in both source and target, which tests the merging of copies.
         let (from, to) = ([3, 4, 5, 23, 0, 11], [7, 8, 9, 0, 23, 2]);
-        let (rig, mut trips) = (Rig::start(self.launcher, DRAM_BYTES)?, 0);
+        let (daemon, mut trips) = (BenchDaemon::start(self.launcher, DRAM_BYTES)?, 0);
         for method in [Method::Plain, Method::Dma, Method::Kernel] {
             let Some(paths) = self.paths.only(method) else { continue };
             for shape in Shape::all() {
                 let (content, mut expected) = (random_bytes(shape.bytes()), vec![0; shape.bytes()]);
                 let (memory, keys) = (self.filled(&content)?, random_keys(from.len()));
-                let rank = rig.attach_gpu(shape.layout(&memory)?, &paths)?;
+                let rank = daemon.attach_gpu(shape.layout(&memory)?, &paths)?;
                 rank.complete([rank.job(Direction::Store, &keys, &from)])?;
                 memory.upload(0, &expected)?;
                 rank.complete([rank.job(Direction::Load, &keys, &to)])?;
@@ -153,9 +153,9 @@ impl SelfTest<'_> {
     }
 
     fn stream_order(&self) -> anyhow::Result<String> {
-        let rig = Rig::start(self.launcher, DRAM_BYTES)?;
+        let daemon = BenchDaemon::start(self.launcher, DRAM_BYTES)?;
         let [old, new] = [(); 2].map(|()| random_bytes(BYTES));
-        let (engine, written) = (self.engine(&rig, &old)?, self.filled(&new)?);
+        let (engine, written) = (self.engine(&daemon, &old)?, self.filled(&new)?);
         let mut model = Workload::new(self.device(), 1, KERNEL_TIME)?;
         // The model is busy, and then writes `new` into the pages that the job is for.
         let mut race = |direction, keys: &[Key], waits: bool| -> anyhow::Result<()> {
@@ -182,41 +182,42 @@ impl SelfTest<'_> {
 
     /// Starts a daemon, and has one engine promote `content` to its HBM tier. Returns a second
     /// engine of the same model, whose pages are zero.
-    fn promoted(&self, content: &[u8], keys: &[Key]) -> anyhow::Result<(Rig, Engine)> {
-        let rig = Rig::start_with_hbm(self.launcher, DRAM_BYTES, HBM, self.device().info())?;
-        let first = self.engine(&rig, content)?;
+    fn promoted(&self, content: &[u8], keys: &[Key]) -> anyhow::Result<(BenchDaemon, Engine)> {
+        let daemon =
+            BenchDaemon::start_with_hbm(self.launcher, DRAM_BYTES, HBM, self.device().info())?;
+        let first = self.engine(&daemon, content)?;
         first.rank.complete([first.job(Direction::Store, keys)])?;
         first.reload(keys)?;
-        rig.wait_for_leases(0)?;
-        let mut second = self.engine(&rig, &vec![0; BYTES])?;
+        daemon.wait_for_leases(0)?;
+        let mut second = self.engine(&daemon, &vec![0; BYTES])?;
         second.rank.namespace = first.rank.namespace.clone();
         let warnings = second.rank.worker.take_warnings();
-        let promoted = rig.tier("hbm")?.stored_bytes;
+        let promoted = daemon.tier("hbm")?.stored_bytes;
         ensure!(promoted == BYTES as u64, "nothing was promoted: {}", warnings.join("; "));
-        Ok((rig, second))
+        Ok((daemon, second))
     }
 
     fn hbm_tier(&self) -> anyhow::Result<String> {
         let (content, keys) = (random_bytes(BYTES), random_keys(BLOCKS as usize));
-        let (rig, engine) = self.promoted(&content, &keys)?;
+        let (daemon, engine) = self.promoted(&content, &keys)?;
         engine.reload(&keys)?;
-        rig.wait_for_leases(0)?;
-        ensure!(rig.tier("hbm")?.loaded_bytes == BYTES as u64, "the load did not use the tier");
+        daemon.wait_for_leases(0)?;
+        ensure!(daemon.tier("hbm")?.loaded_bytes == BYTES as u64, "the load did not use the tier");
         ensure!(engine.has(&content)?, "the tier gave wrong bytes");
         Ok("one worker loaded blocks that another had put in the HBM pool".into())
     }
 
     fn daemon_kill(&self) -> anyhow::Result<String> {
         let (content, keys) = (random_bytes(BYTES), random_keys(BLOCKS as usize));
-        let (mut rig, engine) = self.promoted(&content, &keys)?;
+        let (mut daemon, engine) = self.promoted(&content, &keys)?;
         let mut model = Workload::new(self.device(), 1, KERNEL_TIME)?;
         let held = self.device().memory()?.0;
         (0..5).try_for_each(|_| model.queue_compute())?;
         let after = Some(model.fence()?.into());
-        engine.rank.worker.submit(Job { after, ..engine.job(Direction::Load, &keys) });
-        rig.wait_for_leases(1)?;
-        rig.kill()?;
-        let outcome = engine.rank.worker.take_outcomes(PATIENCE).pop().context("a load hung")?;
+        engine.rank.worker.submit([Job { after, ..engine.job(Direction::Load, &keys) }]);
+        daemon.wait_for_leases(1)?;
+        daemon.kill()?;
+        let outcome = engine.rank.worker.take_outcomes(TIMEOUT).pop().context("a load hung")?;
         let whole = outcome.blocks? == keys.len() && engine.has(&content)?;
         ensure!(whole, "killing the daemon broke a load from the HBM pool");
         let deadline = Instant::now() + RELEASE_TIMEOUT;

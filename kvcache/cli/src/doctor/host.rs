@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kvcache_core::ByteSize;
-use kvcache_proto::{PROTOCOL_VERSION, VersionMismatch, socket_path};
+use kvcache_proto::{check_daemon_version, socket_path};
 use kvcache_transfer::gpu::{DRIVER_VARIABLE, Driver, GpuError, GpuInfo, Vendor};
 use kvcache_transfer::{PageKind, Segment, numa};
 use rustix::fs::Access;
@@ -95,14 +95,10 @@ pub fn socket(path: &Path) -> Finding {
         }
     } else if kvcache_daemon::is_listening(path) {
         return match status::fetch(path) {
-            Ok(status) if status.protocol_version == PROTOCOL_VERSION => {
-                Finding::ok(CHECK, format!("a daemon answers on {path:?}"))
-            }
-            Ok(status) => {
-                let daemon = status.protocol_version;
-                let mismatch = VersionMismatch { client: PROTOCOL_VERSION, daemon };
-                Finding::failure(CHECK, mismatch, "use one release for both")
-            }
+            Ok(status) => match check_daemon_version(&status) {
+                Ok(()) => Finding::ok(CHECK, format!("a daemon answers on {path:?}")),
+                Err(mismatch) => Finding::failure(CHECK, mismatch, "use one release for both"),
+            },
             Err(error) => Finding::failure(CHECK, error, "restart the daemon"),
         };
     }

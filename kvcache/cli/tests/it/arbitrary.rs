@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use kvcache_client::Direction;
 use kvcache_core::Key;
-use kvcache_proto::pool_socket::{Tier, send_segment};
+use kvcache_proto::pool_socket::{SegmentKind, send_segment};
 use kvcache_proto::{PROTOCOL_VERSION, v1};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -18,14 +18,14 @@ use prost::bytes::{Buf, BufMut};
 use prost::encoding::{DecodeContext, WireType};
 use tonic::Code;
 
-use crate::by_hand::{ByHand, open_session};
-use crate::support::{Engine, PATIENCE, Place, eventually};
+use crate::raw_client::{RawClient, open_session};
+use crate::support::{Engine, TIMEOUT, TestHost, eventually};
 
 const POOL_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const BLOCKS: usize = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-const METHODS: [&str; 12] = [
+const METHODS: [&str; 13] = [
     "Attach",
     "Lookup",
     "Match",
@@ -34,6 +34,7 @@ const METHODS: [&str; 12] = [
     "BeginSparseLoad",
     "BeginSparseStore",
     "Finish",
+    "Transfer",
     "Status",
     "Changes",
     "Report",
@@ -117,7 +118,7 @@ fn steps(engine: &Engine, chains: Vec<Vec<Key>>) -> impl Strategy<Value = Vec<St
     let keys = prop_oneof![select(chains), vec(key.clone(), 0..6)];
     let parent = prop_oneof![3 => select(vec![digest, digest, [1; 32], [2; 32]]), 1 => key];
     let spoilt = prop_oneof![4 => Just(vec![]), 1 => vec(any::<(Index, u8)>(), 1..20)];
-    let method = select([&METHODS[..], &METHODS[3..8], &METHODS[3..8]].concat());
+    let method = select([&METHODS[..], &METHODS[3..9], &METHODS[3..9]].concat());
     let fields =
         (method, any::<Index>(), namespace, keys, parent, number(), ".{0,99}", 0..4u64, spoilt);
     let call = fields.prop_map(
@@ -203,6 +204,31 @@ impl Call {
                 }
                 .encode_to_vec()
             }
+            "Transfer" => {
+                let job = v1::Job {
+                    store: self.lease < 2,
+                    sparse: self.lease == 1,
+                    namespace,
+                    shard: self.number / 2,
+                    keys: self.keys.concat().into(),
+                    parent: self.parent.to_vec().into(),
+                };
+                let request = |cursor| v1::GrantRequest {
+                    cursor,
+                    open: (cursor == self.lease).then(|| job.clone()),
+                    tiered: text.len() % 3 > 0,
+                };
+                let lease = newest_lease.wrapping_sub(self.lease);
+                v1::TransferRequest {
+                    session,
+                    finish: vec![v1::FinishedLease { lease, copied: self.number == 0 }],
+                    close: vec![text.len() as u64],
+                    requests: [0, self.lease, self.lease].map(request).into(),
+                    wait: self.lease == 1,
+                    gpu: text,
+                }
+                .encode_to_vec()
+            }
             "Finish" => {
                 let lease = newest_lease.wrapping_sub(self.lease);
                 v1::FinishRequest { session, lease, copied: self.number == 0 }.encode_to_vec()
@@ -227,28 +253,28 @@ impl Call {
 }
 
 /// It knows all but the other client's session, and writes only where it has a lease.
-struct Stranger<'a> {
-    place: &'a Place,
-    client: ByHand,
+struct ArbitraryClient<'a> {
+    host: &'a TestHost,
+    client: RawClient,
     sessions: Vec<(Option<UnixStream>, u64)>,
     newest_lease: u64,
 }
 
-impl Stranger<'_> {
+impl ArbitraryClient<'_> {
     /// Returns the answer, if the step is a call.
     fn take(&mut self, step: &Step) -> Option<Code> {
         let stream = |at: &Index| at.get(&self.sessions).0.as_ref();
         match step {
             Step::Call(call) => return Some(self.call(call)),
             Step::Open => {
-                let (stream, session) = open_session(self.place);
+                let (stream, session) = open_session(self.host);
                 self.sessions.push((Some(stream), session));
             }
             Step::Close(at) => at.get_mut(&mut self.sessions).0 = None,
             Step::WriteToPoolSocket(at, bytes) => stream(at)?.write_all(bytes).unwrap(),
             Step::SendDescriptor(at) => {
                 // Its own, which would keep the session open if the daemon kept it.
-                send_segment(stream(at)?.as_fd(), Tier::Dram, stream(at)?.as_fd()).unwrap();
+                send_segment(stream(at)?.as_fd(), SegmentKind::Dram, stream(at)?.as_fd()).unwrap();
             }
             Step::Frames(preface, frames) => {
                 let mut bytes = if *preface { PREFACE.to_vec() } else { Vec::new() };
@@ -256,8 +282,8 @@ impl Stranger<'_> {
                     bytes.extend([0, 0, content.len() as u8, *kind, *flags, 0, 0, 0, *stream]);
                     bytes.extend(content);
                 }
-                let mut stream = UnixStream::connect(self.place.socket()).unwrap();
-                stream.set_read_timeout(Some(PATIENCE)).unwrap();
+                let mut stream = UnixStream::connect(self.host.socket()).unwrap();
+                stream.set_read_timeout(Some(TIMEOUT)).unwrap();
                 stream.write_all(&bytes).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
                 let end = io::copy(&mut stream, &mut io::sink()).map_err(|error| error.kind());
                 assert_ne!(end, Err(io::ErrorKind::WouldBlock), "the connection was left open");
@@ -272,6 +298,13 @@ impl Stranger<'_> {
             "BeginSparseStore" => self
                 .send(call.method, message)
                 .map(|answer: v1::BeginSparseStoreResponse| answer.grant),
+            "Transfer" => self.send(call.method, message).map(|answer: v1::TransferResponse| {
+                answer
+                    .grants
+                    .into_iter()
+                    .filter_map(|own| own.grant)
+                    .find(|own| own.lease.is_some())
+            }),
             method if method.starts_with("Begin") => self.send(method, message).map(Some),
             method => self.send(method, message).map(|()| None),
         };
@@ -304,14 +337,14 @@ impl Stranger<'_> {
             grpc.ready().await.unwrap();
             let call =
                 grpc.unary(tonic::Request::new(message), path, tonic_prost::ProstCodec::new());
-            Ok(tokio::time::timeout(PATIENCE, call).await.unwrap()?.into_inner())
+            Ok(tokio::time::timeout(TIMEOUT, call).await.unwrap()?.into_inner())
         })
     }
 }
 
 #[test]
 fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
-    let template = Place::new();
+    let template = TestHost::new();
     let _daemon = template.serve("64KiB");
     let engine = Engine::attach(&template.socket(), BLOCKS, PAGE_BYTES);
     let chains = Vec::from_iter((0..6).map(|prompt| engine.keys(prompt, 2 * BLOCKS)));
@@ -322,15 +355,19 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
     let mut runner =
         TestRunner::new(Config { failure_persistence: None, max_shrink_time: 60_000, ..config });
     let outcome = runner.run(&steps(&engine, chains.clone()), |steps| {
-        let place = Place::new();
-        let daemon = place.start(
-            place
-                .command(&["serve", &format!("--dram={POOL_BYTES}B"), "--disk-size=1MiB", "--disk"])
-                .arg(place.file("disk"))
-                .arg("--record-trace")
-                .arg(place.file("trace")),
+        let host = TestHost::new();
+        let daemon = host.start(
+            host.command(&[
+                "serve",
+                &format!("--dram={POOL_BYTES}B"),
+                "--disk-size=1MiB",
+                "--disk",
+            ])
+            .arg(host.file("disk"))
+            .arg("--record-trace")
+            .arg(host.file("trace")),
         );
-        let other = ByHand::connect(&place);
+        let other = RawClient::connect(&host);
         let store = |keys| {
             let grant = other.lease(Direction::Store, &engine, keys);
             other.write(&grant, &engine.contents(keys));
@@ -338,30 +375,30 @@ fn no_sequence_of_messages_harms_the_daemon_or_another_clients_leases() {
         };
         other.finish(&store(read));
         let grants = [other.lease(Direction::Load, &engine, read), store(written)];
-        let client = ByHand::connect(&place);
+        let client = RawClient::connect(&host);
         let sessions = vec![(Some(client.stream.try_clone().unwrap()), client.session)];
         let newest_lease = grants[1].lease.unwrap();
-        let mut stranger = Stranger { place: &place, client, sessions, newest_lease };
+        let mut arbitrary = ArbitraryClient { host: &host, client, sessions, newest_lease };
 
         for step in &steps {
-            if let (Some(code), Step::Call(call)) = (stranger.take(step), step) {
+            if let (Some(code), Step::Call(call)) = (arbitrary.take(step), step) {
                 answers.borrow_mut().insert((call.method, code));
             }
         }
-        drop(stranger);
-        eventually(|| place.status().unwrap()["clients"].as_array().unwrap().len() == 1);
-        assert_eq!(place.status().unwrap()["leases"], 2);
+        drop(arbitrary);
+        eventually(|| host.status().unwrap()["clients"].as_array().unwrap().len() == 1);
+        assert_eq!(host.status().unwrap()["leases"], 2);
         for (grant, keys) in grants.iter().zip([read, written]) {
             other.finish(grant);
             let reload = other.lease(Direction::Load, &engine, keys);
             assert!(other.read(&reload) == engine.contents(keys));
         }
         drop(daemon);
-        assert!(!place.log().contains("panicked"), "{}", place.log());
+        assert!(!host.log().contains("panicked"), "{}", host.log());
         Ok(())
     });
     outcome.unwrap();
-    for method in &METHODS[..8] {
+    for method in &METHODS[..9] {
         let seen = |code| answers.borrow().contains(&(*method, code));
         assert!(seen(Code::Ok) && seen(Code::Internal), "{method}: {:?}", answers.borrow());
     }

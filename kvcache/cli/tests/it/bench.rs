@@ -3,7 +3,7 @@
 use kvcache_transfer::gpu::Vendor;
 
 use crate::fake_gpu::FakeGpu;
-use crate::support::{Place, json, kvcache, refusal};
+use crate::support::{TestHost, json, kvcache, refusal};
 
 #[test]
 fn bandwidth_reports_each_direction_and_page_size() {
@@ -26,10 +26,10 @@ fn bandwidth_reports_each_direction_and_page_size() {
 
 #[test]
 fn bandwidth_on_a_gpu_covers_every_direction_memory_and_method() {
-    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
+    let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
     let flags = ["--working-set=1MiB", "--page-sizes=4K", "--samples=6", "--gpu", "--plot"];
-    let mut command = fake.command(&place, &["bench", "bandwidth"]);
-    let report = json(command.args(flags).arg(place.file("plot.svg"))).unwrap();
+    let mut command = fake.command(&host, &["bench", "bandwidth"]);
+    let report = json(command.args(flags).arg(host.file("plot.svg"))).unwrap();
     let rows = report["rows"].as_array().unwrap();
     let label =
         |row: &serde_json::Value| ["direction", "memory", "method"].map(|k| row[k].to_string());
@@ -38,7 +38,7 @@ fn bandwidth_on_a_gpu_covers_every_direction_memory_and_method() {
         let figures = [&row["gbps"], &row["ceiling_gbps"], &row["compute_slowdown"]["median"]];
         assert!(figures.iter().all(|figure| figure.as_f64() > Some(0.0)), "{row}");
     }
-    let plot = std::fs::read_to_string(place.file("plot.svg")).unwrap();
+    let plot = std::fs::read_to_string(host.file("plot.svg")).unwrap();
     assert!(plot.contains("HBM: both") && plot.contains("pageable, dma"));
 }
 

@@ -6,11 +6,11 @@ use kvcache_transfer::gpu::{DRIVER_VARIABLE, Vendor};
 use serde_json::Value;
 
 use crate::fake_gpu::{FakeGpu, VENDORS};
-use crate::support::Place;
+use crate::support::TestHost;
 
 /// Its findings, as "check: level: detail".
-fn doctor(command: &mut Command, place: &Place) -> Vec<String> {
-    let output = command.arg("--json").env("PATH", place.file("bin")).output().unwrap();
+fn doctor(command: &mut Command, host: &TestHost) -> Vec<String> {
+    let output = command.arg("--json").env("PATH", host.file("bin")).output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let findings = report["findings"].as_array().unwrap();
     assert!(findings.iter().all(|found| found["remedy"].is_null() == (found["level"] == "ok")));
@@ -27,33 +27,33 @@ fn assert_found(findings: &[String], start: &str) {
 
 #[test]
 fn a_host_with_no_gpu_passes_until_something_is_wrong() {
-    let place = Place::new();
+    let host = TestHost::new();
     let run = |flags: &[&str]| {
-        let mut command = place.command(&["doctor"]);
-        doctor(command.args(flags).env(DRIVER_VARIABLE, place.file("absent")), &place)
+        let mut command = host.command(&["doctor"]);
+        doctor(command.args(flags).env(DRIVER_VARIABLE, host.file("absent")), &host)
     };
     let findings = run(&[]);
     assert!(findings.iter().all(|line| !line.contains(": failure")), "{findings:#?}");
     assert_found(&findings, "socket: ok: no daemon");
     assert_found(&findings, "GPU driver: warning: no GPU driver");
 
-    let _daemon = place.serve("1MiB");
+    let _daemon = host.serve("1MiB");
     let findings = run(&["--gpu", "--dram=100TiB"]);
     assert_found(&findings, "socket: ok: a daemon answers");
     assert_found(&findings, "GPU driver: failure");
     assert_found(&findings, "memory limit: failure: a DRAM pool of 100 TiB");
-    assert_found(&run(&["--socket", place.file("log").to_str().unwrap()]), "socket: failure");
+    assert_found(&run(&["--socket", host.file("log").to_str().unwrap()]), "socket: failure");
 }
 
 /// An environment with this vLLM, whose Python runs `script`.
-fn with_vllm(version: &str, script: &str) -> Place {
-    let place = Place::new();
+fn with_vllm(version: &str, script: &str) -> TestHost {
+    let host = TestHost::new();
     let package = format!("lib/python3.12/site-packages/vllm-{version}.dist-info");
-    [&package, "bin"].iter().for_each(|folder| fs::create_dir_all(place.file(folder)).unwrap());
-    fs::write(place.file("bin/vllm"), "").unwrap();
-    fs::write(place.file("bin/python3"), format!("#!/bin/sh\n{script}")).unwrap();
-    fs::set_permissions(place.file("bin/python3"), fs::Permissions::from_mode(0o755)).unwrap();
-    place
+    [&package, "bin"].iter().for_each(|folder| fs::create_dir_all(host.file(folder)).unwrap());
+    fs::write(host.file("bin/vllm"), "").unwrap();
+    fs::write(host.file("bin/python3"), format!("#!/bin/sh\n{script}")).unwrap();
+    fs::set_permissions(host.file("bin/python3"), fs::Permissions::from_mode(0o755)).unwrap();
+    host
 }
 
 #[test]
@@ -65,8 +65,8 @@ fn a_vllm_that_is_not_known_is_asked_what_it_has() {
         ("0.33.1.dev4", "echo lacks a hook; exit 3", "vLLM: failure", "uncached: lacks a hook"),
         ("0.3.2", "echo No module >&2; exit 1", "vLLM: failure", "the connector: No module"),
     ] {
-        let place = with_vllm(version, script);
-        let findings = doctor(&mut place.command(&["doctor"]), &place);
+        let host = with_vllm(version, script);
+        let findings = doctor(&mut host.command(&["doctor"]), &host);
         let found = findings.iter().any(|line| line.starts_with(start) && line.ends_with(end));
         assert!(found, "{findings:#?}");
     }
@@ -76,9 +76,9 @@ fn a_vllm_that_is_not_known_is_asked_what_it_has() {
 fn what_would_stop_vllm_or_change_its_backend_is_named() {
     let fake = FakeGpu::new(Vendor::Hip);
     let findings = |version| {
-        let place = with_vllm(version, "exit 1");
-        let mut command = fake.command(&place, &["doctor"]);
-        doctor(command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"), &place)
+        let host = with_vllm(version, "exit 1");
+        let mut command = fake.command(&host, &["doctor"]);
+        doctor(command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"), &host)
     };
     let newest = findings("0.36.0");
     assert_found(
@@ -92,8 +92,8 @@ fn what_would_stop_vllm_or_change_its_backend_is_named() {
 #[test]
 fn a_sound_gpu_passes_every_proof() {
     for fake in VENDORS.map(FakeGpu::new) {
-        let place = Place::new();
-        let findings = doctor(&mut fake.command(&place, &["doctor", "--gpu"]), &place);
+        let host = TestHost::new();
+        let findings = doctor(&mut fake.command(&host, &["doctor", "--gpu"]), &host);
         for check in ["copy paths", "layouts", "stream order", "HBM tier", "daemon kill"] {
             assert_found(&findings, &format!("{check}: ok"));
         }
@@ -103,9 +103,9 @@ fn a_sound_gpu_passes_every_proof() {
 
 #[test]
 fn a_gpu_that_ignores_events_and_maps_other_memory_fails() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
     fake.set("corrupt-stream_wait", 1).set("corrupt-import", 1).set("corrupt-launch", 1);
-    let findings = doctor(&mut fake.command(&place, &["doctor", "--gpu"]), &place);
+    let findings = doctor(&mut fake.command(&host, &["doctor", "--gpu"]), &host);
     for start in
         ["copy paths: warning", "layouts: ok", "stream order: failure", "HBM tier: failure"]
     {

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use kvcache_transfer::gpu::{DRIVER_VARIABLE, Device, Driver, Method, Paths, Vendor};
 use tempfile::TempDir;
 
-use crate::support::{Place, Process};
+use crate::support::{Process, TestHost};
 
 pub const VENDORS: [Vendor; 2] = [Vendor::Cuda, Vendor::Hip];
 
@@ -53,14 +53,14 @@ impl FakeGpu {
         Paths::check(&Device::open(&self.driver(), 0).unwrap(), method).unwrap()
     }
 
-    pub fn command(&self, place: &Place, args: &[&str]) -> Command {
-        let mut command = place.command(args);
+    pub fn command(&self, host: &TestHost, args: &[&str]) -> Command {
+        let mut command = host.command(args);
         command.env(DRIVER_VARIABLE, &self.library);
         command
     }
 
-    pub fn serve(&self, place: &Place, flags: &[&str]) -> Process {
-        place.start(self.command(place, &["serve"]).args(flags))
+    pub fn serve(&self, host: &TestHost, flags: &[&str]) -> Process {
+        host.start(self.command(host, &["serve"]).args(flags))
     }
 
     /// What each call of this kind has noted, in every process.

@@ -9,22 +9,22 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::fake_gpu::{FakeGpu, VENDORS};
-use crate::support::{Engine, PATIENCE, Place, eventually, refusal};
+use crate::support::{Engine, TIMEOUT, TestHost, eventually, refusal};
 
 const PAGE_BYTES: usize = 256 << 10;
 const MIB: usize = 1 << 20;
 
-fn engine(place: &Place, paths: &Paths, pages: usize) -> Engine {
-    let engine = Engine::on_gpu(&place.socket(), paths, pages, PAGE_BYTES);
-    engine.worker.prepare_gpu(PATIENCE);
+fn engine(host: &TestHost, paths: &Paths, pages: usize) -> Engine {
+    let engine = Engine::on_gpu(&host.socket(), paths, pages, PAGE_BYTES);
+    engine.worker.prepare_gpu(TIMEOUT);
     engine
 }
 
 /// Pages in the tier, and then those loaded, promoted and demoted.
-fn hbm(place: &Place) -> [u64; 4] {
+fn hbm(host: &TestHost) -> [u64; 4] {
     let mut status = Value::Null;
     eventually(|| {
-        status = place.status().unwrap();
+        status = host.status().unwrap();
         status["leases"] == 0
     });
     let field = |name: &str| status["tiers"]["hbm"][name].as_u64().unwrap();
@@ -39,8 +39,8 @@ fn pinned_segments(fake: &FakeGpu) -> Vec<usize> {
 }
 
 /// An engine that has used and pinned the whole of a pool of 4 MiB.
-fn pinned_engine(place: &Place, fake: &FakeGpu) -> Engine {
-    let engine = engine(place, &fake.paths(Method::Dma), 4);
+fn pinned_engine(host: &TestHost, fake: &FakeGpu) -> Engine {
+    let engine = engine(host, &fake.paths(Method::Dma), 4);
     assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
     eventually(|| engine.worker.pin_cost().host_bytes == 4 * MIB as u64);
     engine
@@ -50,9 +50,9 @@ fn pinned_engine(place: &Place, fake: &FakeGpu) -> Engine {
 fn a_pool_that_cannot_be_pinned_still_works_and_the_cause_is_named() {
     let refusals = [("pin-limit", 100 * MIB, "ulimit"), ("total-bytes", 300 * MIB, "gpu-memory")];
     for (limit, bytes, remedy) in refusals {
-        let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-        let _daemon = place.serve("128MiB");
-        let engine = engine(&place, &fake.set(limit, bytes).paths(Method::Kernel), 32);
+        let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
+        let _daemon = host.serve("128MiB");
+        let engine = engine(&host, &fake.set(limit, bytes).paths(Method::Kernel), 32);
         let keys = engine.keys(1, 32);
         fake.forget_calls();
         assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(32), Ok(32)));
@@ -64,12 +64,12 @@ fn a_pool_that_cannot_be_pinned_still_works_and_the_cause_is_named() {
 
 #[test]
 fn a_rank_pins_only_the_segments_that_its_jobs_use_and_the_daemon_touches_no_gpu() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let daemon = fake.serve(&place, &["--dram=132MiB"]);
-    eventually(|| place.log().contains("DRAM pool ready"));
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let daemon = fake.serve(&host, &["--dram=132MiB"]);
+    eventually(|| host.log().contains("DRAM pool ready"));
     let paths = fake.paths(Method::Dma);
     fake.forget_calls();
-    let engine = engine(&place, &paths, 16);
+    let engine = engine(&host, &paths, 16);
     engine.worker.begin_serving();
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(fake.calls("pin"), [""; 0]);
@@ -84,16 +84,16 @@ fn a_rank_pins_only_the_segments_that_its_jobs_use_and_the_daemon_touches_no_gpu
     drop(daemon);
     eventually(|| fake.calls("unpin").len() >= 2);
     assert_eq!(fake.calls("unpin").len(), 2, "{:?}", fake.calls(""));
-    let _daemon = place.serve("6MiB");
+    let _daemon = host.serve("6MiB");
     eventually(|| engine.store(&engine.keys(1, 16)) == Ok(16));
     eventually(|| engine.worker.pin_cost().host_bytes == 6 * MIB as u64);
 }
 
 #[test]
 fn a_segment_that_met_a_full_gpu_is_pinned_once_there_is_room() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let _daemon = place.serve("4MiB");
-    let engine = engine(&place, &fake.set("total-bytes", 300 * MIB).paths(Method::Dma), 4);
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let _daemon = host.serve("4MiB");
+    let engine = engine(&host, &fake.set("total-bytes", 300 * MIB).paths(Method::Dma), 4);
     assert_eq!(engine.store(&engine.keys(1, 4)), Ok(4));
     eventually(|| !engine.worker.take_warnings().is_empty());
     fake.set("total-bytes", 1000 * MIB);
@@ -102,9 +102,9 @@ fn a_segment_that_met_a_full_gpu_is_pinned_once_there_is_room() {
 
 #[test]
 fn no_job_waits_for_pinning() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let _daemon = place.serve("4MiB");
-    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let _daemon = host.serve("4MiB");
+    let engine = engine(&host, &fake.paths(Method::Dma), 4);
     let keys = engine.keys(1, 4);
     fake.set("stall-memory_info", 1);
     assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(4), Ok(4)));
@@ -116,12 +116,12 @@ fn no_job_waits_for_pinning() {
 
 #[test]
 fn nothing_is_released_before_the_engine_serves() {
-    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-    let daemon = fake.serve(&place, &["--dram=4MiB", "--hbm=2MiB"]);
-    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
+    let daemon = fake.serve(&host, &["--dram=4MiB", "--hbm=2MiB"]);
+    let engine = engine(&host, &fake.paths(Method::Dma), 4);
     fake.forget_calls();
     drop(daemon);
-    eventually(|| engine.worker.client().attached(PATIENCE).is_err());
+    eventually(|| engine.worker.client().attached(TIMEOUT).is_err());
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(fake.calls("release"), [""; 0]);
     engine.worker.begin_serving();
@@ -130,9 +130,9 @@ fn nothing_is_released_before_the_engine_serves() {
 
 #[test]
 fn a_frozen_daemons_pool_stays_pinned() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let daemon = place.serve("4MiB");
-    let engine = pinned_engine(&place, &fake);
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let daemon = host.serve("4MiB");
+    let engine = pinned_engine(&host, &fake);
     let keys = engine.keys(1, 4);
     fake.forget_calls();
     daemon.signal(Signal::STOP);
@@ -144,10 +144,10 @@ fn a_frozen_daemons_pool_stays_pinned() {
 
 #[test]
 fn a_load_that_outlasts_its_session_still_gets_its_own_bytes() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let daemon = place.serve("2MiB");
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let daemon = host.serve("2MiB");
     let paths = fake.paths(Method::Dma);
-    let (slow, other) = (engine(&place, &paths, 4), Engine::attach(&place.socket(), 4, PAGE_BYTES));
+    let (slow, other) = (engine(&host, &paths, 4), Engine::attach(&host.socket(), 4, PAGE_BYTES));
     let keys = slow.keys(1, 4);
     assert_eq!(slow.store(&keys), Ok(4));
     slow.wipe();
@@ -155,29 +155,29 @@ fn a_load_that_outlasts_its_session_still_gets_its_own_bytes() {
     fake.set("stall-compute", 1);
     model.queue_compute().unwrap();
     let after = Some(model.fence().unwrap().into());
-    slow.worker.submit(Job { after, ..slow.job(Direction::Load, &keys, 0..4) });
-    eventually(|| place.status().unwrap()["leases"] == 1);
+    slow.worker.submit([Job { after, ..slow.job(Direction::Load, &keys, 0..4) }]);
+    eventually(|| host.status().unwrap()["leases"] == 1);
 
     daemon.signal(Signal::STOP);
-    assert_eq!(slow.worker.client().lookup(&keys).wait(PATIENCE), Some(Err(Error::Timeout)));
+    assert_eq!(slow.search(&keys), Err(Error::Timeout));
     daemon.signal(Signal::CONT);
-    eventually(|| slow.worker.client().lookup(&[]).wait(PATIENCE) == Some(Ok(0)));
+    slow.reattach();
     // Until any hint has lapsed, and then for three times the pool.
     std::thread::sleep(HINT_LIFETIME);
     (2..8).for_each(|prompt| assert_eq!(other.store(&other.keys(prompt, 4)), Ok(4)));
     assert_eq!(slow.worker.take_outcomes(Duration::ZERO), []);
 
     fake.unset("stall-compute");
-    assert_eq!(slow.worker.take_outcomes(PATIENCE).pop().unwrap().blocks, Ok(4));
+    assert_eq!(slow.worker.take_outcomes(TIMEOUT).pop().unwrap().blocks, Ok(4));
     slow.assert_holds(&keys);
-    eventually(|| place.status().unwrap()["leases"] == 0);
+    eventually(|| host.status().unwrap()["leases"] == 0);
 }
 
 #[test]
 fn a_failed_copy_stores_nothing_and_the_next_one_works() {
-    let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-    let _daemon = place.serve("4MiB");
-    let engine = engine(&place, &fake.paths(Method::Dma), 4);
+    let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
+    let _daemon = host.serve("4MiB");
+    let engine = engine(&host, &fake.paths(Method::Dma), 4);
     let keys = engine.keys(1, 4);
     fake.set("fail-batch", 1);
     assert!(engine.store(&keys).unwrap_err().to_string().contains("hipMemcpyBatchAsync"));
@@ -191,38 +191,38 @@ fn loaded_blocks_are_promoted_outlive_their_engine_and_are_demoted_tail_first() 
     for (vendor, version) in
         [(Vendor::Cuda, 13_000), (Vendor::Hip, 60_400_000), (Vendor::Hip, 70_100_000)]
     {
-        let (fake, place) = (FakeGpu::new(vendor), Place::new());
+        let (fake, host) = (FakeGpu::new(vendor), TestHost::new());
         // With its stamp, it has room for seven pages.
-        let _daemon = fake.set("version", version).serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
+        let _daemon = fake.set("version", version).serve(&host, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Dma);
-        let first = engine(&place, &paths, 8);
+        let first = engine(&host, &paths, 8);
         let (long, short) = (first.keys(1, 8), first.keys(2, 3));
         assert_eq!((first.store(&long), first.store(&short)), (Ok(8), Ok(3)));
-        assert_eq!(hbm(&place), [0; 4]);
-        assert_eq!((first.load(&long), hbm(&place)), (Ok(8), [7, 0, 7, 0]));
+        assert_eq!(hbm(&host), [0; 4]);
+        assert_eq!((first.load(&long), hbm(&host)), (Ok(8), [7, 0, 7, 0]));
         drop(first);
 
-        let second = engine(&place, &paths, 8);
-        assert_eq!((second.load(&long), hbm(&place)), (Ok(8), [7, 7, 7, 0]));
-        assert_eq!((second.load(&short), hbm(&place)), (Ok(3), [7, 7, 10, 3]));
-        assert_eq!((second.load(&long[..4]), hbm(&place)), (Ok(4), [7, 11, 10, 3]));
-        assert_eq!(place.status().unwrap()["tiers"]["dram"]["loaded_bytes"], 12 * PAGE_BYTES);
+        let second = engine(&host, &paths, 8);
+        assert_eq!((second.load(&long), hbm(&host)), (Ok(8), [7, 7, 7, 0]));
+        assert_eq!((second.load(&short), hbm(&host)), (Ok(3), [7, 7, 10, 3]));
+        assert_eq!((second.load(&long[..4]), hbm(&host)), (Ok(4), [7, 11, 10, 3]));
+        assert_eq!(host.status().unwrap()["tiers"]["dram"]["loaded_bytes"], 12 * PAGE_BYTES);
     }
 }
 
 #[test]
 fn only_the_named_gpus_get_a_pool_and_a_dead_daemons_is_let_go() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
     let flags = ["--dram=8MiB", "--hbm=4MiB", "--hbm-gpus=gpu-BBBBBBBB"];
-    let daemon = fake.set("gpus", 2).serve(&place, &flags);
-    let gpus = place.status().unwrap()["gpus"].as_object().unwrap().clone();
+    let daemon = fake.set("gpus", 2).serve(&host, &flags);
+    let gpus = host.status().unwrap()["gpus"].as_object().unwrap().clone();
     assert!(gpus.keys().eq(["GPU-bbbbbbbb-bbbb-bbbb-bbbb-bbbbbbbbbbbb"]));
     let engines = [0, 1].map(|ordinal| {
         let device = Device::open(&fake.driver(), ordinal).unwrap();
-        let engine = engine(&place, &Paths::check(&device, Method::Dma).unwrap(), 2);
+        let engine = engine(&host, &Paths::check(&device, Method::Dma).unwrap(), 2);
         let keys = engine.keys(1, 2);
         assert_eq!((engine.store(&keys), engine.load(&keys)), (Ok(2), Ok(2)));
-        assert_eq!(hbm(&place)[0], 2 * ordinal as u64);
+        assert_eq!(hbm(&host)[0], 2 * ordinal as u64);
         engine
     });
     fake.forget_calls();
@@ -236,16 +236,16 @@ fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
     for fault in
         ["fail-import", "corrupt-import", "fail-allow", "corrupt-copy_within", "fail-copy_within"]
     {
-        let (fake, place) = (FakeGpu::new(Vendor::Hip), Place::new());
-        let _daemon = fake.serve(&place, &["--dram=8MiB", "--hbm=2MiB"]);
+        let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
+        let _daemon = fake.serve(&host, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Plain);
         // The last comes after the checks, and so fails a promotion.
         fake.set(if fault == "fail-copy_within" { "none" } else { fault }, 1);
-        let engine = engine(&place, &paths, 2);
+        let engine = engine(&host, &paths, 2);
         fake.set(fault, 1);
         let keys = engine.keys(1, 2);
         assert_eq!([engine.store(&keys), engine.load(&keys)], [Ok(2), Ok(2)]);
-        assert_eq!((hbm(&place), engine.load(&keys)), ([0; 4], Ok(2)));
+        assert_eq!((hbm(&host), engine.load(&keys)), ([0; 4], Ok(2)));
         assert!(engine.worker.take_warnings()[0].contains("HBM tier"), "{fault}");
     }
 }
@@ -253,11 +253,11 @@ fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
 #[test]
 fn an_hbm_pool_that_cannot_be_had_is_refused_with_the_cause() {
     for vendor in VENDORS {
-        let (fake, place) = (FakeGpu::new(vendor), Place::new());
+        let (fake, host) = (FakeGpu::new(vendor), TestHost::new());
         let refused = |flags: &[&str], causes: &[&str]| {
-            let message = refusal(fake.command(&place, &["serve", "--dram=1MiB"]).args(flags));
+            let message = refusal(fake.command(&host, &["serve", "--dram=1MiB"]).args(flags));
             assert!(causes.iter().all(|cause| message.contains(cause)), "{message}");
-            assert!(!place.socket().exists());
+            assert!(!host.socket().exists());
         };
         refused(&["--hbm=20GiB"], &["20 GiB", "4 GiB free of 4 GiB", "GPU-aaaaaaaa"]);
         refused(&["--hbm=1MiB"], &["the least", "2 MiB"]);
@@ -275,14 +275,14 @@ fn an_hbm_pool_that_cannot_be_had_is_refused_with_the_cause() {
 
 #[test]
 fn a_takeover_keeps_the_hbm_tier_for_old_and_new_workers() {
-    let (fake, place) = (FakeGpu::new(Vendor::Cuda), Place::new());
-    let old = fake.serve(&place, &["--dram=8MiB", "--hbm=4MiB"]);
+    let (fake, host) = (FakeGpu::new(Vendor::Cuda), TestHost::new());
+    let old = fake.serve(&host, &["--dram=8MiB", "--hbm=4MiB"]);
     let paths = fake.paths(Method::Dma);
-    let first = engine(&place, &paths, 4);
+    let first = engine(&host, &paths, 4);
     let keys = first.keys(1, 4);
     assert_eq!((first.store(&keys), first.load(&keys)), (Ok(4), Ok(4)));
-    assert_eq!(hbm(&place), [4, 0, 4, 0]);
-    let _new = place.replace(old, &mut fake.command(&place, &["serve", "--takeover"]));
-    assert_eq!((first.load(&keys), engine(&place, &paths, 4).load(&keys)), (Ok(4), Ok(4)));
-    assert_eq!(hbm(&place), [4, 8, 4, 0]);
+    assert_eq!(hbm(&host), [4, 0, 4, 0]);
+    let _new = host.replace(old, &mut fake.command(&host, &["serve", "--takeover"]));
+    assert_eq!((first.load(&keys), engine(&host, &paths, 4).load(&keys)), (Ok(4), Ok(4)));
+    assert_eq!(hbm(&host), [4, 8, 4, 0]);
 }

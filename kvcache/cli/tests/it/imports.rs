@@ -9,8 +9,17 @@ use std::fs;
 use std::iter::Peekable;
 use std::path::Path;
 
-const CRATES: &[&str] =
-    &["proto", "kvcache/transfer", "kvcache/plan", "kvcache/cli", "connector/native"];
+const CRATES: &[&str] = &[
+    "proto",
+    "kvcache/core",
+    "kvcache/transfer",
+    "kvcache/tier",
+    "kvcache/client",
+    "kvcache/daemon",
+    "kvcache/plan",
+    "kvcache/cli",
+    "connector/native",
+];
 
 /// A path such as `super::disk::Io`, or a module's path from its crate's root.
 type Names = Vec<String>;

@@ -6,18 +6,18 @@ use kvcache_client::{Client, Identity};
 use kvcache_core::Namespace;
 use kvcache_proto::v1::ReportRequest;
 
-use crate::by_hand::ByHand;
 use crate::http::{HERE, get, serve};
-use crate::support::{Engine, PATIENCE, Place};
+use crate::raw_client::RawClient;
+use crate::support::{Engine, TIMEOUT, TestHost};
 
 pub const HOSTILE: &str = "a\"} 1\nkvcache_leases 7\\\x1b[31m<b>";
 
 /// A miss, a half hit and a full hit, of eight 4 KiB blocks each.
-pub fn script(place: &Place) -> Engine {
-    let engine = Engine::attach(&place.socket(), 8, 4096);
+pub fn script(host: &TestHost) -> Engine {
+    let engine = Engine::attach(&host.socket(), 8, 4096);
     let keys = engine.keys(1, 8);
     for (hits, stored) in [(0, 4), (4, 8), (8, 8)] {
-        assert_eq!(engine.worker.client().lookup(&keys).wait(PATIENCE), Some(Ok(hits)));
+        assert_eq!(engine.search(&keys), Ok(hits));
         if hits > 0 {
             assert_eq!(engine.load(&keys[..hits]), Ok(hits));
         }
@@ -25,30 +25,30 @@ pub fn script(place: &Place) -> Engine {
             engine.store(&keys[..stored]).unwrap();
         }
     }
-    let reporter = ByHand::connect(place);
+    let reporter = RawClient::connect(host);
     let report = ReportRequest { loaded_tokens: 192, saved_seconds: 1.5 };
     reporter.runtime.block_on(reporter.rpc().report(report)).unwrap();
     engine
 }
 
 /// Announces an engine whose own name and whose model's are both hostile.
-pub fn hostile_engine(place: &Place, like: &Engine, digest: u8) -> Client {
+pub fn hostile_engine(host: &TestHost, like: &Engine, digest: u8) -> Client {
     let (digest, model) = ([digest; 32], HOSTILE.into());
     let namespace = Some(Namespace { digest, model, ..like.namespace.clone() });
     let identity = Identity { name: HOSTILE.into(), namespace, ..Default::default() };
-    let client = Client::new(&place.socket(), identity).unwrap();
-    client.attached(PATIENCE).unwrap();
+    let client = Client::new(&host.socket(), identity).unwrap();
+    client.attached(TIMEOUT).unwrap();
     client
 }
 
-fn body(place: &Place, route: &str) -> String {
-    get(place, HERE, route, "").split_once("\r\n\r\n").unwrap().1.into()
+fn body(host: &TestHost, route: &str) -> String {
+    get(host, HERE, route, "").split_once("\r\n\r\n").unwrap().1.into()
 }
 
 /// By name and labels, without `kvcache_`.
-fn scrape(place: &Place) -> HashMap<String, f64> {
+fn scrape(host: &TestHost) -> HashMap<String, f64> {
     let mut samples = HashMap::new();
-    for line in body(place, "metrics").lines().filter(|line| !line.starts_with('#')) {
+    for line in body(host, "metrics").lines().filter(|line| !line.starts_with('#')) {
         let (series, value) = line.strip_prefix("kvcache_").unwrap().rsplit_once(' ').unwrap();
         assert_eq!(samples.insert(series.into(), value.parse().unwrap()), None, "{series}");
     }
@@ -57,10 +57,10 @@ fn scrape(place: &Place) -> HashMap<String, f64> {
 
 #[test]
 fn counters_equal_a_scripted_runs_totals() {
-    let place = Place::new();
-    let _daemon = place.start(&mut serve(&place, "0"));
-    let engine = script(&place);
-    let samples = scrape(&place);
+    let host = TestHost::new();
+    let _daemon = host.start(&mut serve(&host, "0"));
+    let engine = script(&host);
+    let samples = scrape(&host);
     let model = format!(r#"{{model="m",digest="{}"}}"#, hex::encode(engine.namespace.digest));
     for (series, value) in [
         ("lookups_total", 3),
@@ -86,17 +86,17 @@ fn counters_equal_a_scripted_runs_totals() {
     assert_eq!(samples["prefill_saved_seconds_total"], 1.5);
     assert!(!samples.keys().any(|series| series.contains(r#"tier="disk""#)));
 
-    let json: serde_json::Value = serde_json::from_str(&body(&place, "status.json")).unwrap();
-    assert_eq!(json["tiers"], place.status().unwrap()["tiers"]);
+    let json: serde_json::Value = serde_json::from_str(&body(&host, "status.json")).unwrap();
+    assert_eq!(json["tiers"], host.status().unwrap()["tiers"]);
 }
 
 #[test]
 fn hostile_and_repeated_names_stay_labels_of_their_own_series() {
-    let place = Place::new();
-    let _daemon = place.start(&mut serve(&place, "0"));
-    let engine = Engine::attach(&place.socket(), 1, 4096);
-    let _twins = [1, 2].map(|digest| hostile_engine(&place, &engine, digest));
-    let samples = scrape(&place);
+    let host = TestHost::new();
+    let _daemon = host.start(&mut serve(&host, "0"));
+    let engine = Engine::attach(&host.socket(), 1, 4096);
+    let _twins = [1, 2].map(|digest| hostile_engine(&host, &engine, digest));
+    let samples = scrape(&host);
     let label = concat!(r#"a\"} 1\nkvcache_leases 7\\"#, "\x1b[31m<b>");
     for digest in ["01", "02"].map(|byte| byte.repeat(32)) {
         assert_eq!(samples[&format!(r#"model_engines{{model="{label}",digest="{digest}"}}"#)], 1.0);
@@ -106,16 +106,16 @@ fn hostile_and_repeated_names_stay_labels_of_their_own_series() {
 
 #[test]
 fn the_manual_names_every_family() {
-    let place = Place::new();
+    let host = TestHost::new();
     // A family appears only if it has a series, so the daemon gets a disk, a model and a quota.
-    let mut command = serve(&place, "0");
-    let _daemon = place.start(command.args(["--disk-size=1GiB", "--disk"]).arg(place.file("disk")));
-    let _engine = script(&place);
+    let mut command = serve(&host, "0");
+    let _daemon = host.start(command.args(["--disk-size=1GiB", "--disk"]).arg(host.file("disk")));
+    let _engine = script(&host);
     assert!(
-        place.command(&["quota", "--model=m", "--dram=1MiB"]).output().unwrap().status.success()
+        host.command(&["quota", "--model=m", "--dram=1MiB"]).output().unwrap().status.success()
     );
     let (text, manual) =
-        (body(&place, "metrics"), include_str!("../../../../docs/reference/monitoring.md"));
+        (body(&host, "metrics"), include_str!("../../../../docs/reference/monitoring.md"));
     let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     assert!(families.clone().count() >= 37);
     let missing: Vec<_> = families.filter(|name| !manual.contains(&format!("`{name}`"))).collect();

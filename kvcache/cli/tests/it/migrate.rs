@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use toml::Table;
 
-use crate::support::{Place, refusal};
+use crate::support::{TestHost, refusal};
 
 const YAML: &str = "\
 chunk_size: 256
@@ -20,10 +20,10 @@ enable_blending: true
 extra_config: {new_key: hunter2}
 ";
 
-fn migrate(place: &Place, yaml: &str) -> Command {
-    fs::write(place.file("lmcache.yaml"), yaml).unwrap();
-    let mut command = place.command(&["migrate"]);
-    command.arg(place.file("lmcache.yaml"));
+fn migrate(host: &TestHost, yaml: &str) -> Command {
+    fs::write(host.file("lmcache.yaml"), yaml).unwrap();
+    let mut command = host.command(&["migrate"]);
+    command.arg(host.file("lmcache.yaml"));
     command
 }
 
@@ -40,8 +40,8 @@ fn converted(command: &mut Command) -> (String, String) {
 
 #[test]
 fn a_file_is_converted_for_all_workers_and_the_rest_is_listed() {
-    let place = Place::new();
-    let (settings, text) = converted(migrate(&place, YAML).arg("--workers=4"));
+    let host = TestHost::new();
+    let (settings, text) = converted(migrate(&host, YAML).arg("--workers=4"));
     let expected = "disk=/mnt/a/kvcache disk_size=400GiB dram=10GiB policy=lru remote=redis://ann@127.0.0.1:6379";
     assert_eq!(settings, expected);
     for part in ["by 4", "chunk_size: ", "enable_blending: only prefixes", "extra_config.new_key: "]
@@ -51,21 +51,21 @@ fn a_file_is_converted_for_all_workers_and_the_rest_is_listed() {
     assert!(text.contains("KVCACHE_REMOTE_PASSWORD") && !text.contains("hunter2"));
     let flag = shlex::split(text.lines().last().unwrap().trim_start_matches('#')).unwrap();
     let connector: Value = serde_json::from_str(&flag[1]).unwrap();
-    assert_eq!(connector["kv_connector_extra_config"]["socket"].as_str(), place.socket().to_str());
+    assert_eq!(connector["kv_connector_extra_config"]["socket"].as_str(), host.socket().to_str());
 
     let variant = format!("\u{feff}---\r\n\r\n{}", YAML.replace('\n', "\r\n"));
     let variant = variant.replace("max_local_cpu_size: 2.5", "Max-Local-CPU-Size: '2.50'");
-    assert_eq!(converted(migrate(&place, &variant).arg("--workers=4")).0, expected);
-    let (settings, text) = converted(&mut migrate(&place, "local_disk: null"));
+    assert_eq!(converted(migrate(&host, &variant).arg("--workers=4")).0, expected);
+    let (settings, text) = converted(&mut migrate(&host, "local_disk: null"));
     assert!(settings == "dram=5GiB" && text.contains("1 worker was assumed"), "{text}");
 }
 
 #[test]
 fn variables_override_the_file_that_one_of_them_names() {
-    let place = Place::new();
-    fs::write(place.file("named"), "max_local_cpu_size: 1\ncache_policy: LRU").unwrap();
-    let mut command = place.command(&["migrate", "--show-secrets"]);
-    command.env("LMCACHE_CONFIG_FILE", place.file("named")).envs([
+    let host = TestHost::new();
+    fs::write(host.file("named"), "max_local_cpu_size: 1\ncache_policy: LRU").unwrap();
+    let mut command = host.command(&["migrate", "--show-secrets"]);
+    command.env("LMCACHE_CONFIG_FILE", host.file("named")).envs([
         ("LMCACHE_MAX_LOCAL_CPU_SIZE", "0.5"),
         ("LMCACHE_REMOTE_URL", "valkey://127.0.0.1:1"),
         ("LMCACHE_EXTRA_CONFIG", r#"{"valkey_password":"a/b%","tls_enable":true}"#),
@@ -79,7 +79,7 @@ fn variables_override_the_file_that_one_of_them_names() {
 /// Nothing connects to these: they are only printed.
 #[test]
 fn each_form_of_remote_url_is_converted_or_explained() {
-    let place = Place::new();
+    let host = TestHost::new();
     let keys = "s3_region: r1, aws_access_key_id: id, aws_secret_access_key: hunter2";
     for (url, extra, expected) in [
         ("resp://h:1", "password: hunter2", "remote = \"redis://h:1\""),
@@ -93,21 +93,21 @@ fn each_form_of_remote_url_is_converted_or_explained() {
         ("lm://h:1", "", "remote_url: kvcache's remote stores are"),
     ] {
         let yaml = format!("remote_url: {url}\nextra_config: {{{extra}}}");
-        let (_, text) = converted(&mut migrate(&place, &yaml));
+        let (_, text) = converted(&mut migrate(&host, &yaml));
         assert!(text.contains(expected) && !text.contains("hunter2"), "{url}: {text}");
     }
 }
 
 #[test]
 fn a_servers_command_line_is_converted_as_words_or_as_one_string() {
-    let place = Place::new();
+    let host = TestHost::new();
     let line = r#"lmcache server --l1-size-gb 60 --no-l1-use-lazy --eviction-policy=ARC \
         --http-port 9000 --l2-adapter '{"type":"fs_native","base_path":"/d","max_capacity_gb":2048}' \
         --l2-adapter '{"type":"resp","host":"h","port":1,"password":"hunter2"}' \
         --l2-adapter '{"type":"nixl_store"}'"#;
     let words = [vec!["--".into()], shlex::split(line).unwrap()].concat();
     for args in [words, vec![line.into()], vec!["--".into(), line.into()]] {
-        let (settings, text) = converted(place.command(&["migrate"]).args(args));
+        let (settings, text) = converted(host.command(&["migrate"]).args(args));
         let expected = "disk=/d/kvcache disk_size=2TiB dram=60GiB http=127.0.0.1:9000";
         assert_eq!(settings, format!("{expected} remote=redis://h:1"));
         for part in ["--no-l1-use-lazy: ", "--eviction-policy: ", "of type nixl_store: "] {
@@ -118,7 +118,7 @@ fn a_servers_command_line_is_converted_as_words_or_as_one_string() {
 
 #[test]
 fn what_cannot_be_read_is_refused_with_the_cause() {
-    let place = Place::new();
+    let host = TestHost::new();
     for (yaml, cause) in [
         ("max_local_cpu_sise: 9", "did you mean max_local_cpu_size?"),
         ("max_local_cpu_size: 1,5", "a number of GiB"),
@@ -130,7 +130,7 @@ fn what_cannot_be_read_is_refused_with_the_cause() {
         ("a: &a [1]\nb: [*a, *a]", "line 2 has an alias"),
         (&"- ".repeat(9999), "nested"),
     ] {
-        let message = refusal(&mut migrate(&place, yaml));
+        let message = refusal(&mut migrate(&host, yaml));
         assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
     }
     for (args, cause) in [
@@ -139,19 +139,19 @@ fn what_cannot_be_read_is_refused_with_the_cause() {
         ("migrate -- lmcache server --l1-size-g 1", "did you mean --l1-size-gb?"),
         ("migrate -- lmcache server --l2-adapter {", "not a JSON object"),
     ] {
-        assert!(refusal(place.command(&[]).args(args.split(' '))).contains(cause), "{args}");
+        assert!(refusal(host.command(&[]).args(args.split(' '))).contains(cause), "{args}");
     }
 }
 
 #[test]
 fn the_daemon_takes_the_printed_file_or_lmcaches_own() {
-    let place = Place::new();
-    let (_, text) = converted(&mut migrate(&place, "max_local_cpu_size: 0.015625\nchunk_size: 8"));
-    fs::write(place.file("kvcache.toml"), text).unwrap();
-    fs::copy(place.file("lmcache.yaml"), place.file("plain")).unwrap();
+    let host = TestHost::new();
+    let (_, text) = converted(&mut migrate(&host, "max_local_cpu_size: 0.015625\nchunk_size: 8"));
+    fs::write(host.file("kvcache.toml"), text).unwrap();
+    fs::copy(host.file("lmcache.yaml"), host.file("plain")).unwrap();
     for file in ["kvcache.toml", "lmcache.yaml", "plain"] {
-        let _daemon = place.start(place.command(&["serve", "--config"]).arg(place.file(file)));
-        assert_eq!(place.status().unwrap()["tiers"]["dram"]["capacity_bytes"], 16 << 20);
-        assert_eq!(place.log().contains("left out chunk_size: "), file != "kvcache.toml");
+        let _daemon = host.start(host.command(&["serve", "--config"]).arg(host.file(file)));
+        assert_eq!(host.status().unwrap()["tiers"]["dram"]["capacity_bytes"], 16 << 20);
+        assert_eq!(host.log().contains("left out chunk_size: "), file != "kvcache.toml");
     }
 }

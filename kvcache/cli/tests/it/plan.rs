@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::{Engine, PATIENCE, Place, json, kvcache, refusal};
+use crate::support::{Engine, TestHost, json, kvcache, refusal};
 
 const MINIMAX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/examples/minimax-m2.5.json");
 const BUSY: &str = "--users 32 --context 100k --turns 3";
@@ -65,8 +65,8 @@ fn advice_with_a_disk_has_its_flags() {
 
 #[test]
 fn the_page_has_the_curves_and_keeps_names_as_text() {
-    let place = Place::new();
-    let (config, page) = (place.file("<script>.json"), place.file("plan.html"));
+    let host = TestHost::new();
+    let (config, page) = (host.file("<script>.json"), host.file("plan.html"));
     fs::copy(MINIMAX, &config).unwrap();
     text(plan(config.to_str().unwrap(), BUSY).arg("--html").arg(&page));
     let page = fs::read_to_string(page).unwrap();
@@ -93,8 +93,8 @@ fn bad_flags_are_named() {
 
 #[test]
 fn a_gpu_can_come_from_a_file() {
-    let place = Place::new();
-    let file = place.file("gpu.json");
+    let host = TestHost::new();
+    let file = host.file("gpu.json");
     let mut command = kvcache(&["plan", "--model", MINIMAX, "--gpu", file.to_str().unwrap()]);
     assert!(refusal(&mut command).contains("unknown GPU"));
     fs::write(&file, r#"{"memory": "288 GiB", "memory_gbps": 8000, "tflops": 2500}"#).unwrap();
@@ -106,9 +106,9 @@ fn a_gpu_can_come_from_a_file() {
 
 #[test]
 fn a_hub_id_is_fetched_with_the_users_token() {
-    let (place, hub) = (Place::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (host, hub) = (TestHost::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let mut command = plan("maker/model", "");
-    command.env_clear().env("HF_HOME", place.file("home")).env("HF_TOKEN", "mine");
+    command.env_clear().env("HF_HOME", host.file("home")).env("HF_TOKEN", "mine");
     command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
     let answer = |status: &'static str| {
         let (mut connection, _) = hub.accept().unwrap();
@@ -133,29 +133,25 @@ fn a_hub_id_is_fetched_with_the_users_token() {
 #[test]
 fn a_recorded_trace_replays_to_what_status_estimates() {
     const BLOCKS: usize = 64;
-    let (place, page_bytes) = (Place::new(), 1024);
-    let trace = place.file("trace.jsonl");
-    let mut serve = place.command(&["serve", "--dram", "256KiB", "--policy", "LRU"]);
-    let mut daemon = place.start(serve.arg("--record-trace").arg(&trace));
-    let engine = Engine::attach(&place.socket(), BLOCKS, page_bytes);
+    let (host, page_bytes) = (TestHost::new(), 1024);
+    let trace = host.file("trace.jsonl");
+    let mut serve = host.command(&["serve", "--dram", "256KiB", "--policy", "LRU"]);
+    let mut daemon = host.start(serve.arg("--record-trace").arg(&trace));
+    let engine = Engine::attach(&host.socket(), BLOCKS, page_bytes);
     // Six prompts, four times over, in a pool that holds four.
     for turn in 0..24 {
         let keys = engine.keys(turn % 6, BLOCKS);
-        for lookup in
-            [engine.worker.client().lookup(&keys), engine.worker.client().lookup_again(&keys)]
-        {
-            assert_eq!(lookup.wait(PATIENCE).unwrap().unwrap(), 0);
-        }
+        assert_eq!([host.lookup(&keys, false), host.lookup(&keys, true)], [0, 0]);
         engine.store(&keys).unwrap();
     }
-    let eviction = place.status().unwrap()["eviction"].take();
+    let eviction = host.status().unwrap()["eviction"].take();
     let rates: Vec<_> = eviction["estimates"].as_array().unwrap().iter().collect();
     let rates: Vec<_> = rates.iter().map(|estimate| &estimate["hit_rate"]).collect();
     assert_eq!(
         (&eviction["policy"], rates),
         (&"lru".into(), [0.0, 0.0, 0.75, 0.75].map(Value::from).iter().collect())
     );
-    assert!(text(&mut place.command(&["status"])).contains("HIT RATE (MODELLED)"));
+    assert!(text(&mut host.command(&["status"])).contains("HIT RATE (MODELLED)"));
 
     daemon.signal(Signal::TERM);
     daemon.0.wait().unwrap();
@@ -165,6 +161,6 @@ fn a_recorded_trace_replays_to_what_status_estimates() {
     assert_eq!((&replay["requests"], &replay["hit_rate"]), (&24.into(), &0.75.into()));
 
     let first = fs::read(&trace).unwrap();
-    let _restarted = place.start(&mut serve);
-    assert!(place.file("trace.jsonl.1").exists() && fs::read(&trace).unwrap() == first);
+    let _restarted = host.start(&mut serve);
+    assert!(host.file("trace.jsonl.1").exists() && fs::read(&trace).unwrap() == first);
 }

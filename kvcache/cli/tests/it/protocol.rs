@@ -4,22 +4,21 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use kvcache_client::connect_grpc;
-use kvcache_proto::pool_socket::Greeting;
 use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
-use kvcache_proto::{PROTOCOL_VERSION, REQUEST_BYTES_MAX, socket_path};
+use kvcache_proto::{PROTOCOL_VERSION, REQUEST_BYTES_MAX};
 use tonic_health::pb::{HealthCheckRequest, health_check_response, health_client::HealthClient};
 use tonic_reflection::pb::v1 as reflection;
 
-use crate::by_hand::{begin, open_session};
-use crate::support::{Engine, Place, eventually};
+use crate::raw_client::{begin, open_session};
+use crate::support::{Engine, TestHost, eventually};
 
 #[tokio::test]
 async fn health_and_reflection_answer() {
     use reflection::server_reflection_request::MessageRequest;
 
-    let place = Place::new();
-    let _daemon = place.serve("1MiB");
-    let channel = connect_grpc(&place.socket()).await.unwrap();
+    let host = TestHost::new();
+    let _daemon = host.serve("1MiB");
+    let channel = connect_grpc(&host.socket()).await.unwrap();
     for service in ["", "kvcache.v1.KVCache"] {
         let request = HealthCheckRequest { service: service.into() };
         let health = HealthClient::new(channel.clone()).check(request).await.unwrap();
@@ -35,13 +34,13 @@ async fn health_and_reflection_answer() {
 
 #[tokio::test]
 async fn bad_calls_name_their_cause_and_change_nothing() {
-    let place = Place::new();
-    let _daemon = place.serve("1MiB");
-    let engine = Engine::attach(&place.socket(), 4, 4096);
+    let host = TestHost::new();
+    let _daemon = host.serve("1MiB");
+    let engine = Engine::attach(&host.socket(), 4, 4096);
     let keys = engine.keys(1, 4);
     engine.store(&keys).unwrap();
-    let (_stream, session) = open_session(&place);
-    let channel = connect_grpc(&place.socket()).await.unwrap();
+    let (_stream, session) = open_session(&host);
+    let channel = connect_grpc(&host.socket()).await.unwrap();
     let mut rpc = KvCacheClient::new(channel.clone());
     let names =
         |status: tonic::Status, cause: &str| assert!(status.message().contains(cause), "{status}");
@@ -79,21 +78,21 @@ async fn bad_calls_name_their_cause_and_change_nothing() {
     let codec = tonic_prost::ProstCodec::<_, v1::LookupResponse>::default();
     let malformed = tonic::Request::new(v1::LookupResponse { hit_blocks: 5, ..Default::default() });
     names(raw.unary(malformed, path, codec).await.unwrap_err(), "failed to decode");
-    UnixStream::connect(place.socket()).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    UnixStream::connect(host.socket()).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
 
-    assert_eq!(place.status().unwrap()["leases"], 0);
+    assert_eq!(host.status().unwrap()["leases"], 0);
     assert_eq!(engine.load(&keys), Ok(4));
 }
 
 #[tokio::test]
 async fn a_lease_outlasts_its_grpc_connection_and_ends_with_its_session() {
-    let place = Place::new();
-    let _daemon = place.serve("64KiB");
-    let engine = Engine::attach(&place.socket(), 16, 4096);
+    let host = TestHost::new();
+    let _daemon = host.serve("64KiB");
+    let engine = Engine::attach(&host.socket(), 16, 4096);
     let (held, other) = (engine.keys(1, 16), engine.keys(2, 16));
     engine.store(&held).unwrap();
-    let (stream, session) = open_session(&place);
-    let mut rpc = KvCacheClient::new(connect_grpc(&place.socket()).await.unwrap());
+    let (stream, session) = open_session(&host);
+    let mut rpc = KvCacheClient::new(connect_grpc(&host.socket()).await.unwrap());
     assert_eq!(rpc.begin_load(begin(&engine, session, &held)).await.unwrap().get_ref().blocks, 16);
     drop(rpc);
     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -101,18 +100,4 @@ async fn a_lease_outlasts_its_grpc_connection_and_ends_with_its_session() {
     assert_eq!((engine.store(&other), engine.load(&held)), (Ok(0), Ok(16)));
     drop(stream);
     eventually(|| engine.store(&other) == Ok(16));
-}
-
-#[test]
-fn a_client_names_a_daemon_of_another_protocol() {
-    let place = Place::new();
-    let _daemon = place.serve("1MiB");
-    let pool = socket_path::pool(&place.socket());
-    std::fs::remove_file(&pool).unwrap();
-    let newer = std::os::unix::net::UnixListener::bind(pool).unwrap();
-    let client = kvcache_client::Client::new(&place.socket(), Default::default()).unwrap();
-    let greeting = Greeting { protocol_version: 9, pool_epoch: 0, session: 0 };
-    newer.accept().unwrap().0.write_all(&greeting.encode()).unwrap();
-    let error = client.attached(crate::support::PATIENCE).unwrap_err();
-    assert!(error.to_string().contains("the daemon version 9"), "{error}");
 }

@@ -5,15 +5,16 @@ use std::process::{Child, Command, Output};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvcache_client::{Direction, Error, Job, Search, Worker};
-use kvcache_core::{Key, KeyChain, Namespace, Wanted};
+use kvcache_client::{Direction, Error, Job, Part, Search, Worker, connect_grpc};
+use kvcache_core::{Key, KeyChain, Namespace, PromptPart};
+use kvcache_proto::v1::{self, kv_cache_client::KvCacheClient};
 use kvcache_transfer::gpu::Paths;
 use kvcache_transfer::{Layout, Memory};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn kvcache(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvcache"));
@@ -35,17 +36,17 @@ pub fn json(command: &mut Command) -> Option<Value> {
 
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
 
-/// A private socket path.
-pub struct Place(TempDir);
+/// A private folder with a daemon's socket, log and disk tier.
+pub struct TestHost(TempDir);
 
-impl Place {
+impl TestHost {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -84,17 +85,17 @@ impl Place {
         let new = Process(takeover.stderr(log).spawn().unwrap());
         eventually(|| old.0.try_wait().unwrap().is_some());
         assert!(old.0.wait().unwrap().success(), "{}", self.log());
-        assert_eq!(self.figure("/pid"), u64::from(new.0.id()));
+        assert_eq!(self.number("/pid"), u64::from(new.0.id()));
         new
     }
 
     /// A number in its status, by a path such as `/tiers/disk/blocks`.
-    pub fn figure(&self, path: &str) -> u64 {
+    pub fn number(&self, path: &str) -> u64 {
         self.status().unwrap().pointer(path).and_then(Value::as_u64).unwrap()
     }
 
     pub fn wait_for_disk(&self) {
-        eventually(|| self.figure("/leases") + self.figure("/tiers/disk/queued_blocks") == 0);
+        eventually(|| self.number("/leases") + self.number("/tiers/disk/queued_blocks") == 0);
     }
 
     pub fn start(&self, serve: &mut Command) -> Process {
@@ -102,6 +103,17 @@ impl Place {
         let daemon = Process(serve.stderr(log).spawn().unwrap());
         eventually(|| self.status().is_some());
         daemon
+    }
+
+    /// The leading hits in DRAM, by the `Lookup` call.
+    pub fn lookup(&self, keys: &[Key], repeated: bool) -> usize {
+        let request =
+            v1::LookupRequest { keys: keys.concat().into(), repeated, ..Default::default() };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let mut rpc = KvCacheClient::new(connect_grpc(&self.socket()).await.unwrap());
+            rpc.lookup(request).await.unwrap().get_ref().hit_blocks as usize
+        })
     }
 
     pub fn status(&self) -> Option<Value> {
@@ -149,6 +161,7 @@ impl Drop for Process {
 pub struct Engine {
     pub worker: Worker,
     pub namespace: Namespace,
+    part: Arc<Part>,
     memory: Arc<Memory>,
     page_bytes: usize,
 }
@@ -160,21 +173,22 @@ impl Engine {
 
     pub fn layered(socket: &Path, pages: usize, layers: usize, page_bytes: usize) -> Self {
         let memory = Arc::new(Memory::anonymous(pages * page_bytes).unwrap());
-        let layout = Layout::layered(&memory, layers, page_bytes / layers).unwrap().into();
+        let layout = Layout::layered(&memory, layers, page_bytes / layers).unwrap();
         let threads = NonZeroUsize::new(2).unwrap();
-        let worker = Worker::new(socket, "test".into(), layout, 0, threads).unwrap();
-        Self::new(worker, memory, page_bytes)
+        let worker = Worker::new(socket, "test".into(), threads).unwrap();
+        Self::new(worker, memory, layout)
     }
 
     pub fn on_gpu(socket: &Path, paths: &Paths, pages: usize, page_bytes: usize) -> Self {
         let memory = Arc::new(Memory::on_gpu(paths.device(), pages * page_bytes).unwrap());
-        let layout = Layout::layered(&memory, 1, page_bytes).unwrap().into();
-        let worker = Worker::on_gpu(socket, "test".into(), layout, 0, paths.clone()).unwrap();
-        Self::new(worker, memory, page_bytes)
+        let layout = Layout::layered(&memory, 1, page_bytes).unwrap();
+        let worker = Worker::on_gpu(socket, "test".into(), paths.clone()).unwrap();
+        Self::new(worker, memory, layout)
     }
 
-    fn new(worker: Worker, memory: Arc<Memory>, page_bytes: usize) -> Self {
-        worker.client().attached(PATIENCE).unwrap();
+    fn new(worker: Worker, memory: Arc<Memory>, layout: Layout) -> Self {
+        let page_bytes = layout.page_bytes();
+        worker.client().attached(TIMEOUT).unwrap();
         let mut digest = [0; 32];
         digest[..8].copy_from_slice(&page_bytes.to_le_bytes());
         let shard_bytes = vec![page_bytes as u32];
@@ -185,7 +199,7 @@ impl Engine {
             shard_bytes,
             shard_nodes: Vec::new(),
         };
-        Self { worker, namespace, memory, page_bytes }
+        Self { worker, namespace, part: Part::chained(0, layout), memory, page_bytes }
     }
 
     pub fn keys(&self, prompt: u32, blocks: usize) -> Vec<Key> {
@@ -200,6 +214,7 @@ impl Engine {
             id: blocks.start as u64,
             direction,
             namespace: self.namespace.clone(),
+            part: Arc::clone(&self.part),
             parent: blocks.start.checked_sub(1).map_or(self.namespace.digest, |last| keys[last]),
             keys: keys[blocks.clone()].to_vec(),
             pages: blocks.map(|block| block as u32).collect(),
@@ -217,9 +232,10 @@ impl Engine {
     /// The leading hits in any tier.
     pub fn search(&self, keys: &[Key]) -> Result<usize, Error> {
         let block_tokens = self.namespace.block_tokens.try_into().unwrap();
-        let parts = [Wanted { keys, block_tokens, reach_tokens: None }];
-        let search = Search { namespaces: vec![self.namespace.clone()], ..Search::default() };
-        let hit = self.worker.client().search(&parts, u64::MAX, false, search).wait(PATIENCE);
+        let parts = &[PromptPart { keys, block_tokens, reach_tokens: None }];
+        let namespaces = std::slice::from_ref(&self.namespace);
+        let search = Search { parts, namespaces, ..Search::default() };
+        let hit = self.worker.client().search(&search).wait(TIMEOUT);
         Ok(hit.unwrap()?.blocks[0])
     }
 
@@ -255,8 +271,8 @@ impl Engine {
     }
 
     pub fn run(&self, job: Job) -> Result<usize, Error> {
-        self.worker.submit(job);
-        self.worker.take_outcomes(PATIENCE).pop().unwrap().blocks
+        self.worker.submit([job]);
+        self.worker.take_outcomes(TIMEOUT).pop().unwrap().blocks
     }
 
     pub fn contents(&self, keys: &[Key]) -> Vec<u8> {

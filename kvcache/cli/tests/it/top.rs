@@ -4,15 +4,15 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use crate::metrics::{HOSTILE, hostile_engine, script};
-use crate::support::{Place, Process, refusal};
+use crate::support::{Process, TestHost, refusal};
 
 #[test]
 fn plain_frames_give_a_scripted_runs_totals_and_names_stay_text() {
-    let place = Place::new();
-    let _daemon = place.serve("1MiB");
-    let engine = script(&place);
-    let _hostile = hostile_engine(&place, &engine, 1);
-    let output = place.command(&["top", "--count=2", "--interval=50ms"]).output().unwrap();
+    let host = TestHost::new();
+    let _daemon = host.serve("1MiB");
+    let engine = script(&host);
+    let _hostile = hostile_engine(&host, &engine, 1);
+    let output = host.command(&["top", "--count=2", "--interval=50ms"]).output().unwrap();
     assert!(output.status.success());
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(!text.contains(|letter: char| letter.is_control() && letter != '\n'), "{text}");
@@ -33,9 +33,9 @@ fn plain_frames_give_a_scripted_runs_totals_and_names_stay_text() {
 
 #[test]
 fn it_outlasts_a_restart_and_ends_with_its_reader() {
-    let place = Place::new();
-    let daemon = place.serve("1MiB");
-    let mut command = place.command(&["top", "--interval=0.05"]);
+    let host = TestHost::new();
+    let daemon = host.serve("1MiB");
+    let mut command = host.command(&["top", "--interval=0.05"]);
     let mut top = Process(command.stdout(Stdio::piped()).spawn().unwrap());
     // Bounded, so that a line which never comes fails the test.
     let mut lines = BufReader::new(top.0.stdout.take().unwrap()).lines().take(5000);
@@ -43,7 +43,7 @@ fn it_outlasts_a_restart_and_ends_with_its_reader() {
     assert!(shows("1 MiB"));
     drop(daemon);
     assert!(shows("The daemon is not answering"));
-    let _daemon = place.serve("2MiB");
+    let _daemon = host.serve("2MiB");
     assert!(shows("2 MiB"));
     drop(lines);
     assert!(top.0.wait().unwrap().success());
@@ -51,11 +51,11 @@ fn it_outlasts_a_restart_and_ends_with_its_reader() {
 
 #[test]
 fn no_daemon_and_bad_flags_are_refused() {
-    let place = Place::new();
-    assert!(refusal(&mut place.command(&["top"])).contains("kvcache.sock"));
+    let host = TestHost::new();
+    assert!(refusal(&mut host.command(&["top"])).contains("kvcache.sock"));
     for interval in ["0", "-1", "nan", "1e99", "soon"] {
-        let message = refusal(&mut place.command(&["top", &format!("--interval={interval}")]));
+        let message = refusal(&mut host.command(&["top", &format!("--interval={interval}")]));
         assert!(message.contains("at least 50ms"), "{message}");
     }
-    assert!(refusal(&mut place.command(&["top", "--count=0"])).contains("--count"));
+    assert!(refusal(&mut host.command(&["top", "--count=0"])).contains("--count"));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::support::{Engine, Place, eventually, json};
+use crate::support::{Engine, TestHost, eventually, json};
 
 /// Returns how many blocks it loaded. Each load checks its bytes.
 fn work(engine: &Engine, seed: u64, is_over: &AtomicBool) -> usize {
@@ -27,10 +27,10 @@ fn no_call_fails_and_no_byte_is_wrong() {
             self.0.store(true, Ordering::Relaxed);
         }
     }
-    let (place, is_over) = (Place::new(), AtomicBool::new(false));
-    let mut daemon = Some(place.serve_with_disk("1MiB", "8MiB", &[]));
+    let (host, is_over) = (TestHost::new(), AtomicBool::new(false));
+    let mut daemon = Some(host.serve_with_disk("1MiB", "8MiB", &[]));
     let engines = [("a", 8192), ("a", 8192), ("b", 5024)]
-        .map(|(model, page_bytes)| Engine::attach(&place.socket(), 48, page_bytes).named(model));
+        .map(|(model, page_bytes)| Engine::attach(&host.socket(), 48, page_bytes).named(model));
     std::thread::scope(|scope| {
         let (is_over, stop, mut random) = (&is_over, Stop(&is_over), StdRng::seed_from_u64(1));
         let start = |(engine, seed)| scope.spawn(move || work(engine, seed, is_over));
@@ -39,23 +39,23 @@ fn no_call_fails_and_no_byte_is_wrong() {
             let size = format!("--dram={}KiB", random.random_range(128..2048));
             let command: &[&str] = match random.random_range(0..8) {
                 0..2 => {
-                    daemon = daemon.take().map(|old| place.take_over(old, &[]));
+                    daemon = daemon.take().map(|old| host.take_over(old, &[]));
                     continue;
                 }
                 2 => &["clear", "--all"],
                 3 => &["quota", "--model=a", &size],
                 _ => &["resize", &size],
             };
-            eventually(|| json(&mut place.command(command)).is_some());
+            eventually(|| json(&mut host.command(command)).is_some());
             std::thread::sleep(std::time::Duration::from_millis(random.random_range(0..60)));
         }
         drop(stop);
         assert!(workers.into_iter().all(|worker| worker.join().unwrap() > 100));
     });
-    place.wait_for_disk();
-    assert!(place.figure("/tiers/disk/hit_blocks") > 0);
-    assert_eq!(place.figure("/tiers/disk/corrupt_blocks"), 0);
-    json(&mut place.command(&["clear", "--all"])).unwrap();
-    eventually(|| place.figure("/tiers/dram/used_bytes") == 0);
-    assert!(!place.log().contains("panicked"), "{}", place.log());
+    host.wait_for_disk();
+    assert!(host.number("/tiers/disk/hit_blocks") > 0);
+    assert_eq!(host.number("/tiers/disk/corrupt_blocks"), 0);
+    json(&mut host.command(&["clear", "--all"])).unwrap();
+    eventually(|| host.number("/tiers/dram/used_bytes") == 0);
+    assert!(!host.log().contains("panicked"), "{}", host.log());
 }

@@ -2,6 +2,7 @@
 
 use super::Cache;
 use crate::Namespace;
+use crate::ids::BlockId;
 use crate::index::Block;
 
 impl Cache {
@@ -15,21 +16,28 @@ impl Cache {
         let blocks: Vec<_> = blocks.map(|(id, _)| id).collect();
         for &id in &blocks {
             self.note_change(id, false);
-            self.index.hide(id);
+            self.hide(id);
         }
-        self.hidden.extend(&blocks);
         self.unpin_hidden();
         self.sweep_hidden();
         blocks.len() as u64
     }
 
+    /// Makes the block impossible to find, and has it removed once its last reference has gone.
+    pub(super) fn hide(&mut self, id: BlockId) {
+        if !self.index.get(id).is_hidden {
+            self.index.hide(id);
+            self.hidden.push(id);
+        }
+    }
+
     pub(super) fn sweep_hidden(&mut self) {
         let mut hidden = std::mem::take(&mut self.hidden);
-        // Eviction may have taken one, and its id may now be another block's.
+        // Eviction may have removed a hidden block, and its id may now be another block's.
         let is_left = |cache: &Self, id| cache.index.try_get(id).is_some_and(|b| b.is_hidden);
         for &id in &hidden {
             if is_left(self, id) {
-                self.remove_while(id, |block| block.is_hidden && block.holds() == 0);
+                self.remove_while(id, |block| block.is_hidden && block.ref_count() == 0);
             }
         }
         hidden.retain(|&id| is_left(self, id));

@@ -1,12 +1,14 @@
-//! Room for blocks that the daemon reads from a lower tier. It writes all shards at once.
+//! Fills: slots for blocks that the daemon reads from a lower tier, all shards at once.
 
 use std::time::Duration;
 
 use super::Cache;
-use super::room::RANKS_REFRESHED;
-use super::transit::{Way, transit_key};
+use super::allocate::RANKS_REFRESHED;
 use crate::eviction::{NodeId, Score};
-use crate::index::{Block, BlockId, Shards};
+use crate::ids::BlockId;
+use crate::index::{Block, Shards};
+use crate::listing::TierSet;
+use crate::staging::Direction;
 use crate::{Extent, Key, Namespace};
 
 /// A block that is being read. Give each back to [`Cache::end_fill`], in order.
@@ -15,7 +17,9 @@ use crate::{Extent, Key, Namespace};
 pub struct Fill {
     id: BlockId,
     pub key: Key,
-    /// Joined in order, these take its shards.
+    /// The lower tiers whose listings have the block.
+    pub tiers: TierSet,
+    /// Joined in order, these are where its shards go.
     pub extents: Vec<Extent>,
 }
 
@@ -30,28 +34,14 @@ impl Fill {
 }
 
 impl Cache {
-    /// Whether a load of this block needs no further read.
-    pub fn is_at_hand(&self, key: &Key) -> bool {
-        let is_ready = |key: &Key| {
-            let block = self.index.find(key).map(|id| self.index.get(id));
-            block.is_some_and(|block| block.is_complete() || block.is_filling)
-        };
-        is_ready(key) || is_ready(&transit_key(key))
-    }
-
-    /// Whether it is being read into room that the pool will keep.
-    pub fn is_filling(&self, key: &Key) -> bool {
-        self.index.find(key).is_some_and(|id| self.index.get(id).is_filling)
-    }
-
-    /// Room to keep the blocks of a prompt that follow its leading hits, as far as the policy
-    /// would take a store of them, or regardless if the caller `insists`. Reads for this never take
-    /// more than half of the pool.
+    /// Takes pool slots for the blocks of a prompt that follow its leading hits. It goes as far as
+    /// eviction would admit a store of them, or ignores their scores if `force` is set. Fills never
+    /// take more than half of the pool.
     pub fn begin_chain_fill(
         &mut self,
         namespace: &Namespace,
         keys: &[Key],
-        insists: bool,
+        force: bool,
         now: Duration,
     ) -> Vec<Fill> {
         let (hits, base) = self.index.longest_prefix(keys, Block::is_complete).unzip();
@@ -66,14 +56,14 @@ impl Cache {
         {
             return Vec::new();
         }
-        base.inspect(|&base| self.index.hold(base));
+        base.inspect(|&base| self.index.add_ref(base));
         self.scorer.set_pool_blocks(self.pool_blocks(namespace));
         let parent =
             base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
         let nodes = self.scorer.record_store(parent, keys);
         self.index.rank(&self.scorer, RANKS_REFRESHED);
         let score_of = |cache: &Self, node| {
-            if insists { Score::MAX } else { cache.scorer.admission_score(node) }
+            if force { Score::MAX } else { cache.scorer.admission_score(node) }
         };
         self.make_room(namespace, keys.len(), score_of(self, nodes[0]));
 
@@ -82,8 +72,8 @@ impl Cache {
             let (is_new, score) = (self.index.find(key).is_none(), score_of(self, node));
             let created = is_new.then(|| self.create_block(*key, namespace, tip, node, score));
             let Some(id) = created.flatten() else { break };
-            // The fill's own hold. The first becomes the next block's.
-            self.index.hold(id);
+            // The fill needs a reference of its own, since the next block takes over the first.
+            self.index.add_ref(id);
             fills.push(self.start_filling(id, key));
             tip = Some(id);
         }
@@ -94,7 +84,7 @@ impl Cache {
         fills
     }
 
-    /// Room to keep those of some sparse blocks that the pool lacks.
+    /// Takes pool slots for those of some sparse blocks that the pool lacks.
     pub fn begin_sparse_fill(
         &mut self,
         namespace: &Namespace,
@@ -103,7 +93,10 @@ impl Cache {
     ) -> Vec<Fill> {
         let (room, mut fills) = (self.fill_room(namespace, now), Vec::new());
         for key in keys {
-            if fills.len() < room && self.index.find(key).is_none() && !self.is_at_hand(key) {
+            if fills.len() < room
+                && self.index.find(key).is_none()
+                && self.locate_in_memory(key).is_none()
+            {
                 let Some(id) =
                     self.create_block(*key, namespace, None, NodeId::default(), Score::MAX)
                 else {
@@ -117,41 +110,40 @@ impl Cache {
         fills
     }
 
-    /// Room in transit for the leading ones of `keys` that are not at hand.
-    pub fn begin_transit_fill(
+    /// Takes staging slots for the leading ones of `keys` that are not in memory yet.
+    pub fn begin_staged_fill(
         &mut self,
         namespace: &Namespace,
         keys: &[Key],
         now: Duration,
     ) -> Vec<Fill> {
-        // Those that were read ahead must outlast a slow block before them, or be read again.
-        if !self.transit.is_empty() {
-            for id in keys.iter().filter_map(|key| self.index.find(&transit_key(key))) {
-                self.transit.renew(id, now);
-            }
+        // Blocks that were read ahead must outlast a slow read before them, or they are read twice.
+        for key in keys {
+            self.find_staged(key).inspect(|&id| self.staging.renew(id, now));
         }
-        let wanted: Vec<_> = keys.iter().filter(|key| !self.is_at_hand(key)).collect();
-        if wanted.is_empty() || !self.admits(namespace) {
+        let missing: Vec<_> =
+            keys.iter().filter(|key| self.locate_in_memory(key).is_none()).collect();
+        if missing.is_empty() || !self.admits(namespace) {
             return Vec::new();
         }
-        self.make_way(Way::Up, namespace, wanted.len(), now);
+        self.make_staging_room(Direction::FromTier, namespace, missing.len(), now);
         let fill = |key: &Key| {
-            let is_new = self.index.find(&transit_key(key)).is_none();
-            let id =
-                is_new.then(|| self.create_in_transit(Way::Up, key, None, namespace, now))??;
+            let is_new = self.find_staged(key).is_none();
+            let id = is_new
+                .then(|| self.create_staged(Direction::FromTier, key, None, namespace, now))??;
             Some(self.start_filling(id, key))
         };
-        wanted.into_iter().map_while(fill).collect()
+        missing.into_iter().map_while(fill).collect()
     }
 
-    /// The block becomes a hit if it was `read` in full, and so was its parent. Returns whether.
+    /// Returns whether the block has become a hit, for which it and its parent must have been `read`.
     pub fn end_fill(&mut self, Fill { id, .. }: Fill, read: bool, now: Duration) -> bool {
         let parent = self.index.get(id).parent.map(|parent| self.index.get(parent));
         let is_hit = read && parent.is_none_or(Block::is_complete);
-        if !self.transit.has(id) {
+        if !self.index.get(id).is_staged {
             self.filling_bytes -= self.footprint_of(&[id]);
         }
-        self.transit.renew(id, now);
+        self.staging.renew(id, now);
         let block = self.index.get_mut(id);
         (block.is_filling, block.writing) = (false, Shards::default());
         if is_hit {
@@ -163,25 +155,24 @@ impl Cache {
         is_hit
     }
 
-    /// For a read that may never end. Nothing waits for it any more, so the block can be read from
-    /// elsewhere or stored. Its room stays taken until [`Self::end_fill`].
+    /// Stops waiting for a read that may never end, so that the block can be read from another tier
+    /// or stored again. Its slots stay taken until [`Self::end_fill`].
     pub fn abandon_fill(&mut self, FillId(id): FillId) {
-        if !self.index.get(id).is_hidden {
-            self.index.hide(id);
-            self.hidden.push(id);
-        }
+        self.hide(id);
     }
 
     fn start_filling(&mut self, id: BlockId, key: &Key) -> Fill {
         let block = self.index.get_mut(id);
         (block.is_filling, block.writing) = (true, Shards::all(block.slots.len()));
-        if !self.transit.has(id) {
+        if !self.index.get(id).is_staged {
             self.filling_bytes += self.footprint_of(&[id]);
         }
-        Fill { id, key: *key, extents: self.extents_of(id) }
+        let namespace = self.namespaces.get(self.index.get(id).namespace);
+        let tiers = self.tiers_with(namespace, key, TierSet::ALL);
+        Fill { id, key: *key, tiers, extents: self.extents_of(id) }
     }
 
-    /// In blocks.
+    /// How many more blocks may be filled into the pool.
     fn fill_room(&mut self, namespace: &Namespace, now: Duration) -> usize {
         self.hints.expire(&mut self.index, now);
         let bytes = (self.pool_bytes() / 2).saturating_sub(self.filling_bytes);
@@ -192,6 +183,6 @@ impl Cache {
     pub fn admits(&self, namespace: &Namespace) -> bool {
         let known = namespace.validate().and_then(|()| self.namespaces.find(namespace));
         known.is_ok_and(|known| known.is_some() || !self.namespaces.is_full())
-            && self.can_hold(namespace)
+            && self.fits_in_pool(namespace)
     }
 }

@@ -1,16 +1,15 @@
-//! Pins keep a prefix from eviction until they lapse.
+//! Pins keep a prefix from eviction until they expire.
 
 use std::time::Duration;
 
 use super::Cache;
-use crate::index::{BlockId, Index};
-use crate::{ByteSize, Error, Key};
-
-pub const PINS_MAX: usize = 1024;
+use crate::ids::BlockId;
+use crate::index::Index;
+use crate::{ByteSize, Error, Key, PINS_MAX};
 
 #[derive(Debug)]
 pub(super) struct Pin {
-    /// It has a hold on each.
+    /// The pin has a reference to each of these.
     pub blocks: Vec<BlockId>,
     pub bytes: u64,
     pub expires: Duration,
@@ -24,13 +23,13 @@ impl Pin {
 
 impl Cache {
     /// Keeps those of `keys` that are hits until `expires`, and returns how many. It replaces any
-    /// pin with the same last key, so one that has expired already ends that.
+    /// pin with the same last key, so a time in the past ends that pin.
     pub fn pin(&mut self, keys: &[Key], expires: Duration, now: Duration) -> Result<usize, Error> {
         let Some(name) = keys.last() else { return Ok(0) };
         self.expire_pins(now);
         let wanted = if expires > now { keys } else { &[] };
         let blocks: Vec<_> = wanted.iter().filter_map(|key| self.hit(key)).collect();
-        // A hold keeps a block's whole prefix, so all of that must be paid for.
+        // A reference keeps a block's whole prefix, so all of it must count toward the limit.
         let follows = |(at, &id): (usize, &BlockId)| {
             self.index.get(id).parent.is_none_or(|parent| blocks[..at].last() == Some(&parent))
         };
@@ -61,13 +60,13 @@ impl Cache {
     }
 
     pub(super) fn add_pin(&mut self, name: Key, blocks: Vec<BlockId>, expires: Duration) {
-        blocks.iter().for_each(|&id| self.index.hold(id));
+        blocks.iter().for_each(|&id| self.index.add_ref(id));
         self.pins.insert(name, Pin { bytes: self.footprint_of(&blocks), blocks, expires });
     }
 
     pub(super) fn expire_pins(&mut self, now: Duration) {
-        let lapsed = self.pins.extract_if(|_, pin| pin.expires <= now);
-        lapsed.for_each(|(_, pin)| pin.end(&mut self.index));
+        let expired = self.pins.extract_if(|_, pin| pin.expires <= now);
+        expired.for_each(|(_, pin)| pin.end(&mut self.index));
     }
 
     pub(super) fn unpin_hidden(&mut self) {

@@ -1,9 +1,7 @@
-//! Quotas. A model that has reached its own evicts its own blocks, least recently used first.
+//! Quotas. A model that has reached its quota evicts its own blocks, least recently used first.
 
 use super::Cache;
-use crate::{Error, Namespace};
-
-pub const QUOTAS_MAX: usize = 1024;
+use crate::{Error, Namespace, QUOTAS_MAX};
 
 impl Cache {
     /// Limits the DRAM of all namespaces of `model`, now and later, and evicts down to that.
@@ -38,8 +36,8 @@ impl Cache {
             let used = own().map(|(_, u)| u.blocks * u.namespace.block_footprint()).sum();
             let oldest = self.index.oldest_of(own().map(|(id, _)| id));
             let Some(victim) = oldest.filter(|_| used > bytes) else { return used };
-            self.index.hold(victim);
-            self.remove_held(victim).parent.inspect(|&parent| self.index.release(parent));
+            self.index.add_ref(victim);
+            self.remove_block(victim).parent.inspect(|&parent| self.index.release(parent));
             self.counters.evicted_blocks += 1;
         }
     }

@@ -2,7 +2,7 @@
 
 use super::Cache;
 use crate::eviction::Score;
-use crate::index::BlockId;
+use crate::ids::BlockId;
 use crate::{Extent, LeaseId, Namespace};
 
 const STEP_BLOCKS: usize = 4096;
@@ -14,18 +14,18 @@ pub struct Relocation {
     next: usize,
     /// Blocks that could not move yet, for which another pass is needed.
     pub left: usize,
-    /// Old places in open segments, which may still be read. See [`Cache::free_vacated`].
+    /// Vacated extents in open segments, which may still be read. See [`Cache::free_vacated`].
     pub vacated: Vec<Extent>,
 }
 
 impl Cache {
-    /// Nothing more is placed in the segment, which has `bytes`.
+    /// Stops allocating in a segment, whose size is `bytes`.
     pub fn close_segment(&mut self, segment: u32, bytes: u32) {
         self.allocator.close_segment(segment, bytes);
     }
 
     /// Moves a few blocks out of closed segments with `copy`, evicting by the policy to make room.
-    /// Returns whether the pass has more steps. Leases given so far may still read the old place.
+    /// Returns whether the pass has more steps. Leases given so far may still read the old slots.
     pub fn relocate(
         &mut self,
         pass: &mut Relocation,
@@ -53,8 +53,8 @@ impl Cache {
                 shard_nodes: shards.iter().map(node).collect(),
                 ..whole.clone()
             };
-            let fits = self.can_hold(whole);
-            self.index.hold(id);
+            let fits = self.fits_in_pool(whole);
+            self.index.add_ref(id);
             if let Some(slots) = fits.then(|| self.allocate_slots(&leaving, Score::MAX)).flatten() {
                 for (shard, new) in shards.into_iter().zip(slots) {
                     copy(&self.index.get(id).slots[shard], &new);
@@ -65,8 +65,8 @@ impl Cache {
                 }
                 moved += leaving.block_footprint();
                 self.index.release(id);
-            } else if self.index.get(id).holds() == 1 {
-                self.remove_held(id).parent.inspect(|&parent| self.index.release(parent));
+            } else if self.index.get(id).ref_count() == 1 {
+                self.remove_block(id).parent.inspect(|&parent| self.index.release(parent));
                 self.counters.evicted_blocks += 1;
             } else {
                 self.index.release(id);
@@ -76,7 +76,7 @@ impl Cache {
         pass.next < self.index.id_limit()
     }
 
-    /// Call once all that could read a pass's old places has ended.
+    /// Call this once every lease and write that could read the vacated extents has ended.
     pub fn free_vacated(&mut self, vacated: &[Extent]) {
         vacated.iter().for_each(|&extent| self.allocator.free(&[extent]));
     }

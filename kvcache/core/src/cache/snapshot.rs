@@ -9,28 +9,29 @@ use std::time::Duration;
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::transit::Way;
 use super::{Cache, Counters};
 use crate::allocator::Slot;
 use crate::hbm::{HbmUsage, Replica, Use};
-use crate::index::{Block, BlockId, Shards};
+use crate::ids::BlockId;
+use crate::index::{Block, Shards};
 use crate::lease::{Access, Lease};
-use crate::{Extent, KEY_BYTES, Namespace};
+use crate::staging::Direction;
+use crate::{Extent, KEY_BYTES, Key, Namespace};
 
 const SPARSE: u32 = 1;
 const HIDDEN: u32 = 2;
-const GOING_UP: u32 = 4;
-const GOING_DOWN: u32 = 8;
+const STAGED_FROM_TIER: u32 = 4;
+const STAGED_TO_TIER: u32 = 8;
 const USES: [Use; 3] = [Use::Read, Use::Promote, Use::Bypass];
 
-/// A block is named by its row.
+/// Each block is a row across the columns, and other records refer to it by that row's number.
 #[derive(Clone, Message)]
 pub struct Snapshot {
     #[prost(message, repeated, tag = "1")]
     namespaces: Vec<SavedNamespace>,
     #[prost(bytes = "bytes")]
     keys: Bytes,
-    /// One more than the row, or zero for none.
+    /// The parent's row plus one, or zero for none.
     #[prost(uint32, repeated)]
     parents: Vec<u32>,
     #[prost(uint32, repeated)]
@@ -88,14 +89,14 @@ struct SavedLease {
     blocks: Vec<u32>,
     #[prost(uint32, optional)]
     gpu: Option<u32>,
-    /// For each block, a place in `USES`.
+    /// For each block, an index into `USES`.
     #[prost(uint32, repeated)]
     uses: Vec<u32>,
 }
 
 #[derive(Clone, Message)]
 struct SavedGpu {
-    /// For each: its block, its shard, whether it is ready, its holds, and a slot as above.
+    /// For each replica: its block, its shard, whether it is ready, its references, and its slot.
     #[prost(uint32, repeated, tag = "1")]
     replicas: Vec<u32>,
     #[prost(uint64, repeated)]
@@ -118,6 +119,12 @@ struct SavedPin {
     milliseconds_left: u64,
 }
 
+/// The format stores a staged block's key under this mask. Applying it again restores the key.
+fn mask_if(is_staged: bool, key: &Key) -> Key {
+    const MASK: &Key = b"a block passing through the pool";
+    if is_staged { std::array::from_fn(|at| key[at] ^ MASK[at]) } else { *key }
+}
+
 fn write_slot(slot: &Slot, words: &mut Vec<u32>) {
     words.push(slot.len() as u32);
     words.extend(slot.iter().flat_map(|extent| [extent.segment, extent.offset, extent.len]));
@@ -127,7 +134,7 @@ fn read_slot(words: &mut impl Iterator<Item = u32>) -> Option<Slot> {
     let count = words.next()?;
     let mut extent =
         || Some(Extent { segment: words.next()?, offset: words.next()?, len: words.next()? });
-    // The usual case, for which collecting is several times slower.
+    // One extent is the usual case, and collecting it would be several times slower.
     if count == 1 { Some(Slot::from([extent()?])) } else { (0..count).map(|_| extent()).collect() }
 }
 
@@ -144,16 +151,20 @@ impl Cache {
             namespace_rows[usize::from(id)] = saved.namespaces.len() as u32;
             let Namespace { digest, model, block_tokens, shard_bytes, .. } =
                 usage.namespace.clone();
-            let digest = digest.to_vec();
+            let (digest, model) = (digest.to_vec(), model.to_string());
             saved.namespaces.push(SavedNamespace { digest, model, block_tokens, shard_bytes });
         }
         for (id, block) in self.index.iter() {
-            let way = self.transit.way_of(id).map(|way| [GOING_UP, GOING_DOWN][way as usize]);
+            let staged = block.is_staged.then(|| self.staging.get(id)).flatten();
+            let direction = staged.map_or(0, |staged| match staged.direction {
+                Direction::FromTier => STAGED_FROM_TIER,
+                Direction::ToTier => STAGED_TO_TIER,
+            });
             let flags = u32::from(block.is_sparse) * SPARSE + u32::from(block.is_hidden) * HIDDEN;
-            keys.extend_from_slice(&block.key);
+            keys.extend_from_slice(&mask_if(block.is_staged, &block.key));
             saved.parents.push(block.parent.map_or(0, |parent| row(&parent) + 1));
             saved.namespace_rows.push(namespace_rows[usize::from(block.namespace)]);
-            saved.flags.push(flags + way.unwrap_or(0));
+            saved.flags.push(flags + direction);
             saved.committed.push(block.committed.0);
             saved.writing.push(block.writing.0);
             saved.last_used.push(block.last_used);
@@ -182,7 +193,7 @@ impl Cache {
                     row(block),
                     *shard as u32,
                     replica.ready.into(),
-                    replica.holds,
+                    replica.ref_count,
                 ]);
                 write_slot(&replica.slot, &mut gpu.replicas);
                 gpu.last_used.push(replica.last_used);
@@ -198,13 +209,13 @@ impl Cache {
         Snapshot { keys: keys.into(), last_lease, quotas, counters: Some(self.counters), ..saved }
     }
 
-    /// Gets a new cache's memory from the kernel while the old daemon still serves, and not in the pause.
+    /// Allocates the index's memory while the old daemon still serves, to keep the pause short.
     pub fn prepare_to_restore(&mut self, blocks: usize) {
         self.index.prefault(blocks + blocks / 16);
     }
 
-    /// Fills a new cache that has the same segments and GPUs. `None` if the snapshot does not fit
-    /// them, and the cache is then of no use.
+    /// Fills a new cache that has the same segments and GPUs. Returns `None` if the snapshot does
+    /// not fit them, after which the cache must not be used.
     pub fn restore(&mut self, saved: Snapshot, now: Duration) -> Option<()> {
         let count = self.restore_blocks(&saved, now)?;
         let all_exist = |blocks: &[BlockId]| blocks.iter().all(|&id| id < count).then_some(());
@@ -221,15 +232,18 @@ impl Cache {
                 own.hbm = Some((gpu as usize, claim?));
             }
             own.sparse = lease.is_sparse.then_some(lease.blocks);
-            own.runs().for_each(|(block, _)| self.index.hold(block));
+            own.runs().for_each(|(block, _)| self.index.add_ref(block));
             self.leases.restore(lease.client, lease.id, own);
         }
         for (hbm, gpu) in self.gpus.iter_mut().zip(saved.gpus) {
             let mut words = gpu.replicas.into_iter();
             let replica = |last_used| {
-                let [block, shard, ready, holds] = [(); 4].map(|()| words.next());
+                let [block, shard, ready, refs] = [(); 4].map(|()| words.next());
                 let (slot, ready) = (read_slot(&mut words)?, ready? == 1);
-                Some(((block?, shard? as usize), Replica { slot, ready, holds: holds?, last_used }))
+                Some((
+                    (block?, shard? as usize),
+                    Replica { slot, ready, ref_count: refs?, last_used },
+                ))
             };
             hbm.restore(gpu.last_used.into_iter().map(replica).collect::<Option<_>>()?)?;
             let SavedGpu { loaded_bytes, promoted_bytes, demoted_shards, .. } = gpu;
@@ -249,11 +263,12 @@ impl Cache {
         Some(())
     }
 
-    /// Each gets its row for an id, and a hold for the caller. Returns how many.
+    /// Gives each block its row as its id, and the caller a reference to it. Returns their number.
     fn restore_blocks(&mut self, saved: &Snapshot, now: Duration) -> Option<BlockId> {
         let namespace = |saved: &SavedNamespace| {
             let SavedNamespace { digest, model, block_tokens, shard_bytes } = saved.clone();
             let (digest, shard_nodes) = (digest.try_into().ok()?, Vec::new());
+            let model = model.as_str().into();
             let namespace = Namespace { digest, model, block_tokens, shard_bytes, shard_nodes };
             namespace.validate().is_ok().then_some(namespace)
         };
@@ -264,9 +279,10 @@ impl Cache {
         for (row, key) in keys.iter().enumerate() {
             let namespace = namespaces.get(*saved.namespace_rows.get(row)? as usize)?;
             let (shards, parent) = (namespace.shard_bytes.len(), saved.parents.get(row)?);
-            let namespace = self.namespaces.add_block(namespace);
-            let id =
-                self.index.insert_unlisted(Block::held(*key, parent.checked_sub(1), namespace));
+            let (flags, footprint) = (*saved.flags.get(row)?, namespace.block_footprint());
+            let is_staged = flags & (STAGED_FROM_TIER | STAGED_TO_TIER) != 0;
+            let (key, namespace) = (mask_if(is_staged, key), self.namespaces.add_block(namespace));
+            let id = self.index.insert_unlisted(Block::new(key, parent.checked_sub(1), namespace));
             self.index.restore_last_use(id, *saved.last_used.get(row)?);
             let block = self.index.get_mut(id);
             for _ in 0..shards {
@@ -276,23 +292,24 @@ impl Cache {
             }
             block.committed = Shards(*saved.committed.get(row)?);
             block.writing = Shards(*saved.writing.get(row)?);
-            let flags = *saved.flags.get(row)?;
+            block.is_staged = is_staged;
             if flags & SPARSE != 0 {
                 self.index.mark_sparse(id);
             }
             if flags & HIDDEN != 0 {
-                self.index.hide(id);
-                self.hidden.push(id);
+                self.hide(id);
             }
-            if flags & (GOING_UP | GOING_DOWN) != 0 {
-                let way = if flags & GOING_UP != 0 { Way::Up } else { Way::Down };
-                self.enter_transit(id, way, None, now);
+            if is_staged {
+                let is_load = flags & STAGED_FROM_TIER != 0;
+                let direction = if is_load { Direction::FromTier } else { Direction::ToTier };
+                self.index.add_ref(id);
+                self.staging.insert(id, key, direction, None, footprint, now);
             }
         }
         self.index.list_all();
         for parent in saved.parents.iter().filter_map(|parent| parent.checked_sub(1)) {
             self.index.try_get(parent)?;
-            self.index.hold(parent);
+            self.index.add_ref(parent);
         }
         used.sort_unstable_by_key(|extent: &Extent| extent.address());
         self.allocator.occupy(&used)?;

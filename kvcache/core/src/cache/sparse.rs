@@ -7,14 +7,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::Cache;
-use crate::hbm::GpuId;
-use crate::index::BlockId;
+use crate::ids::{BlockId, GpuId};
 use crate::lease::{Access, Lease};
 use crate::{ClientId, Error, Grant, Key, Namespace};
 
 /// One kind of a model's cache, for one prompt.
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted<'a> {
+pub struct PromptPart<'a> {
     pub keys: &'a [Key],
     pub block_tokens: NonZeroU32,
     /// For sparse blocks, how many of a hit's last tokens it needs.
@@ -25,20 +24,12 @@ pub struct Wanted<'a> {
 pub struct Match {
     /// The longest hit that every part can serve.
     pub tokens: u64,
-    /// For a chain, its leading hits, which may go further. For a sparse part, those in `tokens`.
+    /// For each part, the leading blocks that need no store. For a chain, those are all its leading
+    /// hits, which may go past `tokens`. For a sparse part, they are the blocks in `tokens`.
     pub blocks: Vec<usize>,
 }
 
-/// The answer to a request to store sparse blocks.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SparseGrant {
-    /// `skipped` counts all that need no copy, up to the first block that found no room.
-    pub grant: Grant,
-    /// The blocks to copy, by their place in the request.
-    pub places: Vec<u32>,
-}
-
-impl Wanted<'_> {
+impl PromptPart<'_> {
     fn size(&self) -> u64 {
         self.block_tokens.get().into()
     }
@@ -58,10 +49,10 @@ impl Wanted<'_> {
 
 impl Cache {
     /// The longest hit, of at most `max_tokens`, that ends where a block of each part does.
-    /// Refreshes what it needs, and keeps that for a moment. `repeated` is as in `lookup_again`.
+    /// Marks its blocks as used, and protects them with hints. See `lookup_again` for `repeated`.
     pub fn match_parts(
         &mut self,
-        parts: &[Wanted],
+        parts: &[PromptPart],
         max_tokens: u64,
         repeated: bool,
         now: Duration,
@@ -73,7 +64,7 @@ impl Cache {
             Some(keys) if !repeated => self.observe(keys, now),
             Some(_) => {}
         }
-        let mut leading = |part: &Wanted| match part.reach_tokens {
+        let mut leading = |part: &PromptPart| match part.reach_tokens {
             None => self.refresh_prefix(part.keys, now),
             Some(_) => part.keys.len(),
         };
@@ -82,7 +73,9 @@ impl Cache {
             longest_with_windows(parts, &blocks, max_tokens, |_, key| self.hit(key).is_some());
 
         let hit = (tokens / first.size()) as usize;
-        let node = chain.map(|keys| self.scorer.node_of_last(&keys[..hit]));
+        let has_sparse_part = parts.iter().any(|part| part.reach_tokens.is_some());
+        let node =
+            chain.filter(|_| has_sparse_part).map(|keys| self.scorer.node_of_last(&keys[..hit]));
         for (part, blocks) in
             parts.iter().zip(&mut blocks).filter(|(p, _)| p.reach_tokens.is_some())
         {
@@ -99,19 +92,18 @@ impl Cache {
         Match { tokens, blocks }
     }
 
-    /// The same hit if the blocks for which `is_below` holds, given their part, count too. It
-    /// changes nothing.
-    pub fn match_below(
+    /// Finds the longest hit from the blocks for which `has` is true, given the number of their part.
+    /// It must be true for all hits in the pool. This changes nothing.
+    pub fn match_with(
         &self,
-        parts: &[Wanted],
+        parts: &[PromptPart],
         max_tokens: u64,
-        is_below: impl Fn(usize, &Key) -> bool,
+        has: impl Fn(usize, &Key) -> bool,
     ) -> Match {
-        let has = |part, key: &Key| is_below(part, key) || self.is_at_hand(key);
-        let leading = |(index, part): (usize, &Wanted)| match part.reach_tokens {
+        let leading = |(index, part): (usize, &PromptPart)| match part.reach_tokens {
             None => {
-                let held = self.leading_hits(part.keys);
-                held + part.keys[held..].iter().take_while(|key| has(index, key)).count()
+                let in_pool = self.leading_hits(part.keys);
+                in_pool + part.keys[in_pool..].iter().take_while(|key| has(index, key)).count()
             }
             Some(_) => part.keys.len(),
         };
@@ -138,7 +130,7 @@ impl Cache {
         let hits = keys.iter().take(self.index.len()).map_while(|key| self.hit(key).filter(own));
         let blocks: Vec<_> = hits.collect();
         for &id in &blocks {
-            self.index.hold(id);
+            self.index.add_ref(id);
             self.index.touch(id);
         }
         let Some(lease) = Lease::sparse(Access::Load, blocks, shard) else {
@@ -150,8 +142,8 @@ impl Cache {
 
     /// Leases one shard of those sparse blocks that lack it, for writing.
     ///
-    /// `anchor` is a block, of any namespace, that they are of no use without. They are worth what
-    /// it is, and are not taken if it is gone. The namespace's digest stands for none.
+    /// `anchor` is a block, of any namespace, without which they are useless. They get its
+    /// score, and are not stored if it is gone. The namespace's digest means that there is no anchor.
     pub fn begin_sparse_store(
         &mut self,
         client: ClientId,
@@ -160,10 +152,10 @@ impl Cache {
         anchor: &Key,
         keys: &[Key],
         now: Duration,
-    ) -> Result<SparseGrant, Error> {
+    ) -> Result<Grant, Error> {
         self.check_store(client, namespace, shard)?;
         let anchor = match self.index.find(anchor) {
-            None if *anchor != namespace.digest => return Ok(SparseGrant::default()),
+            None if *anchor != namespace.digest => return Ok(Grant::default()),
             anchor => anchor,
         };
         self.hints.expire(&mut self.index, now);
@@ -171,17 +163,14 @@ impl Cache {
         let (places, blocks): (Vec<_>, Vec<_>) = claimed.into_iter().unzip();
         let lease = Lease::sparse(Access::Store, blocks, shard);
         let grant = lease.map(|lease| self.grant(client, lease, None)).unwrap_or_default();
-        Ok(SparseGrant { grant: Grant { skipped: reached - places.len(), ..grant }, places })
-    }
-
-    pub(super) fn hit(&self, key: &Key) -> Option<BlockId> {
-        self.index.find(key).filter(|&id| self.index.get(id).is_complete())
+        Ok(Grant { skipped: reached - places.len(), places, ..grant })
     }
 }
 
-/// `leading` has the most blocks that each part can serve.
+/// Steps back from the longest possible hit until every sparse part has its window. `leading` has
+/// the most blocks that each part can serve.
 fn longest_with_windows(
-    parts: &[Wanted],
+    parts: &[PromptPart],
     leading: &[usize],
     max_tokens: u64,
     is_hit: impl Fn(usize, &Key) -> bool,

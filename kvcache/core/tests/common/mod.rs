@@ -6,7 +6,7 @@ pub fn namespace(id: u8, shard_bytes: &[u32]) -> Namespace {
     let shard_bytes = shard_bytes.to_vec();
     Namespace {
         digest: [id; 32],
-        model: format!("model-{id}"),
+        model: format!("model-{id}").as_str().into(),
         block_tokens: 1,
         shard_bytes,
         shard_nodes: Vec::new(),

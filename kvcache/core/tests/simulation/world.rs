@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvcache_core::{
     Cache, ClientId, Error, FIRST_HBM_SEGMENT, GpuId, Grant, HINT_LIFETIME, Key, LeaseId,
-    Namespace, SparseGrant, Usage, Wanted,
+    Namespace, PromptPart, Usage,
 };
 
 use crate::memory::Memory;
@@ -82,7 +82,7 @@ impl World {
 
     /// A hit of a chain, and of a window of two blocks beside it.
     pub fn match_parts(&mut self, chain: (&Namespace, &[Key]), window: (&Namespace, &[Key])) {
-        let part = |keys, reach| Wanted {
+        let part = |keys, reach| PromptPart {
             keys,
             block_tokens: NonZeroU32::MIN,
             reach_tokens: NonZeroU64::new(reach),
@@ -107,7 +107,8 @@ impl World {
     pub fn begin_sparse_store(&mut self, request: &Request, anchor: &Key) {
         let &Request { session, model, shard, keys, .. } = request;
         let found = self.cache.begin_sparse_store(session, model, shard, anchor, keys, self.now);
-        let SparseGrant { grant, places } = found.unwrap();
+        let grant = found.unwrap();
+        let places = &grant.places;
         let granted = places.iter().map(|&place| keys[place as usize]).collect();
         self.start_copy(request, &grant, true, granted);
     }

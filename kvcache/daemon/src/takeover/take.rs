@@ -1,32 +1,32 @@
 //! The new daemon's side.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::TcpListener;
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvcache_core::{ByteSize, KEY_BYTES};
 use kvcache_proto::{socket_path, v1};
-use kvcache_storage::{disk, remote};
 use kvcache_transfer::Segment;
 
 use super::wire::{self, Contents, Offer, PREPARED, SERVING};
-use crate::group::Group;
-use crate::http::Http;
-use crate::listener::{Sockets, is_listening};
-use crate::pool::{self, Pool};
-use crate::recorder::Recorder;
-use crate::server::Daemon;
-use crate::state::{ClientInfo, Sent, State};
-use crate::tiers::{Lower, Tiers};
-use crate::token::Token;
-use crate::{Error, Settings, Takeover, hbm, session, systemd};
+use crate::daemon::Daemon;
+use crate::error::Error;
+use crate::observe::http::Http;
+use crate::observe::token::Token;
+use crate::pool::{self, Pool, hbm};
+use crate::rpc::session;
+use crate::settings::{Settings, Takeover};
+use crate::sockets::{Group, Sockets, is_listening};
+use crate::state::State;
+use crate::state::client::{ClientInfo, Cursor, Sent};
+use crate::state::recorder::Recorder;
+use crate::state::tiers::Tiers;
+use crate::systemd;
 
 /// The old daemon may still be filling its pool.
-const PATIENCE: Duration = Duration::from_secs(300);
+const OFFER_TIMEOUT: Duration = Duration::from_secs(300);
 
 fn failed(error: io::Error) -> Error {
     Error::Takeover(wire::cause(&error))
@@ -36,20 +36,23 @@ fn unreadable(what: &str) -> Error {
     Error::Takeover(format!("this release cannot read the other daemon's {what}"))
 }
 
-/// `None` if there is no daemon to take over from. Call it within the runtime that will serve.
+/// Returns `None` if there is no daemon to take over from. Call it in the runtime that will serve.
 pub(crate) fn take_over(settings: &Settings, changes: Takeover) -> Result<Option<Daemon>, Error> {
     if !is_listening(&settings.socket) {
         return Ok(None);
     }
     let new_size = changes.dram.map(pool::check_size).transpose()?;
     socket_path::check_owner(&settings.socket).map_err(failed)?;
-    let peer = UnixStream::connect(socket_path::next(&settings.socket)).map_err(|error| {
-        Error::Takeover(match error.kind() {
-            io::ErrorKind::PermissionDenied => "the running daemon is another user's".into(),
-            _ => format!("the running daemon is of a release that cannot hand over ({error})"),
-        })
-    })?;
-    peer.set_read_timeout(Some(PATIENCE)).map_err(failed)?;
+    let peer =
+        UnixStream::connect(socket_path::next(&settings.socket)).map_err(|error| {
+            match error.kind() {
+                io::ErrorKind::PermissionDenied => {
+                    Error::Takeover("the running daemon is another user's".into())
+                }
+                _ => failed(error),
+            }
+        })?;
+    peer.set_read_timeout(Some(OFFER_TIMEOUT)).map_err(failed)?;
     tracing::info!("asking the running daemon to hand over, once its pool has its final size");
     let offer: Offer = wire::receive(&peer).map_err(failed)?;
     if !offer.refusal.is_empty() {
@@ -66,7 +69,6 @@ pub(crate) fn take_over(settings: &Settings, changes: Takeover) -> Result<Option
     (&peer).write_all(&[SERVING]).map_err(failed)?;
     daemon.sockets.set_owned(true);
     daemon.new_size = new_size.filter(|&size| size != daemon.state.dram());
-    daemon.state.tiers.each().for_each(Lower::open_when_free);
     systemd::notify_ready();
     let (blocks, clients) = (daemon.state.cache.lock().usage().blocks, daemon.state.clients.len());
     tracing::info!(
@@ -107,7 +109,8 @@ fn prepare(
         tracing::warn!("--hbm has no effect in a takeover, and the running daemon has no HBM pool");
     }
     let policy = changes.policy.or(offer.policy.parse().ok()).unwrap_or_default();
-    let tiers = choose_tiers(settings, offer)?;
+    let previous = offer.tiers()?;
+    let tiers = Tiers::new(settings.tiers(&previous), &previous)?;
     let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
     if let Some(group) = settings.socket_group.as_deref() {
         sockets.admit(&Group::find(group)?)?;
@@ -139,31 +142,6 @@ fn choose_http(
     }
 }
 
-fn choose_tiers(settings: &Settings, offer: &Offer) -> Result<Tiers, Error> {
-    let old_disk = offer.disk.as_ref().map(|old| disk::Settings {
-        folder: OsString::from_vec(old.folder.clone()).into(),
-        size: ByteSize(old.bytes),
-        io: old.io.parse().unwrap_or_default(),
-    });
-    let open = |disk: &disk::Settings| match &old_disk {
-        Some(old) if disk::is_same_folder(&old.folder, &disk.folder) => Lower::on_disk_later(disk),
-        _ => Lower::on_disk(disk),
-    };
-    let old_remote = |old: &wire::Remote| {
-        Ok::<_, Error>(remote::Settings {
-            address: old.url.parse()?,
-            connections: old.connections.map(|count| count as usize),
-            timeout: Duration::from_millis(old.timeout_milliseconds),
-        })
-    };
-    let remote =
-        settings.remote.clone().map(Ok).or(offer.remote.as_ref().map(old_remote)).transpose()?;
-    Ok(Tiers::new(
-        settings.absolute_disk().as_ref().or(old_disk.as_ref()).map(open).transpose()?,
-        remote.as_ref().map(Lower::at_remote).transpose()?,
-    ))
-}
-
 /// The sessions' tasks do not run until the daemon serves.
 fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<(), Error> {
     for saved in contents.sessions {
@@ -171,7 +149,13 @@ fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<
         let namespace = saved.namespace.as_ref().map(v1::Namespace::parse).transpose();
         let [dram, hbm, retired] =
             [saved.sent_dram, saved.sent_hbm, saved.sent_retired].map(|n| n as usize);
+        let reopen = |saved: &wire::Cursor| {
+            let mut cursor = Cursor::open(&saved.job).map_err(|_| unreadable("clients"))?;
+            cursor.position = saved.position as usize;
+            Ok((saved.id, cursor))
+        };
         let client = ClientInfo {
+            cursors: saved.cursors.iter().map(reopen).collect::<Result<_, Error>>()?,
             pid: rustix::net::sockopt::socket_peercred(&socket)
                 .map_or(0, |peer| peer.pid.as_raw_pid() as u32),
             name: saved.name,
@@ -189,12 +173,12 @@ fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<
         .cache
         .and_then(|saved| cache.restore(saved, state.uptime()))
         .ok_or(unreadable("index"))?;
-    for tier in state.tiers.each() {
+    for tier in state.tiers.iter() {
         let unwritten = contents.unwritten.get(tier.name()).map_or(&[][..], Vec::as_slice);
         tier.enqueue(&mut cache, unwritten.as_chunks::<KEY_BYTES>().0);
         *tier.totals.lock() = status.tiers.get(tier.name()).cloned().unwrap_or_default();
     }
-    let mut figures = state.figures.lock();
-    (figures.loaded_tokens, figures.saved_seconds) = (status.loaded_tokens, status.saved_seconds);
+    let mut stats = state.stats.lock();
+    (stats.loaded_tokens, stats.saved_seconds) = (status.loaded_tokens, status.saved_seconds);
     Ok(())
 }

@@ -1,15 +1,19 @@
 //! What two daemons send each other. Later releases must read it: add fields only at the end.
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use kvcache_core::Snapshot;
-use kvcache_proto::pool_socket::{Tier, receive_segment, send_segment};
+use kvcache_core::{ByteSize, Snapshot};
+use kvcache_proto::pool_socket::{SegmentKind, receive_segment, send_segment};
 use kvcache_proto::v1;
+use kvcache_tier::{Settings as TierSettings, disk, remote};
 use prost::Message;
 
-/// Raised only by a change that an older daemon would misread.
+/// This rises only with a change that an older daemon would misread.
 pub const VERSION: u32 = 1;
 pub const PREPARED: u8 = b'P';
 pub const SERVING: u8 = b'S';
@@ -27,7 +31,7 @@ pub struct Offer {
     pub dram_bytes: u64,
     #[prost(uint32, repeated)]
     pub numa_nodes: Vec<u32>,
-    /// The NUMA node of each, or -1.
+    /// The NUMA node of each DRAM segment, or -1.
     #[prost(sint32, repeated)]
     pub segments: Vec<i32>,
     #[prost(uint32, repeated)]
@@ -44,10 +48,10 @@ pub struct Offer {
     pub disk: Option<Disk>,
     #[prost(message, optional)]
     pub remote: Option<Remote>,
-    /// About how many the snapshot will have.
+    /// Roughly how many blocks the snapshot will have.
     #[prost(uint32)]
     pub blocks: u32,
-    /// Why it cannot hand over now. Nothing else is then set, and nothing follows.
+    /// Why the daemon cannot hand over now. Nothing else is then set, and nothing follows.
     #[prost(string)]
     pub refusal: String,
 }
@@ -87,7 +91,7 @@ pub struct Contents {
     pub cache: Option<Snapshot>,
     #[prost(message, repeated)]
     pub sessions: Vec<Session>,
-    /// For its totals.
+    /// The new daemon continues the totals in this.
     #[prost(message, optional)]
     pub status: Option<v1::StatusResponse>,
     /// By tier: the keys that wait to be written, joined.
@@ -113,6 +117,53 @@ pub struct Session {
     pub sent_hbm: u32,
     #[prost(uint32)]
     pub sent_retired: u32,
+    #[prost(message, repeated)]
+    pub cursors: Vec<Cursor>,
+}
+
+#[derive(Message)]
+pub struct Cursor {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(message, required)]
+    pub job: v1::Job,
+    #[prost(uint32)]
+    pub position: u32,
+}
+
+impl Offer {
+    pub fn add_tier(&mut self, settings: &TierSettings) {
+        match settings {
+            TierSettings::Disk(disk::Settings { folder, size, io }) => {
+                let folder = folder.as_os_str().as_bytes().into();
+                self.disk = Some(Disk { folder, bytes: size.0, io: io.to_string() });
+            }
+            TierSettings::Remote(remote::Settings { address, connections, timeout }) => {
+                self.remote = Some(Remote {
+                    url: address.reveal().into(),
+                    connections: connections.map(|count| count as u32),
+                    timeout_milliseconds: timeout.as_millis() as u64,
+                });
+            }
+        }
+    }
+
+    pub fn tiers(&self) -> Result<Vec<TierSettings>, kvcache_tier::Error> {
+        let mut tiers = Vec::new();
+        if let Some(Disk { folder, bytes, io }) = &self.disk {
+            let (folder, io) =
+                (OsString::from_vec(folder.clone()).into(), io.parse().unwrap_or_default());
+            tiers.push(TierSettings::Disk(disk::Settings { folder, size: ByteSize(*bytes), io }));
+        }
+        if let Some(Remote { url, connections, timeout_milliseconds }) = &self.remote {
+            tiers.push(TierSettings::Remote(remote::Settings {
+                address: url.parse()?,
+                connections: connections.map(|count| count as usize),
+                timeout: Duration::from_millis(*timeout_milliseconds),
+            }));
+        }
+        Ok(tiers)
+    }
 }
 
 pub fn send<'a>(
@@ -123,7 +174,7 @@ pub fn send<'a>(
     let bytes = message.encode_to_vec();
     peer.write_all(&(bytes.len() as u64).to_le_bytes())?;
     peer.write_all(&bytes)?;
-    files.into_iter().try_for_each(|file| send_segment(peer.as_fd(), Tier::Dram, file))
+    files.into_iter().try_for_each(|file| send_segment(peer.as_fd(), SegmentKind::Dram, file))
 }
 
 pub fn receive<T: Message + Default>(mut peer: &UnixStream) -> io::Result<T> {
@@ -137,7 +188,7 @@ pub fn receive<T: Message + Default>(mut peer: &UnixStream) -> io::Result<T> {
 }
 
 pub fn receive_file(peer: &UnixStream) -> io::Result<OwnedFd> {
-    Ok(receive_segment(peer.as_fd())?.ok_or(io::ErrorKind::UnexpectedEof)?.1)
+    Ok(receive_segment(peer.as_fd())?.ok_or(io::ErrorKind::UnexpectedEof)?.file)
 }
 
 pub fn expect(mut peer: &UnixStream, wanted: u8) -> io::Result<()> {

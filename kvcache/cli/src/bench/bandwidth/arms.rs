@@ -11,7 +11,7 @@ use kvcache_core::{ByteSize, Key};
 use kvcache_transfer::{HostEngine, Kernel, Layout, Memory, Plan, Segment, Span, Tuner};
 use rand::seq::SliceRandom;
 
-use crate::bench::rig::{Rank, Rig};
+use crate::bench::daemon::{BenchDaemon, Rank};
 
 pub fn gbps(bytes: usize, started: Instant) -> f64 {
     bytes as f64 / started.elapsed().as_secs_f64() / 1e9
@@ -96,7 +96,7 @@ pub struct Scattered {
 
 impl Scattered {
     pub fn new(
-        rig: &Rig,
+        daemon: &BenchDaemon,
         memory: &Arc<Memory>,
         layers: usize,
         page_bytes: usize,
@@ -107,7 +107,7 @@ impl Scattered {
         let job_blocks = job_size.0 as usize / layout.page_bytes();
         let places = (0..layout.pages() as u32).collect();
         Ok(Self {
-            rank: rig.attach(layout, 16, threads)?,
+            rank: daemon.attach(layout, 16, threads)?,
             memory: Arc::clone(memory),
             layers,
             page_bytes,

@@ -1,0 +1,217 @@
+//! Runs a rank's jobs of one direction, in rounds.
+//!
+//! A round is one `Transfer` call and then the copies that it grants. The call ends the leases of
+//! the round before, opens new jobs, and gets each job's next blocks. A job that DRAM can serve
+//! needs one grant. One that streams from or to a lower tier needs several, and other jobs join
+//! those rounds instead of waiting for it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender};
+use kvcache_proto::{KEYS_PER_CALL_MAX, v1};
+use kvcache_transfer::{CopyEngine, Direction};
+
+use crate::client::Client;
+use crate::error::Error;
+use crate::job::Outcome;
+use crate::session::Session;
+use crate::task::{Stage, Task};
+use crate::timeouts::TIMEOUT_PER_TOKEN;
+
+const ROUND_JOBS_MAX: usize = 64;
+/// A round opens no more jobs past this size, since its stores become visible only at its end.
+const ROUND_BYTES: usize = 1 << 30;
+
+pub(crate) struct TransferQueue {
+    pub client: Arc<Client>,
+    pub engine: Box<dyn CopyEngine>,
+    /// An engine sets this, so that a slow daemon fails its jobs long before it ends the session.
+    pub timeout: Arc<OnceLock<Duration>>,
+    pub submitted: Receiver<Vec<Task>>,
+    /// Submitted jobs that have not joined a round yet.
+    pub waiting: VecDeque<Task>,
+    pub outcomes: Sender<Outcome>,
+}
+
+/// What one round leaves for the next.
+#[derive(Default)]
+struct Round {
+    tasks: Vec<Task>,
+    finish: Vec<v1::FinishedLease>,
+    close: Vec<u64>,
+}
+
+impl TransferQueue {
+    /// Returns once the worker has been dropped and every job has its outcome.
+    pub fn run(mut self) {
+        while let Ok(tasks) = self.submitted.recv() {
+            self.waiting.extend(tasks);
+            while !self.waiting.is_empty() {
+                match self.client.session() {
+                    Ok(session) => self.run_rounds(&session),
+                    Err(error) => self.waiting.drain(..).for_each(|task| {
+                        let _ = self.outcomes.send(task.outcome(Some(error.clone())));
+                    }),
+                }
+            }
+        }
+    }
+
+    /// Returns when there is nothing left to do, or a call has failed.
+    fn run_rounds(&mut self, session: &Arc<Session>) {
+        let mut round = Round::default();
+        loop {
+            self.admit(&mut round.tasks);
+            if round.tasks.is_empty() && round.finish.is_empty() && round.close.is_empty() {
+                return;
+            }
+            let Some(next) = self.run_round(session, round) else { return };
+            round = next;
+        }
+    }
+
+    /// Adds waiting jobs to a round, in the order of their submission.
+    fn admit(&mut self, tasks: &mut Vec<Task>) {
+        let (mut keys, mut bytes) = (0, 0usize);
+        let mut count = tasks.iter().filter(|task| !task.is_finishing()).count();
+        while count < ROUND_JOBS_MAX && bytes < ROUND_BYTES {
+            if self.waiting.is_empty() {
+                self.waiting.extend(self.submitted.try_recv().unwrap_or_default());
+            }
+            // The daemon takes a block only once its parent is committed.
+            let may_join = |Task { job, .. }: &mut Task| {
+                (keys == 0 || keys + job.keys.len() <= KEYS_PER_CALL_MAX)
+                    && tasks.iter().all(|other| other.is_finishing() || !job.depends_on(&other.job))
+            };
+            let Some(task) = self.waiting.pop_front_if(may_join) else { return };
+            if let Err(error) = task.job.validate() {
+                self.report(&task, Some(error));
+                continue;
+            }
+            (count, keys) = (count + 1, keys + task.job.keys.len());
+            bytes = bytes.saturating_add(task.job.keys.len() * task.job.part.shard_bytes());
+            tasks.push(task);
+        }
+    }
+
+    /// If the call fails, so do all of the round's jobs, and there is no next round.
+    fn run_round(&mut self, session: &Arc<Session>, round: Round) -> Option<Round> {
+        let (finishing, active): (Vec<_>, Vec<_>) =
+            round.tasks.into_iter().partition(Task::is_finishing);
+        let is_engine = self.timeout.get().is_some();
+        let requests =
+            active.iter().filter_map(|task| task.request(|| session.new_cursor(), is_engine));
+        let request = v1::TransferRequest {
+            session: session.id,
+            finish: round.finish,
+            close: round.close,
+            requests: requests.collect(),
+            gpu: session.pool.hbm_gpu().into(),
+            // A wait would delay the outcomes of the stores that are finishing.
+            wait: finishing.is_empty(),
+        };
+        let cursors: Vec<_> = request.requests.iter().map(|request| request.cursor).collect();
+        let timeout = self.timeout_for(finishing.iter().chain(&active));
+        let grants = match self.client.block_on(session.transfer(request, timeout)) {
+            Ok(grants) => grants,
+            Err(error) => {
+                finishing
+                    .iter()
+                    .chain(&active)
+                    .for_each(|task| self.report(task, Some(error.clone())));
+                return None;
+            }
+        };
+        for mut task in finishing {
+            task.confirmed = task.position;
+            if let Stage::Finishing { error } = &task.stage {
+                self.report(&task, error.clone());
+            }
+        }
+        let mut next = Round::default();
+        for ((task, cursor), grant) in active.into_iter().zip(cursors).zip(grants) {
+            self.use_grant(session, task, cursor, grant, &mut next);
+        }
+        Some(next)
+    }
+
+    /// Copies what was granted, and then reports the job's outcome or adds it to the `next` round.
+    fn use_grant(
+        &mut self,
+        session: &Session,
+        mut task: Task,
+        cursor: u64,
+        answer: v1::CursorGrant,
+        next: &mut Round,
+    ) {
+        task.confirmed = task.position;
+        let Some(grant) = &answer.grant else {
+            return self.report(&task, Some(Error::Refused(answer.refusal)));
+        };
+        let error = self.copy(session, &task, &answer, grant).err();
+        // Promotion reads the pages, so it must end before the outcome lets the engine reuse them.
+        let copied = error.is_none() && self.promote(session, &task, grant);
+        next.finish.extend(grant.lease.map(|lease| v1::FinishedLease { lease, copied }));
+        if error.is_none() {
+            task.advance(grant.skipped_blocks as usize + grant.blocks as usize);
+        }
+        // A load's pages are good already, since the lease kept their source during the whole copy.
+        let needs_commit = task.job.direction == Direction::Store && grant.lease.is_some();
+        if !needs_commit {
+            task.confirmed = task.position;
+        }
+        next.close.extend((grant.more && error.is_some()).then_some(cursor));
+        task.stage = match error {
+            None if grant.more => Stage::Open { cursor },
+            error if needs_commit => Stage::Finishing { error },
+            error => return self.report(&task, error),
+        };
+        next.tasks.push(task);
+    }
+
+    fn copy(
+        &mut self,
+        session: &Session,
+        task: &Task,
+        answer: &v1::CursorGrant,
+        grant: &v1::BeginResponse,
+    ) -> Result<(), Error> {
+        // A call that was sent twice would have moved the cursor past blocks that we never saw.
+        if answer.start as usize != task.position {
+            return Err(Error::Lost("a grant does not start where the last one ended".into()));
+        }
+        let (job, first) = (&task.job, grant.skipped_blocks as usize);
+        let pages = if job.direction == Direction::Store && job.part.is_sparse {
+            task.pages(answer.places.iter().map(|&offset| offset as usize))?
+        } else {
+            task.pages(first..first + grant.blocks as usize)?
+        };
+        let spans = session.pool.resolve(&grant.extents)?;
+        job.part.copy(&mut *self.engine, job.direction, &pages, spans, job.after.as_deref())
+    }
+
+    /// Copies pages that were just loaded on into the HBM tier. The load stands even if this fails.
+    fn promote(&mut self, session: &Session, task: &Task, grant: &v1::BeginResponse) -> bool {
+        let mut copy = || {
+            let pages = task.pages(grant.promoted_blocks.iter().map(|&offset| offset as usize))?;
+            let spans = session.pool.resolve(&grant.promoted_extents)?;
+            task.job.part.copy(&mut *self.engine, Direction::Store, &pages, spans, None)
+        };
+        grant.promoted_blocks.is_empty()
+            || copy().inspect_err(|error| session.pool.stop_using_hbm(error)).is_ok()
+    }
+
+    fn timeout_for<'a>(&self, tasks: impl Iterator<Item = &'a Task>) -> Option<Duration> {
+        let tokens =
+            |Task { job, .. }: &Task| job.keys.len() as u64 * u64::from(job.namespace.block_tokens);
+        let tokens = tasks.map(tokens).fold(0, u64::saturating_add);
+        let extra = TIMEOUT_PER_TOKEN * u32::try_from(tokens).unwrap_or(u32::MAX);
+        Some(self.timeout.get()?.saturating_add(extra))
+    }
+
+    fn report(&self, task: &Task, error: Option<Error>) {
+        let _ = self.outcomes.send(task.outcome(error));
+    }
+}

@@ -1,0 +1,12 @@
+//! The numbers by which the cache's modules refer to each other's things.
+
+/// A session's id.
+pub type ClientId = u64;
+pub type LeaseId = u64;
+/// GPUs are numbered from zero in the order added.
+pub type GpuId = usize;
+/// The tiers below DRAM are numbered from zero, fastest first. There are at most eight.
+pub type TierId = usize;
+
+pub(crate) type BlockId = u32;
+pub(crate) type NamespaceId = u16;

@@ -1,0 +1,140 @@
+//! Gives a load or a store its next lease, from the pool or from the staging area.
+
+use std::sync::Arc;
+
+use kvcache_core::{Cache, ClientId, Error, GpuId, Grant, Location, Namespace, StagedStore};
+use kvcache_transfer::Direction;
+
+use super::read;
+use crate::state::State;
+use crate::state::client::Cursor;
+
+/// Who asks for a grant, and what it allows.
+#[derive(Clone, Copy)]
+pub(crate) struct Requester {
+    pub client: ClientId,
+    /// The GPU whose HBM pool the client has mapped.
+    pub gpu: Option<GpuId>,
+    /// Whether the job may stream from or to a lower tier. Otherwise one grant ends it.
+    pub may_use_tiers: bool,
+}
+
+/// Either kind of grant may have no blocks.
+pub(crate) enum Step {
+    /// The job should ask again after this grant.
+    More(Grant),
+    Last(Grant),
+}
+
+impl Step {
+    fn more_if(has_more: bool, grant: Grant) -> Self {
+        if has_more { Self::More(grant) } else { Self::Last(grant) }
+    }
+}
+
+/// Grants the blocks that are ready at the cursor, and moves it past them.
+pub(crate) fn next(
+    state: &Arc<State>,
+    requester: Requester,
+    cursor: &mut Cursor,
+) -> Result<Step, Error> {
+    let step = match cursor.direction {
+        Direction::Load => load(state, requester, cursor)?,
+        Direction::Store => store(state, requester, cursor)?,
+    };
+    let (Step::More(grant) | Step::Last(grant)) = &step;
+    cursor.position += grant.skipped + grant.blocks;
+    Ok(step)
+}
+
+fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
+    let Requester { client, gpu, may_use_tiers } = requester;
+    let (namespace, shard, keys) = (&cursor.namespace, cursor.shard, cursor.remaining());
+    let (mut cache, tiers) = (state.cache.lock(), &state.tiers);
+    let mut grant = match cursor.is_sparse {
+        true => cache.begin_sparse_load(gpu, client, namespace, shard, keys)?,
+        false => cache.begin_load_on(gpu, client, namespace, shard, keys)?,
+    };
+    if grant.blocks == keys.len() || !may_use_tiers || tiers.is_empty() || !cache.admits(namespace)
+    {
+        return Ok(Step::Last(grant));
+    }
+    if grant.blocks == 0 {
+        grant = cache.begin_staged_load(client, namespace, shard, keys)?;
+    }
+    // A load reads ahead by only half of the staging window, which leaves room for a second load.
+    let (rest, readable) = (&keys[grant.blocks..], tiers.readable());
+    let ahead = rest.iter().take(cache.staging_window_blocks(namespace).div_ceil(2));
+    let expected = ahead.take_while(|key| {
+        cache.locate(namespace, key, readable) != Location::Unknown
+            || tiers.iter().any(|tier| readable.contains(tier.id) && tier.may_have(key))
+    });
+    let expected = &rest[..expected.count()];
+    if !tiers.is_paused() {
+        read::start(state, namespace, cache.begin_staged_fill(namespace, expected, state.uptime()));
+    }
+    let waits_for_opening = !rest.is_empty() && tiers.opening().is_some();
+    Ok(Step::more_if(!expected.is_empty() || waits_for_opening, grant))
+}
+
+fn store(state: &State, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
+    let (client, is_sparse) = (requester.client, cursor.is_sparse);
+    let (namespace, shard, all_keys) = (&cursor.namespace, cursor.shard, cursor.remaining());
+    let (mut cache, now) = (state.cache.lock(), state.uptime());
+    let store_in_pool = |cache: &mut Cache, keys| match is_sparse {
+        true => cache.begin_sparse_store(client, namespace, shard, cursor.parent(), keys, now),
+        false => cache.begin_store(client, namespace, shard, cursor.parent(), keys, now),
+    };
+    let room = requester.may_use_tiers.then(|| write_queue_room(state, &cache, namespace));
+    let Some(room) = room.flatten() else {
+        return store_in_pool(&mut cache, all_keys).map(Step::Last);
+    };
+    let already_stored = if is_sparse { 0 } else { cache.leading_hits(all_keys) };
+    let keys = &all_keys[..all_keys.len().min(already_stored + room)];
+    let step = |grant: Grant| Step::more_if(grant.skipped + grant.blocks < all_keys.len(), grant);
+    let grant = store_in_pool(&mut cache, keys)?;
+    if grant.skipped + grant.blocks > 0 || keys.is_empty() {
+        return Ok(step(grant));
+    }
+
+    // The pool has not taken the next block, so it may have to be staged for the lower tiers.
+    let parent = Some(cursor.parent()).filter(|_| !is_sparse);
+    let earlier_block = parent.filter(|&parent| *parent != namespace.digest);
+    if cache.is_filling(&keys[0]) {
+        // The block is being read from a tier. If that fails, this store is needed after all.
+        return Ok(Step::More(grant));
+    }
+    if cache.is_incomplete(&keys[0]) && !is_sparse {
+        // Another client is storing the same blocks.
+        return Ok(Step::Last(grant));
+    }
+    if earlier_block.is_some_and(|key| cache.is_incomplete(key)) {
+        // Staging could evict the parent before the other ranks have added their shards to it.
+        return Ok(Step::More(grant));
+    }
+    let tiers = state.tiers.readable();
+    let may_exist = |key| {
+        state.tiers.shared().next().is_some()
+            || cache.has_slots(key)
+            || cache.locate(namespace, key, tiers) != Location::Unknown
+    };
+    if !earlier_block.is_none_or(may_exist) {
+        // Without its parent, the block could never be hit.
+        return Ok(Step::Last(grant));
+    }
+    cache
+        .begin_staged_store(client, StagedStore { namespace, shard, parent, keys, tiers }, now)
+        .map(step)
+}
+
+/// How many more blocks may wait to be written, which leaves half of the pool to loads. Returns
+/// `None` if no tier is keeping up, so that a store has nothing to wait for.
+fn write_queue_room(state: &State, cache: &Cache, namespace: &Namespace) -> Option<usize> {
+    let working = state.tiers.iter().filter(|tier| tier.can_write() || tier.is_opening());
+    let queues = working.map(|tier| tier.write_queue.lock()).filter(|queue| !queue.is_behind());
+    let queued =
+        queues.map(|queue| queue.referenced_bytes).max().filter(|_| cache.admits(namespace))?;
+    let blocks = (cache.pool_bytes() / 2).saturating_sub(queued) / namespace.block_footprint();
+    // One block always fits an empty queue, even if it is larger than half of the pool.
+    Some((blocks as usize).max(usize::from(queued == 0)))
+}

@@ -1,0 +1,226 @@
+//! Finds a prompt's longest hit in any tier, and starts to read what is not in the pool.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvcache_core::{Cache, Key, Location, Match, Namespace, PromptPart, TierSet};
+
+use super::read;
+use super::refresh::{self, HitPart};
+use crate::state::State;
+use crate::state::lower_tier::LowerTier;
+
+/// This is less than the time after which a client gives up its session.
+const SHARED_TIER_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Reading may be this much slower than computing: both rates are rough, and a load leaves the GPU
+/// free for other requests.
+const RECOMPUTE_MARGIN_SECONDS: f64 = 0.1;
+/// A shared tier is searched for sparse blocks this many queries back from the longest possible hit.
+const SPARSE_QUERIES_MAX: usize = 8;
+
+pub(crate) struct Query<'a> {
+    pub parts: &'a [PromptPart<'a>],
+    pub max_tokens: u64,
+    /// The request has been looked up before, so eviction must not count it again.
+    pub repeated: bool,
+    /// Without these, only the pool counts.
+    pub tiers: Option<TierOptions>,
+}
+
+pub(crate) struct TierOptions {
+    /// The namespace of each part.
+    pub namespaces: Vec<Namespace>,
+    /// Zero means unknown.
+    pub prefill_tokens_per_second: f64,
+    /// Set in a prompt's second call, which waits for shared tiers and is not counted as a lookup.
+    pub search_shared: bool,
+    /// Set if another host waits for these blocks to be in the shared tiers.
+    pub publish: bool,
+}
+
+pub(crate) enum Answer {
+    Final(Match),
+    /// A shared tier has not been asked, and may have more.
+    MayGrow(Match),
+}
+
+pub(crate) async fn look_up(state: &Arc<State>, query: &Query<'_>) -> Answer {
+    let search = query.tiers.as_ref().map(|options| Search { state, query, options });
+    if let Some(search) = search.as_ref().filter(|search| search.options.search_shared) {
+        return Answer::Final(search.in_all_tiers().await);
+    }
+    let (&Query { parts, max_tokens, repeated, .. }, started) = (query, Instant::now());
+    if let Some(recorder) = state.recorder.as_ref().filter(|_| !repeated) {
+        recorder.record(&parts[0]);
+    }
+    let mut cache = state.cache.lock();
+    let in_pool = cache.match_parts(parts, max_tokens, repeated, state.uptime());
+    let answer = match search.filter(|_| !state.tiers.is_empty()) {
+        None => Answer::Final(in_pool),
+        Some(search) => {
+            let answer = search.on_this_host(&cache, in_pool);
+            let (Answer::Final(hit) | Answer::MayGrow(hit)) = &answer;
+            search.start_reads(&mut cache, hit);
+            refresh::after_hit(state, &search.needed(hit), search.options.publish);
+            answer
+        }
+    };
+    state.stats.lock().time("lookup", started.elapsed());
+    answer
+}
+
+/// A lookup that goes below the pool.
+struct Search<'a> {
+    state: &'a Arc<State>,
+    query: &'a Query<'a>,
+    options: &'a TierOptions,
+}
+
+impl<'a> Search<'a> {
+    /// Extends a hit with each local tier in turn. This needs no I/O: the cache has their listings.
+    fn on_this_host(&self, cache: &Cache, mut hit: Match) -> Answer {
+        let (tiers, Query { parts, max_tokens, .. }) = (&self.state.tiers, self.query);
+        let longest_possible = cache.match_with(parts, *max_tokens, |_, _| true).tokens;
+        let mut searched = TierSet::NONE;
+        // Blocks that are staged or still arriving count for the first tier, even a shared one.
+        for tier in tiers.iter().filter(|tier| tier.id == 0 || !tier.is_shared()) {
+            if hit.tokens == longest_possible {
+                break;
+            }
+            searched = if tier.can_read() { searched.with(tier.id) } else { searched };
+            let longer = self.longest(cache, searched, &HashSet::new());
+            if !self.is_worth_reading(tier, &hit, &longer) {
+                // A hit in a slower tier would need these blocks too.
+                return Answer::Final(hit);
+            }
+            hit = longer;
+        }
+        let may_grow = hit.tokens < longest_possible && tiers.shared().any(LowerTier::can_read);
+        if may_grow { Answer::MayGrow(hit) } else { Answer::Final(hit) }
+    }
+
+    async fn in_all_tiers(&self) -> Match {
+        let (state, mut found) = (self.state, HashSet::new());
+        let answer = {
+            let cache = state.cache.lock();
+            self.on_this_host(&cache, self.longest(&cache, TierSet::NONE, &found))
+        };
+        let may_grow = matches!(answer, Answer::MayGrow(_));
+        let (Answer::Final(mut hit) | Answer::MayGrow(mut hit)) = answer;
+        let deadline = tokio::time::Instant::now() + SHARED_TIER_TIMEOUT;
+        for tier in Vec::from_iter(state.tiers.shared().filter(|tier| may_grow && tier.can_read()))
+        {
+            let Ok(keys) = tokio::time::timeout_at(deadline, self.ask(tier, &hit)).await else {
+                break;
+            };
+            tier.forget_misses(&keys);
+            found.extend(keys);
+            let longer = self.longest(&state.cache.lock(), state.tiers.readable(), &found);
+            if !self.is_worth_reading(tier, &hit, &longer) {
+                break;
+            }
+            hit = longer;
+        }
+        self.start_reads(&mut state.cache.lock(), &hit);
+        hit
+    }
+
+    /// The longest hit from memory, the listings of `tiers`, and the keys `found` in shared tiers.
+    fn longest(&self, cache: &Cache, tiers: TierSet, found: &HashSet<Key>) -> Match {
+        let namespaces = &self.options.namespaces;
+        let can_enter_pool: Vec<_> = namespaces.iter().map(|own| cache.admits(own)).collect();
+        cache.match_with(self.query.parts, self.query.max_tokens, |part, key| {
+            match cache.locate(&namespaces[part], key, tiers) {
+                Location::Pool | Location::Staging | Location::Arriving => true,
+                Location::Tiers(_) => can_enter_pool[part],
+                Location::Unknown => can_enter_pool[part] && found.contains(key),
+            }
+        })
+    }
+
+    /// Returns the keys that a shared tier has, of those that could extend `hit`.
+    async fn ask(&self, tier: &LowerTier, hit: &Match) -> Vec<Key> {
+        let (mut found, mut tokens) = (Vec::new(), self.query.max_tokens);
+        let parts = || self.query.parts.iter().zip(&self.options.namespaces).zip(&hit.blocks);
+        // The chains come first, since they limit where sparse blocks are of any use.
+        for ((part, namespace), &known) in parts() {
+            if part.reach_tokens.is_none() {
+                let end = known + tier.backend.count_prefix(namespace, &part.keys[known..]).await;
+                found.extend(&part.keys[known..end]);
+                tokens = tokens.min(end as u64 * u64::from(part.block_tokens.get()));
+            }
+        }
+        for ((part, namespace), _) in parts() {
+            if part.reach_tokens.is_some() && tokens > hit.tokens {
+                let lookback = tier.profile.keys_per_query.saturating_mul(SPARSE_QUERIES_MAX);
+                let keys = sparse_candidates(part, hit.tokens..tokens, lookback);
+                let present = tier.backend.contains(namespace, keys).await;
+                found.extend(keys.iter().zip(present).filter(|(_, has)| *has).map(|(key, _)| key));
+            }
+        }
+        found
+    }
+
+    /// Whether `tier` reads what `longer` adds to `hit` about as fast as the engine computes it.
+    /// Also counts those blocks as the tier's hits, or as bypassed.
+    fn is_worth_reading(&self, tier: &LowerTier, hit: &Match, longer: &Match) -> bool {
+        let Some(tokens) = longer.tokens.checked_sub(hit.tokens) else { return false };
+        let bytes = |(part, namespace): (&PromptPart, &Namespace)| {
+            let (had, needed) = (part.needed(hit.tokens), part.needed(longer.tokens));
+            (needed.end - needed.start.max(had.end)) as f64 * namespace.block_bytes() as f64
+        };
+        let bytes: f64 = self.query.parts.iter().zip(&self.options.namespaces).map(bytes).sum();
+        let prefill_rate = self.options.prefill_tokens_per_second;
+        let seconds_max = tokens as f64 / prefill_rate + RECOMPUTE_MARGIN_SECONDS;
+        let is_too_slow =
+            prefill_rate > 0.0 && tier.read_rate().is_some_and(|rate| bytes / rate > seconds_max);
+        let blocks = tokens / u64::from(self.query.parts[0].block_tokens.get());
+        // A prompt's first call has counted its local hits already.
+        if tier.is_shared() || !self.options.search_shared {
+            let mut totals = tier.totals.lock();
+            *if is_too_slow { &mut totals.bypassed_blocks } else { &mut totals.hit_blocks } +=
+                blocks;
+        }
+        !is_too_slow
+    }
+
+    /// Reads the hit into the pool as far as eviction admits it. A load streams the rest.
+    fn start_reads(&self, cache: &mut Cache, hit: &Match) {
+        let (state, now) = (self.state, self.state.uptime());
+        if hit.tokens > 0 {
+            *state.tiers.last_hit.lock() = Some(Instant::now());
+        }
+        if state.tiers.is_paused() || state.tiers.is_empty() {
+            return;
+        }
+        for HitPart { namespace, keys, is_sparse } in self.needed(hit) {
+            let fills = match is_sparse {
+                true => cache.begin_sparse_fill(namespace, keys, now),
+                false => cache.begin_chain_fill(namespace, keys, false, now),
+            };
+            read::start(state, namespace, fills);
+        }
+    }
+
+    /// The blocks that the hit needs from each part.
+    fn needed(&self, hit: &Match) -> Vec<HitPart<'a>> {
+        let parts = self.query.parts.iter().zip(&self.options.namespaces);
+        let needed = parts.map(|(part, namespace)| HitPart {
+            namespace,
+            keys: &part.keys[part.needed(hit.tokens)],
+            is_sparse: part.reach_tokens.is_some(),
+        });
+        needed.collect()
+    }
+}
+
+/// The sparse blocks that a hit with a length in `tokens` could need, at most `lookback` blocks
+/// before those of the longest such hit.
+fn sparse_candidates<'a>(part: &PromptPart<'a>, tokens: Range<u64>, lookback: usize) -> &'a [Key] {
+    let all_tokens = part.keys.len() as u64 * u64::from(part.block_tokens.get());
+    let last = part.needed(tokens.end.min(all_tokens));
+    let first = last.start.saturating_sub(lookback).max(part.needed(tokens.start).start);
+    &part.keys[first.min(last.end)..last.end]
+}

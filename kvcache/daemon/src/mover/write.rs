@@ -1,0 +1,174 @@
+//! Writes the blocks that clients have stored to each lower tier, in the background.
+
+use std::time::{Duration, Instant};
+
+use kvcache_core::{BlockRef, Cache, Change, Key, Namespace, TierSet};
+use kvcache_tier::{Block, WriteResult};
+use kvcache_transfer::Direction;
+
+use super::orphans::Orphans;
+use crate::state::State;
+use crate::state::client::LeaseInfo;
+use crate::state::journal::Medium;
+use crate::state::lower_tier::LowerTier;
+
+/// A batch is small, since a load that starts cannot stop the batch in progress.
+const BATCH_BYTES: u64 = 1 << 20;
+const BATCH_BLOCKS_MAX: usize = 512;
+/// Writes yield to loads for at most this long at a time.
+const YIELD_MAX: Duration = Duration::from_millis(500);
+/// Under steady loads, writes yield three times as long as they run.
+const YIELD_RATIO: u32 = 3;
+/// Writes do not yield to a load whose lease is older than this, since its client may be frozen.
+const LOAD_TIME_MAX: Duration = Duration::from_secs(1);
+/// Writes yield for this long after a hit, so that the load which follows it can begin.
+const AFTER_A_HIT: Duration = Duration::from_millis(5);
+const ATTEMPTS: u32 = 3;
+
+/// Queues the blocks that have just been completed for every tier. Call it after ending leases.
+pub(crate) fn queue_completed(state: &State, cache: &mut Cache) {
+    if state.tiers.is_empty() {
+        return;
+    }
+    let keys = cache.take_completed();
+    for tier in state.tiers.iter() {
+        tier.enqueue(cache, &keys);
+        if let Some(&last) = keys.last().filter(|_| tier.is_shared()) {
+            tier.refresh_queue.lock().note_use(last, Vec::new());
+        }
+    }
+    state.tiers.progress.notify_waiters();
+}
+
+/// Empties the tier's write queue whenever it has blocks, and never returns.
+pub(super) async fn run(state: &State, tier: &LowerTier) {
+    let mut writer = Writer { state, tier, failed_batches: 0, orphans: Orphans::default() };
+    let (mut yield_budget, mut last_yield) = (YIELD_MAX, Instant::now());
+    loop {
+        yield_budget = YIELD_MAX.min(yield_budget + last_yield.elapsed() * YIELD_RATIO);
+        let started = Instant::now();
+        while tier.is_writing() && is_loading(state) && started.elapsed() < yield_budget {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        (yield_budget, last_yield) =
+            (yield_budget.saturating_sub(started.elapsed()), Instant::now());
+        let is_empty = tier.write_queue.lock().len() == 0;
+        if is_empty {
+            writer.orphans.forget_if_due();
+        }
+        if state.tiers.is_paused() || is_empty || !tier.can_write() {
+            tier.wake_writer.notified().await;
+            continue;
+        }
+        let _guard = state.tiers.begin_transfer();
+        for batch in take_batches(state, tier) {
+            writer.write(batch).await;
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+fn is_loading(state: &State) -> bool {
+    let is_recent_load = |lease: &LeaseInfo| {
+        lease.direction == Direction::Load && lease.granted.elapsed() < LOAD_TIME_MAX
+    };
+    state.tiers.last_hit.lock().is_some_and(|hit| hit.elapsed() < AFTER_A_HIT)
+        || state.tiers.iter().any(|tier| tier.is_reading() && tier.can_read())
+        || state.clients.iter().any(|client| client.leases.values().any(is_recent_load))
+}
+
+/// Blocks of one namespace, and the references that keep them in memory while they are written.
+struct Batch {
+    namespace: Namespace,
+    blocks: Vec<Block>,
+    references: Vec<BlockRef>,
+}
+
+struct Writer<'a> {
+    state: &'a State,
+    tier: &'a LowerTier,
+    /// The number of batches in a row in which a write has failed.
+    failed_batches: u32,
+    orphans: Orphans,
+}
+
+impl Writer<'_> {
+    async fn write(&mut self, Batch { namespace, blocks, references }: Batch) {
+        let (state, tier) = (self.state, self.tier);
+        let keys: Vec<_> = blocks.iter().map(|block| block.key).collect();
+        let results = tier.write(&namespace, blocks).await;
+        let keys_with = |wanted| -> Vec<Key> {
+            keys.iter()
+                .zip(&results)
+                .filter(|(_, result)| **result == wanted)
+                .map(|(key, _)| *key)
+                .collect()
+        };
+        state.update_listing(tier);
+        if tier.is_shared() {
+            let written = keys_with(WriteResult::Written).into_iter();
+            state
+                .journal
+                .record(Medium::Shared, written.map(|key| Change { key, is_present: true }));
+        }
+
+        let (mut cache, mut queue) = (state.cache.lock(), tier.write_queue.lock());
+        references.into_iter().for_each(|block| cache.release(block));
+        keys.iter().for_each(|key| queue.finish(key));
+        let is_listed =
+            |key: &Key| cache.tiers_with(&namespace, key, TierSet::ALL).contains(tier.id);
+        let retry = self.orphans.plan_retry(&cache, &keys_with(WriteResult::Declined), is_listed);
+        queue.push_front(&mut cache, &retry.keys);
+        let (failed, mut dropped) = (keys_with(WriteResult::Failed), retry.given_up);
+        self.failed_batches = if failed.is_empty() { 0 } else { self.failed_batches + 1 };
+        match self.failed_batches {
+            0 => {}
+            1..ATTEMPTS => queue.retry(&mut cache, &failed),
+            _ => dropped += failed.len() as u64,
+        }
+        tier.totals.lock().dropped_blocks += dropped;
+        state.tiers.progress.notify_waiters();
+    }
+}
+
+/// Takes the next blocks from the queue, and sorts them by namespace.
+fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
+    let (mut cache, pool, mut queue) =
+        (state.cache.lock(), state.pool.borrow(), tier.write_queue.lock());
+    let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
+    for count in 0..BATCH_BLOCKS_MAX {
+        if bytes >= BATCH_BYTES && count >= tier.profile.write_depth {
+            break;
+        }
+        let Some((key, reference)) = queue.pop(&mut cache) else { break };
+        let Some(reference) = reference else {
+            queue.finish(&key);
+            dropped += 1;
+            continue;
+        };
+        let Some(view) = cache.view(&reference) else {
+            queue.finish(&key);
+            cache.release(reference);
+            continue;
+        };
+        let found =
+            batches.iter().position(|batch| batch.namespace.digest == view.namespace.digest);
+        let index = found.unwrap_or_else(|| {
+            batches.push(Batch {
+                namespace: view.namespace.clone(),
+                blocks: vec![],
+                references: vec![],
+            });
+            batches.len() - 1
+        });
+        bytes += view.namespace.block_bytes();
+        batches[index].blocks.push(Block {
+            key,
+            parent: view.parent,
+            spans: pool.spans(&view.extents),
+        });
+        batches[index].references.push(reference);
+    }
+    tier.totals.lock().dropped_blocks += dropped;
+    batches
+}

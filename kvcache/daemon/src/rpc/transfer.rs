@@ -1,0 +1,149 @@
+//! The calls that give and end leases.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvcache_core::{ClientId, Error, LeaseId};
+use kvcache_proto::{CURSORS_MAX, v1};
+use kvcache_transfer::Direction;
+use tonic::Status;
+
+use super::refusal;
+use crate::mover::grants::{self, Requester, Step};
+use crate::mover::write;
+use crate::state::State;
+use crate::state::client::{Cursor, LeaseInfo};
+
+/// This is short, since a rank's new jobs cannot start during the wait.
+const GRANT_WAIT: Duration = Duration::from_millis(5);
+
+pub(super) async fn transfer(
+    state: &Arc<State>,
+    request: &v1::TransferRequest,
+) -> Result<v1::TransferResponse, Status> {
+    let client = request.session;
+    if request.requests.len().max(request.finish.len()) > CURSORS_MAX {
+        let fault = format!("a call has at most {CURSORS_MAX} requests, and as many leases to end");
+        return Err(Status::invalid_argument(fault));
+    }
+    match state.clients.get_mut(&client) {
+        Some(mut session) => request.close.iter().for_each(|id| _ = session.cursors.remove(id)),
+        None => return Err(refusal(Error::UnknownClient)),
+    }
+    for lease in &request.finish {
+        // An unknown lease has been ended already.
+        let _ = finish(state, client, lease.lease, lease.copied);
+    }
+    let gpu = state.gpu(&request.gpu);
+    let answer = |own: &v1::GrantRequest| {
+        let requester = Requester { client, gpu, may_use_tiers: own.tiered };
+        let refused = |status: Status| v1::CursorGrant {
+            refusal: status.message().into(),
+            ..Default::default()
+        };
+        advance(state, requester, own).unwrap_or_else(refused)
+    };
+    let mut grants: Vec<_> = request.requests.iter().map(answer).collect();
+    if request.wait && !grants.is_empty() && grants.iter().all(must_wait) {
+        wait_for_progress(state).await;
+        grants = request.requests.iter().map(answer).collect();
+    }
+    Ok(v1::TransferResponse { grants })
+}
+
+/// Serves one of the `Begin` calls, as a job whose cursor is not kept.
+pub(super) async fn begin(
+    state: &Arc<State>,
+    request: v1::BeginRequest,
+    direction: Direction,
+    sparse: bool,
+) -> Result<v1::CursorGrant, Status> {
+    let v1::BeginRequest { session, namespace, shard, keys, parent, gpu, tiered, wait } = request;
+    let store = direction == Direction::Store;
+    let mut cursor = Cursor::open(&v1::Job { store, sparse, namespace, shard, keys, parent })?;
+    let requester = Requester { client: session, gpu: state.gpu(&gpu), may_use_tiers: tiered };
+    let answer = grant(state, requester, &mut cursor)?;
+    if !(wait && must_wait(&answer)) {
+        return Ok(answer);
+    }
+    wait_for_progress(state).await;
+    grant(state, requester, &mut cursor)
+}
+
+pub(super) fn finish(
+    state: &State,
+    client: ClientId,
+    lease: LeaseId,
+    copied: bool,
+) -> Result<(), Error> {
+    let mut cache = state.cache.lock();
+    cache.finish(client, lease, copied)?;
+    write::queue_completed(state, &mut cache);
+    drop(cache);
+    let info = state.clients.get_mut(&client).and_then(|mut session| session.leases.remove(&lease));
+    if let Some(LeaseInfo { direction, granted }) = info.filter(|_| copied) {
+        let name = if direction == Direction::Load { "load" } else { "store" };
+        state.stats.lock().time(name, granted.elapsed());
+    }
+    Ok(())
+}
+
+/// Opens or finds the request's cursor, and keeps it in the session if the job has more to come.
+fn advance(
+    state: &Arc<State>,
+    requester: Requester,
+    request: &v1::GrantRequest,
+) -> Result<v1::CursorGrant, Status> {
+    let session =
+        || state.clients.get_mut(&requester.client).ok_or_else(|| refusal(Error::UnknownClient));
+    let kept = session()?.cursors.remove(&request.cursor);
+    if session()?.cursors.len() >= CURSORS_MAX {
+        return Err(Status::resource_exhausted(format!(
+            "a session may have at most {CURSORS_MAX} open cursors"
+        )));
+    }
+    let mut cursor = match &request.open {
+        Some(job) => Cursor::open(job)?,
+        None => kept.ok_or_else(|| {
+            Status::not_found(format!("this session has no cursor {}", request.cursor))
+        })?,
+    };
+    let answer = grant(state, requester, &mut cursor)?;
+    if answer.grant.as_ref().is_some_and(|grant| grant.more) {
+        session()?.cursors.insert(request.cursor, cursor);
+    }
+    Ok(answer)
+}
+
+fn grant(
+    state: &Arc<State>,
+    requester: Requester,
+    cursor: &mut Cursor,
+) -> Result<v1::CursorGrant, Status> {
+    let start = cursor.position as u32;
+    let step = grants::next(state, requester, cursor).map_err(refusal)?;
+    let more = matches!(step, Step::More(_));
+    let (Step::More(mut grant) | Step::Last(mut grant)) = step;
+    if let (Some(lease), Some(mut session)) =
+        (grant.lease, state.clients.get_mut(&requester.client))
+    {
+        session
+            .leases
+            .insert(lease, LeaseInfo { direction: cursor.direction, granted: Instant::now() });
+    }
+    let places = std::mem::take(&mut grant.places);
+    let grant = Some(v1::BeginResponse { more, ..grant.into() });
+    Ok(v1::CursorGrant { start, grant, places, refusal: String::new() })
+}
+
+/// Whether the job has got nothing, but will once a lower tier has made progress.
+fn must_wait(answer: &v1::CursorGrant) -> bool {
+    answer
+        .grant
+        .as_ref()
+        .is_some_and(|grant| grant.more && grant.skipped_blocks + grant.blocks == 0)
+}
+
+async fn wait_for_progress(state: &State) {
+    let _ = tokio::time::timeout(GRANT_WAIT, state.tiers.progress.notified()).await;
+}

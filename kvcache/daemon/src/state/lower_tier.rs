@@ -1,0 +1,211 @@
+//! One tier below DRAM, with the queues and measurements that the daemon keeps for it.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use kvcache_core::{Cache, Key, Namespace, TierId};
+use kvcache_proto::v1;
+use kvcache_tier::{Block, Health, Profile, ReadResult, Scope, Settings, Tier, WriteResult};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::meter::Meter;
+use super::refresh_queue::RefreshQueue;
+use super::write_queue::WriteQueue;
+
+/// A local tier that finishes no transfer for this many ticks is not used until it does.
+const HUNG_TICKS: u32 = 30;
+/// A shared tier is not asked again this soon for a block that it lacked.
+const MISS_LIFETIME: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct LowerTier {
+    pub id: TierId,
+    pub settings: Settings,
+    pub profile: Profile,
+    pub backend: Box<dyn Tier>,
+    pub read_latency_name: String,
+    pub totals: Mutex<v1::Tier>,
+    pub write_queue: Mutex<WriteQueue>,
+    /// This wakes the task that empties the write queue.
+    pub wake_writer: Notify,
+    /// Only a shared tier uses this.
+    pub refresh_queue: Mutex<RefreshQueue>,
+    activity: Mutex<Activity>,
+}
+
+#[derive(Debug, Default)]
+struct Activity {
+    is_open: bool,
+    reads: Meter,
+    is_writing: bool,
+    /// The ticks during which transfers were running, since one last ended.
+    silent_ticks: u32,
+    recent_misses: HashMap<Key, Instant>,
+    has_logged_fault: bool,
+}
+
+impl LowerTier {
+    pub fn new(id: TierId, settings: Settings, backend: Box<dyn Tier>) -> Self {
+        let profile = backend.profile();
+        let (totals, write_queue, wake_writer, refresh_queue, activity) = Default::default();
+        let read_latency_name = format!("{}_read", profile.name);
+        Self {
+            id,
+            settings,
+            profile,
+            backend,
+            read_latency_name,
+            totals,
+            write_queue,
+            wake_writer,
+            refresh_queue,
+            activity,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.profile.name
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.profile.scope == Scope::Shared
+    }
+
+    /// Waits until the tier can be used, and gives the cache its listing.
+    pub async fn open(&self, cache: &Mutex<Cache>) {
+        let listing = self.backend.open().await;
+        if !self.is_shared() {
+            *cache.lock().listing_mut(self.id) = listing;
+        }
+        self.activity.lock().is_open = true;
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.activity.lock().is_open
+    }
+
+    /// Whether the tier is expected to open soon. One that has failed to open does not count.
+    pub fn is_opening(&self) -> bool {
+        !self.is_open() && self.health().read_fault.is_none()
+    }
+
+    pub fn is_hung(&self) -> bool {
+        !self.is_shared() && self.activity.lock().silent_ticks >= HUNG_TICKS
+    }
+
+    pub fn can_read(&self) -> bool {
+        self.is_open() && self.health().read_fault.is_none()
+    }
+
+    pub fn can_write(&self) -> bool {
+        self.is_open() && self.health().write_fault.is_none()
+    }
+
+    fn health(&self) -> Health {
+        match self.is_hung() {
+            true => Health::down(format!("the {} does not answer", self.name())),
+            false => self.backend.health(),
+        }
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.activity.lock().reads.is_running()
+    }
+
+    /// Whether blocks are being written, or will be soon.
+    pub fn is_writing(&self) -> bool {
+        self.can_write() && (self.write_queue.lock().len() > 0 || self.activity.lock().is_writing)
+    }
+
+    /// The bytes a second that the tier reads, if that has been measured lately.
+    pub fn read_rate(&self) -> Option<f64> {
+        self.activity.lock().reads.rate()
+    }
+
+    /// Whether a read is worth trying without a lookup. A local tier's listing answers that instead.
+    pub fn may_have(&self, key: &Key) -> bool {
+        self.is_shared() && !self.activity.lock().recent_misses.contains_key(key)
+    }
+
+    pub fn forget_misses(&self, keys: &[Key]) {
+        let misses = &mut self.activity.lock().recent_misses;
+        if !misses.is_empty() {
+            keys.iter().for_each(|key| _ = misses.remove(key));
+        }
+    }
+
+    /// The caller must await this to its end.
+    pub async fn read(&self, namespace: &Namespace, block: Block) -> ReadResult {
+        let key = block.key;
+        self.activity.lock().reads.begin();
+        let result = self.backend.read(namespace, block).await;
+        let bytes = if result == ReadResult::Read { namespace.block_bytes() } else { 0 };
+        let mut activity = self.activity.lock();
+        activity.reads.end(bytes);
+        activity.silent_ticks = 0;
+        if bytes == 0 && self.is_shared() {
+            activity.recent_misses.insert(key, Instant::now());
+        }
+        let mut totals = self.totals.lock();
+        totals.loaded_bytes += bytes;
+        totals.corrupt_blocks += u64::from(result == ReadResult::Corrupt);
+        result
+    }
+
+    /// The caller must await this to its end.
+    pub async fn write(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<WriteResult> {
+        self.activity.lock().is_writing = true;
+        let results = self.backend.write(namespace, blocks).await;
+        let written = results.iter().filter(|&&result| result == WriteResult::Written).count();
+        self.totals.lock().stored_bytes += written as u64 * namespace.block_bytes();
+        let mut activity = self.activity.lock();
+        (activity.is_writing, activity.silent_ticks) = (false, 0);
+        results
+    }
+
+    /// Queues those of the blocks that are in memory for writing.
+    pub fn enqueue(&self, cache: &mut Cache, keys: &[Key]) {
+        if !keys.is_empty() {
+            self.totals.lock().dropped_blocks += self.write_queue.lock().push_back(cache, keys);
+            self.wake_writer.notify_one();
+        }
+    }
+
+    /// Does the tier's regular housekeeping, and logs when it fails or recovers.
+    pub fn tick(&self, cache: &Mutex<Cache>) {
+        let is_down = !self.can_write() && !self.is_opening();
+        let mut cache = cache.lock();
+        let mut queue = self.write_queue.lock();
+        if is_down || queue.has_waited_too_long() {
+            queue.release_all(&mut cache);
+        }
+        drop((queue, cache));
+        self.wake_writer.notify_one();
+        let (fault, name) = (self.health().fault(), self.name());
+        let mut activity = self.activity.lock();
+        activity.silent_ticks += u32::from(activity.reads.is_running() || activity.is_writing);
+        activity.recent_misses.retain(|_, since| since.elapsed() < MISS_LIFETIME);
+        match (std::mem::replace(&mut activity.has_logged_fault, fault.is_some()), fault) {
+            (false, Some(fault)) => tracing::warn!("serving without the {name} tier: {fault}"),
+            (true, None) => tracing::info!("the {name} tier is back"),
+            _ => {}
+        }
+    }
+
+    pub fn report(&self) -> v1::Tier {
+        let (usage, totals) = (self.backend.usage(), self.totals.lock().clone());
+        v1::Tier {
+            location: usage.location,
+            capacity_bytes: usage.capacity_bytes,
+            ready_bytes: usage.allocated_bytes,
+            used_bytes: usage.used_bytes,
+            blocks: usage.namespaces.iter().map(|usage| usage.blocks).sum(),
+            evicted_blocks: usage.evicted_blocks,
+            fault: self.health().fault().unwrap_or_default(),
+            queued_blocks: self.write_queue.lock().len(),
+            read_bytes_per_second: self.read_rate().unwrap_or(0.0),
+            ..totals
+        }
+    }
+}

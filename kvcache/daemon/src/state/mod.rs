@@ -1,0 +1,133 @@
+//! The data that the daemon's tasks share.
+
+pub mod client;
+pub mod journal;
+pub mod lower_tier;
+mod meter;
+pub mod recorder;
+pub mod refresh_queue;
+mod stats;
+pub mod tiers;
+mod write_queue;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use kvcache_core::{ByteSize, Cache, Change, ClientId, GpuId, Namespace, Policy};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use self::client::ClientInfo;
+use self::journal::{Journal, Medium};
+use self::lower_tier::LowerTier;
+use self::recorder::Recorder;
+use self::stats::Stats;
+use self::tiers::Tiers;
+use crate::pool::Pool;
+use crate::pool::hbm::GpuPool;
+
+#[derive(Debug)]
+pub(crate) struct State {
+    pub pool_epoch: u64,
+    /// This lock is held only to decide, never across I/O.
+    pub cache: Mutex<Cache>,
+    pub pool: watch::Sender<Pool>,
+    /// This lock is held while segments are added, retired or handed over.
+    pub resizing: Arc<tokio::sync::Mutex<()>>,
+    /// The HBM pools, by their `GpuId`.
+    pub gpus: Vec<GpuPool>,
+    pub tiers: Tiers,
+    pub clients: DashMap<ClientId, ClientInfo>,
+    pub recorder: Option<Recorder>,
+    pub journal: Journal,
+    pub stats: Mutex<Stats>,
+    started: Instant,
+}
+
+impl State {
+    pub fn new(
+        pool: Pool,
+        gpus: Vec<GpuPool>,
+        tiers: Tiers,
+        policy: Policy,
+        recorder: Option<Recorder>,
+    ) -> Self {
+        let mut cache = Cache::with_estimates(policy);
+        for gpu in &gpus {
+            let sizes: Vec<_> = gpu.segments.iter().map(|s| s.usable_bytes() as u32).collect();
+            cache.add_gpu(&sizes);
+        }
+        if !tiers.is_empty() {
+            // This starts the log of blocks that the tiers must be given.
+            cache.take_completed();
+        }
+        let reads = tiers.iter().map(|tier| tier.read_latency_name.clone());
+        let latencies = ["lookup", "load", "store"].map(String::from).into_iter().chain(reads);
+        Self {
+            pool_epoch: rand::random(),
+            cache: Mutex::new(cache),
+            pool: watch::Sender::new(pool),
+            resizing: Arc::default(),
+            gpus,
+            stats: Stats::with_latencies(latencies).into(),
+            tiers,
+            clients: DashMap::new(),
+            recorder,
+            journal: Journal::default(),
+            started: Instant::now(),
+        }
+    }
+
+    /// The size that the DRAM pool has, or is on its way to.
+    pub fn dram(&self) -> ByteSize {
+        self.pool.borrow().capacity
+    }
+
+    pub fn gpu(&self, uuid: &str) -> Option<GpuId> {
+        self.gpus.iter().position(|gpu| gpu.uuid == uuid)
+    }
+
+    /// The namespaces that have an engine, or blocks on this host.
+    pub fn namespaces(&self) -> Vec<Namespace> {
+        let mut stored = self.cache.lock().usage().namespaces;
+        stored.extend(self.tiers.iter().flat_map(|tier| tier.backend.usage().namespaces));
+        let attached = self.clients.iter().filter_map(|client| client.namespace.clone());
+        // An engine's label comes first, since the disk may have an older one.
+        let mut all: Vec<_> =
+            attached.chain(stored.into_iter().map(|usage| usage.namespace)).collect();
+        all.sort_by_key(|namespace| namespace.digest);
+        all.dedup_by_key(|namespace| namespace.digest);
+        all
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// Tells the cache and the journal what a local tier has gained and lost.
+    pub fn update_listing(&self, tier: &LowerTier) {
+        let changes = if tier.is_open() { tier.backend.take_changes() } else { Vec::new() };
+        if changes.is_empty() {
+            return;
+        }
+        let mut cache = self.cache.lock();
+        let listing = cache.listing_mut(tier.id);
+        for change in &changes {
+            match change.is_present {
+                true => listing.insert(change.fingerprint),
+                false => listing.remove(change.fingerprint),
+            }
+        }
+        let changes = changes.iter().map(|own| Change { key: own.key, is_present: own.is_present });
+        self.journal.record(Medium::Local, changes);
+    }
+
+    /// Brings every listing and the journal up to date.
+    pub fn collect_changes(&self) {
+        if self.journal.is_kept() {
+            self.journal.record(Medium::Dram, self.cache.lock().take_changes());
+        }
+        self.tiers.iter().for_each(|tier| self.update_listing(tier));
+    }
+}

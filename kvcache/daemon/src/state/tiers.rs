@@ -1,0 +1,108 @@
+//! The tiers below DRAM, fastest first.
+
+use std::time::Instant;
+
+use kvcache_core::{Key, Namespace, TierSet};
+use kvcache_tier::Settings;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::lower_tier::LowerTier;
+
+#[derive(Debug, Default)]
+pub(crate) struct Tiers {
+    tiers: Vec<LowerTier>,
+    /// This is notified when blocks have arrived in the pool, or have left room there.
+    pub progress: Notify,
+    /// This is notified for as long as a tier is hung, so that reads stop waiting for it.
+    pub hung: Notify,
+    /// When a lookup last hit, which means that a load is about to start.
+    pub last_hit: Mutex<Option<Instant>>,
+    activity: watch::Sender<Activity>,
+}
+
+#[derive(Debug, Default)]
+struct Activity {
+    is_paused: bool,
+    transfers: usize,
+}
+
+/// Shows that a read or a write is using the pool's memory, which a takeover must wait for.
+pub(crate) struct TransferGuard(watch::Sender<Activity>);
+
+impl Drop for TransferGuard {
+    fn drop(&mut self) {
+        self.0.send_modify(|activity| activity.transfers -= 1);
+    }
+}
+
+impl Tiers {
+    /// In a takeover, `previous` has the old daemon's tiers.
+    pub fn new(
+        settings: Vec<Settings>,
+        previous: &[Settings],
+    ) -> Result<Self, kvcache_tier::Error> {
+        let create = |(id, settings)| {
+            kvcache_tier::create(&settings, previous)
+                .map(|backend| LowerTier::new(id, settings, backend))
+        };
+        let tiers = settings.into_iter().enumerate().map(create).collect::<Result<_, _>>()?;
+        Ok(Self { tiers, ..Self::default() })
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, LowerTier> {
+        self.tiers.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tiers.is_empty()
+    }
+
+    pub fn shared(&self) -> impl Iterator<Item = &LowerTier> {
+        self.iter().filter(|tier| tier.is_shared())
+    }
+
+    pub fn local(&self) -> impl Iterator<Item = &LowerTier> {
+        self.iter().filter(|tier| !tier.is_shared())
+    }
+
+    pub fn readable(&self) -> TierSet {
+        self.iter().filter(|tier| tier.can_read()).map(|tier| tier.id).collect()
+    }
+
+    /// The first tier that is still being opened, whose blocks are thus not known yet.
+    pub fn opening(&self) -> Option<&LowerTier> {
+        self.iter().find(|tier| tier.is_opening())
+    }
+
+    /// Says for each key whether some shared tier has it.
+    pub async fn shared_contain(&self, namespace: &Namespace, keys: &[Key]) -> Vec<bool> {
+        let mut found = vec![false; keys.len()];
+        for tier in self.iter() {
+            if tier.is_shared() && tier.can_read() {
+                let answers = tier.backend.contains(namespace, keys).await;
+                found.iter_mut().zip(answers).for_each(|(found, answer)| *found |= answer);
+            }
+        }
+        found
+    }
+
+    pub fn begin_transfer(&self) -> TransferGuard {
+        self.activity.send_modify(|activity| activity.transfers += 1);
+        TransferGuard(self.activity.clone())
+    }
+
+    /// Stops new transfers from starting, and returns when those in progress have ended.
+    pub async fn pause(&self) {
+        self.activity.send_modify(|activity| activity.is_paused = true);
+        let _ = self.activity.subscribe().wait_for(|activity| activity.transfers == 0).await;
+    }
+
+    pub fn resume(&self) {
+        self.activity.send_modify(|activity| activity.is_paused = false);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.activity.borrow().is_paused
+    }
+}

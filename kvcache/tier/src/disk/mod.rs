@@ -1,0 +1,236 @@
+//! The disk tier: a directory of segment files, and a catalog in memory of what each slot holds.
+
+mod bad_slots;
+mod breaker;
+mod catalog;
+mod folder;
+mod format;
+mod io;
+mod reader;
+mod segment;
+mod settings;
+mod shared;
+mod writer;
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use crossbeam_channel::Sender;
+use kvcache_core::{Key, Listing, Namespace, NamespaceUsage};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use self::catalog::Catalog;
+use self::folder::Folder;
+use self::io::{Direction, Queue};
+pub use self::settings::{Io, OpenError, SIZE_MIN, Settings};
+use self::shared::Shared;
+use self::writer::{DiskWriter, Task};
+use crate::tier::{
+    Block, Change, Eviction, Health, Profile, ReadResult, Scope, Selection, Tier, Usage,
+    WriteResult,
+};
+
+const READ_DEPTH: usize = 32;
+/// This is small, so that a read never finds many writes ahead of it.
+const WRITE_DEPTH: usize = 4;
+const QUEUED_TOUCHES_MAX: usize = 256;
+/// How long the old daemon may take to unlock the directory after a takeover.
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(30);
+const UNLOCK_POLL_INTERVAL: Duration = Duration::from_millis(2);
+const OPEN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct DiskTier {
+    settings: Settings,
+    /// This is empty while the directory is locked by the old daemon, or cannot be opened.
+    disk: OnceLock<OpenDisk>,
+    open_error: Arc<Mutex<Option<String>>>,
+}
+
+#[derive(Debug)]
+struct OpenDisk {
+    shared: Arc<Shared>,
+    reads: Queue,
+    writer: Sender<Task>,
+    is_direct: bool,
+    /// The blocks that were found, until [`Tier::open`] hands them to the daemon.
+    listing: Mutex<Listing>,
+}
+
+impl DiskTier {
+    /// If the `previous` daemon uses the same directory, opening it is left to [`Tier::open`].
+    pub fn new(settings: &Settings, previous: Option<&Settings>) -> Result<Self, OpenError> {
+        let (disk, open_error) = Default::default();
+        let tier = Self { settings: settings.clone(), disk, open_error };
+        let real_path = |settings: &Settings| settings.folder.canonicalize().ok();
+        if previous.and_then(real_path).is_some_and(|old| Some(old) == real_path(settings)) {
+            return check(settings).map(|()| tier);
+        }
+        match OpenDisk::open(settings) {
+            Ok(disk) => drop(tier.disk.set(disk)),
+            Err(error) if error.is_full_or_failing() => {
+                *tier.open_error.lock() = Some(error.to_string());
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(tier)
+    }
+
+    /// Retries on a plain thread, since the runtime would wait at shutdown for one that hangs.
+    async fn keep_trying_to_open(&self) -> Option<OpenDisk> {
+        let (settings, open_error) = (self.settings.clone(), Arc::clone(&self.open_error));
+        let ((reply, opened), started) = (oneshot::channel(), Instant::now());
+        std::thread::spawn(move || {
+            while !reply.is_closed() {
+                std::thread::sleep(match OpenDisk::open(&settings) {
+                    Ok(disk) => return drop(reply.send(disk)),
+                    Err(OpenError::InUse(_)) if started.elapsed() < UNLOCK_TIMEOUT => {
+                        UNLOCK_POLL_INTERVAL
+                    }
+                    Err(error) => {
+                        *open_error.lock() = Some(error.to_string());
+                        OPEN_RETRY_INTERVAL
+                    }
+                });
+            }
+        });
+        opened.await.ok()
+    }
+
+    /// Gives the writer thread a task, and waits for its reply.
+    async fn ask_writer<T>(&self, task: impl FnOnce(oneshot::Sender<T>) -> Task) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.disk.get()?.writer.send(task(reply)).ok()?;
+        answer.await.ok()
+    }
+}
+
+/// Refuses what opening would, except for a directory that is in use.
+fn check(settings: &Settings) -> Result<(), OpenError> {
+    if settings.size < SIZE_MIN {
+        return Err(OpenError::TooSmall(settings.size));
+    }
+    folder::check_version(&settings.folder).map(drop)
+}
+
+impl OpenDisk {
+    fn open(settings: &Settings) -> Result<Self, OpenError> {
+        check(settings)?;
+        let (folder, segments) = Folder::open(&settings.folder, settings.io != Io::Buffered)?;
+        let mut catalog = Catalog::new();
+        for (segment, entries) in segments {
+            catalog.add_segment(segment, entries);
+        }
+        let (listing, catalog) = (catalog.listing().into(), Mutex::new(catalog));
+        let shared = Arc::new(Shared { catalog, capacity: settings.size.0, ..Shared::default() });
+        let start = || {
+            let (is_direct, may_use_io_uring) = (folder.is_direct, settings.io == Io::Auto);
+            let writes = Queue::start(Direction::Write, WRITE_DEPTH, may_use_io_uring)?;
+            let reads = Queue::start(Direction::Read, READ_DEPTH, may_use_io_uring)?;
+            let mut thread = DiskWriter::new(Arc::clone(&shared), folder, writes);
+            thread.shrink_to_capacity()?;
+            // The queue stays short: callers await each write and removal, and touches are limited.
+            let (writer, tasks) = crossbeam_channel::unbounded();
+            (std::thread::Builder::new().name("kvcache-disk".into()))
+                .spawn(move || thread.run(&tasks))?;
+            Ok(Self { shared, reads, writer, is_direct, listing })
+        };
+        start().map_err(|error| OpenError::Io(settings.folder.clone(), error))
+    }
+}
+
+#[async_trait]
+impl Tier for DiskTier {
+    fn profile(&self) -> Profile {
+        Profile {
+            name: "disk",
+            scope: Scope::Local,
+            eviction: Eviction::ByLastUse,
+            write_depth: WRITE_DEPTH,
+            keys_per_query: usize::MAX,
+        }
+    }
+
+    fn health(&self) -> Health {
+        match self.disk.get() {
+            Some(OpenDisk { shared, .. }) => {
+                Health { read_fault: shared.reads.fault(), write_fault: shared.writes.fault() }
+            }
+            None => self.open_error.lock().clone().map(Health::down).unwrap_or_default(),
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        let (folder, capacity_bytes) = (self.settings.folder.display(), self.settings.size.0);
+        let Some(disk) = self.disk.get() else {
+            let location = format!("{folder} (not open)");
+            return Usage { location, capacity_bytes, ..Usage::default() };
+        };
+        let kind = if disk.is_direct { "direct" } else { "buffered" };
+        let engine = if disk.reads.uses_io_uring { "io_uring" } else { "threads" };
+        let catalog = disk.shared.catalog.lock();
+        let namespaces = catalog.namespaces();
+        let bytes = |usage: &NamespaceUsage| usage.blocks * format::slot_bytes(&usage.namespace);
+        Usage {
+            location: format!("{folder} ({kind} I/O with {engine})"),
+            capacity_bytes: disk.shared.reduced_capacity.lock().unwrap_or(capacity_bytes),
+            allocated_bytes: catalog.allocated_bytes,
+            used_bytes: namespaces.iter().map(bytes).sum(),
+            evicted_blocks: catalog.evicted_blocks,
+            namespaces,
+        }
+    }
+
+    fn read_depth(&self, _: &Namespace) -> usize {
+        READ_DEPTH
+    }
+
+    async fn open(&self) -> Listing {
+        if self.disk.get().is_none()
+            && let Some(disk) = self.keep_trying_to_open().await
+        {
+            let _ = self.disk.set(disk);
+        }
+        self.disk.get().map(|disk| std::mem::take(&mut *disk.listing.lock())).unwrap_or_default()
+    }
+
+    fn take_changes(&self) -> Vec<Change> {
+        let take = |disk: &OpenDisk| std::mem::take(&mut disk.shared.catalog.lock().changes);
+        self.disk.get().map(take).unwrap_or_default()
+    }
+
+    async fn contains(&self, namespace: &Namespace, keys: &[Key]) -> Vec<bool> {
+        let catalog = self.disk.get().map(|disk| disk.shared.catalog.lock());
+        let has = |key| catalog.as_ref().and_then(|own| own.lookup(namespace, key)).is_some();
+        keys.iter().map(has).collect()
+    }
+
+    async fn read(&self, namespace: &Namespace, block: Block) -> ReadResult {
+        let Some(disk) = self.disk.get() else { return ReadResult::Failed };
+        reader::read(&disk.shared, &disk.reads, namespace, block).await
+    }
+
+    async fn write(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<WriteResult> {
+        let count = blocks.len();
+        let results = self.ask_writer(|reply| Task::Write(namespace.clone(), blocks, reply)).await;
+        results.flatten().unwrap_or_else(|| vec![WriteResult::Failed; count])
+    }
+
+    async fn touch(&self, namespace: &Namespace, keys: &[Key]) -> Vec<Key> {
+        if self.disk.get().is_none_or(|disk| disk.writer.len() >= QUEUED_TOUCHES_MAX) {
+            return Vec::new();
+        }
+        let task = |reply| Task::Touch(namespace.clone(), keys.to_vec(), reply);
+        self.ask_writer(task).await.unwrap_or_default()
+    }
+
+    /// This also covers any write in progress, since one thread does both in order.
+    async fn remove(&self, selection: &Selection) -> Result<u64, String> {
+        match self.ask_writer(|reply| Task::Remove(selection.clone(), reply)).await {
+            Some(removed) => removed.map_err(|error| error.to_string()),
+            None => Err(self.health().fault().unwrap_or("it is not open".into())),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The threads on which the remote tier works, so that it never slows the daemon's own thread.
+
+use std::io;
+
+use tokio::runtime::{Builder, Runtime};
+
+/// A runtime that may be dropped from within another runtime.
+pub struct Threads(Option<Runtime>);
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+impl Threads {
+    pub fn start(name: &str, count: usize, on_start: fn()) -> io::Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        builder.enable_all().worker_threads(count).thread_name(name).on_thread_start(on_start);
+        Ok(Self(Some(builder.build()?)))
+    }
+
+    /// Starts `work` at once. It runs to its end even if the result is not awaited.
+    pub fn run<T, F>(&self, work: F) -> impl Future<Output = Option<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: Future<Output = Option<T>> + Send + 'static,
+    {
+        let task = self.0.as_ref().map(|runtime| runtime.spawn(work));
+        async { task?.await.ok()? }
+    }
+}

@@ -1,0 +1,14 @@
+//! Small functions that every tier needs.
+
+use kvcache_core::Key;
+use twox_hash::XxHash3_64;
+
+/// Ties a checksum to its block, so that good bytes in the wrong place fail the check too.
+pub fn checksum_seed(digest: &Key, key: &Key) -> u64 {
+    XxHash3_64::oneshot([*digest, *key].as_flattened())
+}
+
+/// Lets loads and engines have the CPU before the calling thread.
+pub fn lower_priority() {
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
+}
