@@ -10,6 +10,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".");
+    // This keeps a message of many empty requests from growing a hundredfold as it is decoded.
+    builder = builder.boxed(".kvcache.v1.GrantRequest.open");
     for message in
         ["StatusResponse", "Tier", "Model", "Client", "Eviction", "SizeEstimate", "Histogram"]
     {

@@ -109,7 +109,9 @@ class TransferQueue:
         if not (ended := self._worker.take_outcomes(timeout)):
             return []
         self._log_warnings()
-        return [Outcome(self._running.pop(job), blocks, error) for job, blocks, error in ended]
+        # A job is unknown if Ctrl-C came just as it was submitted.
+        known = (outcome for outcome in ended if outcome[0] in self._running)
+        return [Outcome(self._running.pop(job), blocks, error) for job, blocks, error in known]
 
     def _fence(self, jobs: Sequence[Job]) -> "_native.Fence | None":
         if not (self._loads_overtake and all(isinstance(job, Load) for job in jobs)):

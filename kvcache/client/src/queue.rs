@@ -147,6 +147,11 @@ impl TransferQueue {
         next: &mut Round,
     ) {
         task.confirmed = task.position;
+        // A call that the daemon took twice has moved the cursor, and left a lease that we never saw.
+        if answer.start as usize != task.position {
+            let error = Error::Lost("a grant does not start where the last one ended".into());
+            return self.report(&task, Some(session.fail(error)));
+        }
         let Some(grant) = &answer.grant else {
             return self.report(&task, Some(Error::Refused(answer.refusal)));
         };
@@ -178,10 +183,6 @@ impl TransferQueue {
         answer: &v1::CursorGrant,
         grant: &v1::BeginResponse,
     ) -> Result<(), Error> {
-        // A call that was sent twice would have moved the cursor past blocks that we never saw.
-        if answer.start as usize != task.position {
-            return Err(Error::Lost("a grant does not start where the last one ended".into()));
-        }
         let (job, first) = (&task.job, grant.skipped_blocks as usize);
         let pages = if job.direction == Direction::Store && job.part.is_sparse {
             task.pages(answer.places.iter().map(|&offset| offset as usize))?

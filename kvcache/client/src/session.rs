@@ -131,10 +131,16 @@ impl Session {
         tokio::select! {
             result = take_segments => {
                 let Err::<std::convert::Infallible, _>(error) = result;
-                error
+                self.fail(error)
             }
             failure = self.failure.wait() => failure.clone(),
         }
+    }
+
+    /// Ends the session: every later call fails, and the client opens a new one.
+    pub fn fail(&self, error: Error) -> Error {
+        let _ = self.failure.set(error.clone());
+        error
     }
 
     /// Makes one call. If its outcome is unknown the daemon may hold a lease that we never heard
@@ -160,7 +166,7 @@ impl Session {
         };
         let result = with_deadline(attempts).await;
         if let Err(error @ (Error::Timeout | Error::Lost(_))) = &result {
-            let _ = self.failure.set(error.clone());
+            self.fail(error.clone());
         }
         result
     }
@@ -220,8 +226,7 @@ impl Session {
             Err(error) => error,
         };
         // The call may not have ended its leases, and ending the session does.
-        let _ = self.failure.set(error.clone());
-        Err(error)
+        Err(self.fail(error))
     }
 
     /// Ends leases and closes cursors that no job uses any more.

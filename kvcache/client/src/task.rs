@@ -56,7 +56,7 @@ impl Task {
             parent: parent.to_vec().into(),
         };
         let (cursor, open) = match self.stage {
-            Stage::New => (new_cursor(), Some(describe())),
+            Stage::New => (new_cursor(), Some(describe().into())),
             Stage::Open { cursor } => (cursor, None),
             Stage::Finishing { .. } => return None,
         };

@@ -19,7 +19,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 pub use fill::{Fill, FillId};
-pub use locate::Location;
 pub use shrink::Relocation;
 pub use snapshot::Snapshot;
 pub use sparse::{Match, PromptPart};

@@ -22,8 +22,8 @@ mod staging;
 
 pub use allocator::Extent;
 pub use cache::{
-    BlockRef, BlockView, Cache, Change, Counters, Fill, FillId, Location, Match, PromptPart,
-    Relocation, Snapshot, StagedStore, Usage,
+    BlockRef, BlockView, Cache, Change, Counters, Fill, FillId, Match, PromptPart, Relocation,
+    Snapshot, StagedStore, Usage,
 };
 pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 pub use eviction::{Policy, SizeEstimate, UnknownPolicy};

@@ -22,7 +22,12 @@ pub struct Fingerprint(u64);
 impl Namespace {
     pub fn fingerprint(&self, key: &Key) -> Fingerprint {
         static HASHER: LazyLock<DefaultHashBuilder> = LazyLock::new(DefaultHashBuilder::default);
-        Fingerprint(HASHER.hash_one((&self.digest, &self.shard_bytes, key)))
+        // Integers hash several times faster than slices, and a lookup does this for every key.
+        let words = |key: &Key| {
+            let halves = key.as_chunks().0;
+            (u128::from_ne_bytes(halves[0]), u128::from_ne_bytes(halves[1]))
+        };
+        Fingerprint(HASHER.hash_one((words(&self.digest), words(key), self.block_bytes())))
     }
 }
 

@@ -80,10 +80,14 @@ impl Staging {
     ) {
         let (expires, loaded) = (now + LIFETIME, Shards::default());
         self.blocks.insert(id, Staged { key, direction, parent, bytes, expires, loaded });
-        self.by_key.insert(key, id);
         self.oldest_first.push_back(id);
         let window = &mut self.windows[direction as usize];
         (window.blocks, window.bytes) = (window.blocks + 1, window.bytes + bytes);
+    }
+
+    /// Lets [`Self::find`] find the block. Any earlier one with this key must have been cleared.
+    pub fn list(&mut self, key: Key, id: BlockId) {
+        self.by_key.insert(key, id);
     }
 
     /// The caller takes the block out of `oldest_first`.

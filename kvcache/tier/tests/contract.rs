@@ -1,7 +1,7 @@
 //! The promises of the `Tier` trait. Every tier runs the same tests, through a line at the end.
 //!
 //! The network stores need a server. `make test-rust` starts them, and names them in variables.
-#![allow(clippy::unwrap_used)]
+#![cfg(test)]
 
 use std::sync::Arc;
 

@@ -215,7 +215,7 @@ impl Call {
                 };
                 let request = |cursor| v1::GrantRequest {
                     cursor,
-                    open: (cursor == self.lease).then(|| job.clone()),
+                    open: (cursor == self.lease).then(|| job.clone().into()),
                     tiered: text.len() % 3 > 0,
                 };
                 let lease = newest_lease.wrapping_sub(self.lease);

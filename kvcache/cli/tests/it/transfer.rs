@@ -1,7 +1,7 @@
 //! The `Transfer` call, as docs/protocol.md describes it.
 
 use kvcache_core::Key;
-use kvcache_proto::{CURSORS_MAX, v1};
+use kvcache_proto::{CURSORS_MAX, KEYS_PER_CALL_MAX, v1};
 
 use crate::raw_client::RawClient;
 use crate::support::{Engine, TestHost};
@@ -16,7 +16,7 @@ fn open(cursor: u64, engine: &Engine, store: bool, parent: &Key, keys: &[Key]) -
         parent: parent.to_vec().into(),
         ..Default::default()
     };
-    v1::GrantRequest { cursor, open: Some(job), tiered: true }
+    v1::GrantRequest { cursor, open: Some(job.into()), tiered: true }
 }
 
 fn copied(answer: &v1::CursorGrant) -> Vec<v1::FinishedLease> {
@@ -89,6 +89,25 @@ fn a_load_sends_its_keys_once_and_its_cursor_outlasts_a_takeover() {
     assert_eq!(takeovers, 3);
     // The blocks that were staged at a takeover were found again, and not read twice.
     assert!(host.number("/tiers/disk/loaded_bytes") <= (BLOCKS * PAGE_BYTES) as u64);
+}
+
+#[test]
+fn a_job_past_the_limit_on_open_keys_gets_one_grant_and_no_cursor() {
+    let host = TestHost::new();
+    let _daemon = host.serve_with_disk("512KiB", "16MiB", &[]);
+    let (engine, client) =
+        (Engine::attach(&host.socket(), 100, PAGE_BYTES), RawClient::connect(&host));
+    let (mut keys, session) = (engine.keys(1, 100), client.session);
+    assert_eq!(engine.store(&keys), Ok(100));
+    host.wait_for_disk();
+    keys.resize(KEYS_PER_CALL_MAX, [1; 32]);
+    let has_more = |cursor| {
+        let requests = vec![open(cursor, &engine, false, &engine.namespace.digest, &keys)];
+        let answers =
+            client.transfer(v1::TransferRequest { session, requests, ..Default::default() });
+        answers.unwrap()[0].grant.as_ref().unwrap().more
+    };
+    assert_eq!([0, 1, 2, 3, 4].map(has_more), [true, true, true, true, false]);
 }
 
 #[test]

@@ -93,10 +93,7 @@ impl Cache {
     ) -> Vec<Fill> {
         let (room, mut fills) = (self.fill_room(namespace, now), Vec::new());
         for key in keys {
-            if fills.len() < room
-                && self.index.find(key).is_none()
-                && self.locate_in_memory(key).is_none()
-            {
+            if fills.len() < room && self.index.find(key).is_none() && !self.is_in_memory(key) {
                 let Some(id) =
                     self.create_block(*key, namespace, None, NodeId::default(), Score::MAX)
                 else {
@@ -121,8 +118,7 @@ impl Cache {
         for key in keys {
             self.find_staged(key).inspect(|&id| self.staging.renew(id, now));
         }
-        let missing: Vec<_> =
-            keys.iter().filter(|key| self.locate_in_memory(key).is_none()).collect();
+        let missing: Vec<_> = keys.iter().filter(|key| !self.is_in_memory(key)).collect();
         if missing.is_empty() || !self.admits(namespace) {
             return Vec::new();
         }

@@ -5,19 +5,6 @@ use crate::ids::{BlockId, TierId};
 use crate::listing::{Listing, TierSet};
 use crate::{Key, Namespace};
 
-/// The nearest place from which a load can get a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Location {
-    Pool,
-    Staging,
-    /// The daemon is reading it from a lower tier, into the pool or the staging area.
-    Arriving,
-    /// The listings of these lower tiers have it.
-    Tiers(TierSet),
-    /// It is nowhere on this host. A tier that other hosts share has no listing, and may have it.
-    Unknown,
-}
-
 impl Cache {
     /// The record of what a lower tier has. The caller keeps it up to date.
     pub fn listing_mut(&mut self, tier: TierId) -> &mut Listing {
@@ -25,19 +12,28 @@ impl Cache {
         &mut self.listings[tier]
     }
 
-    /// Of the lower tiers, only those in `tiers` count.
-    pub fn locate(&self, namespace: &Namespace, key: &Key, tiers: TierSet) -> Location {
-        self.locate_in_memory(key).unwrap_or_else(|| match self.tiers_with(namespace, key, tiers) {
-            TierSet::NONE => Location::Unknown,
-            found => Location::Tiers(found),
-        })
-    }
-
     /// Those of `tiers` whose listings have the block, whether or not the pool has it too.
     pub fn tiers_with(&self, namespace: &Namespace, key: &Key, tiers: TierSet) -> TierSet {
-        let listings = self.listings.iter().enumerate().filter(|&(tier, _)| tiers.contains(tier));
-        let found = listings.filter(|(_, listing)| listing.contains(namespace.fingerprint(key)));
-        found.map(|(tier, _)| tier).collect()
+        let (fingerprint, mut found) = (namespace.fingerprint(key), TierSet::NONE);
+        for (tier, listing) in self.listings.iter().enumerate() {
+            if tiers.contains(tier) && listing.contains(fingerprint) {
+                found = found.with(tier);
+            }
+        }
+        found
+    }
+
+    /// Whether a load needs no new read for the block: the pool or the staging area has it, or it is
+    /// being read into one of them.
+    pub fn is_in_memory(&self, key: &Key) -> bool {
+        let is_ready = |id| self.index.get(id).is_complete() || self.index.get(id).is_filling;
+        self.index.find(key).is_some_and(is_ready) || self.find_staged(key).is_some_and(is_ready)
+    }
+
+    /// Whether the block is in memory or in one of `tiers`. If not, a tier that other hosts share may
+    /// still have it, since such a tier has no listing.
+    pub fn is_on_host(&self, namespace: &Namespace, key: &Key, tiers: TierSet) -> bool {
+        self.tiers_with(namespace, key, tiers) != TierSet::NONE || self.is_in_memory(key)
     }
 
     /// Whether the block is a hit in the pool. A staged block does not count.
@@ -62,15 +58,5 @@ impl Cache {
 
     pub(super) fn hit(&self, key: &Key) -> Option<BlockId> {
         self.index.find(key).filter(|&id| self.index.get(id).is_complete())
-    }
-
-    /// Returns `None` if a load of the block would need a new read from a lower tier.
-    pub(super) fn locate_in_memory(&self, key: &Key) -> Option<Location> {
-        let state = |id: Option<BlockId>, if_complete| match self.index.get(id?) {
-            block if block.is_complete() => Some(if_complete),
-            block => block.is_filling.then_some(Location::Arriving),
-        };
-        state(self.index.find(key), Location::Pool)
-            .or_else(|| state(self.find_staged(key), Location::Staging))
     }
 }

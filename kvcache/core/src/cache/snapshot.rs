@@ -298,6 +298,8 @@ impl Cache {
             }
             if flags & HIDDEN != 0 {
                 self.hide(id);
+            } else if is_staged {
+                self.staging.list(key, id);
             }
             if is_staged {
                 let is_load = flags & STAGED_FROM_TIER != 0;

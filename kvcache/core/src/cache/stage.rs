@@ -127,6 +127,7 @@ impl Cache {
         self.index.mark_sparse(id);
         self.index.add_ref(id);
         self.staging.insert(id, *key, direction, parent, namespace.block_footprint(), now);
+        self.staging.list(*key, id);
         Some(id)
     }
 

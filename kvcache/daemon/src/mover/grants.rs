@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvcache_core::{Cache, ClientId, Error, GpuId, Grant, Location, Namespace, StagedStore};
+use kvcache_core::{Cache, ClientId, Error, GpuId, Grant, Namespace, StagedStore};
 use kvcache_transfer::Direction;
 
 use super::read;
@@ -66,7 +66,7 @@ fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Ste
     let (rest, readable) = (&keys[grant.blocks..], tiers.readable());
     let ahead = rest.iter().take(cache.staging_window_blocks(namespace).div_ceil(2));
     let expected = ahead.take_while(|key| {
-        cache.locate(namespace, key, readable) != Location::Unknown
+        cache.is_on_host(namespace, key, readable)
             || tiers.iter().any(|tier| readable.contains(tier.id) && tier.may_have(key))
     });
     let expected = &rest[..expected.count()];
@@ -116,7 +116,7 @@ fn store(state: &State, requester: Requester, cursor: &Cursor) -> Result<Step, E
     let may_exist = |key| {
         state.tiers.shared().next().is_some()
             || cache.has_slots(key)
-            || cache.locate(namespace, key, tiers) != Location::Unknown
+            || cache.is_on_host(namespace, key, tiers)
     };
     if !earlier_block.is_none_or(may_exist) {
         // Without its parent, the block could never be hit.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvcache_core::{Cache, Key, Location, Match, Namespace, PromptPart, TierSet};
+use kvcache_core::{Cache, Key, Match, Namespace, PromptPart, TierSet};
 
 use super::read;
 use super::refresh::{self, HitPart};
@@ -132,10 +132,10 @@ impl<'a> Search<'a> {
         let namespaces = &self.options.namespaces;
         let can_enter_pool: Vec<_> = namespaces.iter().map(|own| cache.admits(own)).collect();
         cache.match_with(self.query.parts, self.query.max_tokens, |part, key| {
-            match cache.locate(&namespaces[part], key, tiers) {
-                Location::Pool | Location::Staging | Location::Arriving => true,
-                Location::Tiers(_) => can_enter_pool[part],
-                Location::Unknown => can_enter_pool[part] && found.contains(key),
+            if can_enter_pool[part] {
+                cache.is_on_host(&namespaces[part], key, tiers) || found.contains(key)
+            } else {
+                cache.is_in_memory(key)
             }
         })
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_core::{Key, Location, Namespace, TierSet};
+use kvcache_core::{Key, Namespace, TierSet};
 
 use super::read;
 use crate::state::State;
@@ -42,8 +42,7 @@ pub(crate) async fn prefetch(state: &Arc<State>, namespace: &Namespace, keys: &[
 /// The keys that some tier has. Of a chain, only the leading ones count.
 async fn available(state: &State, namespace: &Namespace, keys: &[Key]) -> Vec<Key> {
     let readable = state.tiers.readable();
-    let is_on_host =
-        |key: &Key| state.cache.lock().locate(namespace, key, readable) != Location::Unknown;
+    let is_on_host = |key: &Key| state.cache.lock().is_on_host(namespace, key, readable);
     if namespace.model.kind.is_sparse() {
         let shared = state.tiers.shared_contain(namespace, keys).await;
         let found =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvcache_core::{ClientId, Error, LeaseId};
-use kvcache_proto::{CURSORS_MAX, v1};
+use kvcache_proto::{CURSORS_MAX, KEYS_PER_CALL_MAX, v1};
 use kvcache_transfer::Direction;
 use tonic::Status;
 
@@ -16,6 +16,8 @@ use crate::state::client::{Cursor, LeaseInfo};
 
 /// This is short, since a rank's new jobs cannot start during the wait.
 const GRANT_WAIT: Duration = Duration::from_millis(5);
+/// This limits the keys in all of a session's open cursors to 32 MiB.
+const OPEN_KEYS_MAX: usize = 4 * KEYS_PER_CALL_MAX;
 
 pub(super) async fn transfer(
     state: &Arc<State>,
@@ -108,7 +110,9 @@ fn advance(
             Status::not_found(format!("this session has no cursor {}", request.cursor))
         })?,
     };
-    let answer = grant(state, requester, &mut cursor)?;
+    let open_keys: usize = session()?.cursors.values().map(Cursor::len).sum();
+    let may_use_tiers = requester.may_use_tiers && open_keys + cursor.len() <= OPEN_KEYS_MAX;
+    let answer = grant(state, Requester { may_use_tiers, ..requester }, &mut cursor)?;
     if answer.grant.as_ref().is_some_and(|grant| grant.more) {
         session()?.cursors.insert(request.cursor, cursor);
     }

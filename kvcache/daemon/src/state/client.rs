@@ -79,6 +79,10 @@ impl Cursor {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
     pub fn remaining(&self) -> &[Key] {
         self.keys.get(self.position..).unwrap_or_default()
     }

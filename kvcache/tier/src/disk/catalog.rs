@@ -112,7 +112,9 @@ impl Catalog {
         self.partitions.iter().map(|(_, partition)| usage(partition)).collect()
     }
 
-    pub fn listing(&self) -> Listing {
+    /// Lists the stored blocks, and starts the changes afresh from there.
+    pub fn start_listing(&mut self) -> Listing {
+        self.changes = Vec::new();
         let blocks = self.partitions.iter().map(|(_, partition)| partition.stored.len()).sum();
         let mut listing = Listing::with_capacity(blocks);
         for (_, SegmentState { segment, slots, .. }) in &self.segments {

@@ -123,7 +123,7 @@ impl OpenDisk {
         for (segment, entries) in segments {
             catalog.add_segment(segment, entries);
         }
-        let (listing, catalog) = (catalog.listing().into(), Mutex::new(catalog));
+        let catalog = Mutex::new(catalog);
         let shared = Arc::new(Shared { catalog, capacity: settings.size.0, ..Shared::default() });
         let start = || {
             let (is_direct, may_use_io_uring) = (folder.is_direct, settings.io == Io::Auto);
@@ -131,6 +131,7 @@ impl OpenDisk {
             let reads = Queue::start(Direction::Read, READ_DEPTH, may_use_io_uring)?;
             let mut thread = DiskWriter::new(Arc::clone(&shared), folder, writes);
             thread.shrink_to_capacity()?;
+            let listing = shared.catalog.lock().start_listing().into();
             // The queue stays short: callers await each write and removal, and touches are limited.
             let (writer, tasks) = crossbeam_channel::unbounded();
             (std::thread::Builder::new().name("kvcache-disk".into()))
