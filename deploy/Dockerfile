@@ -16,11 +16,11 @@ RUN install -D dist/kvcache-*-linux /out/bin/kvcache \
 FROM ${ENGINE_IMAGE} AS vllm
 COPY --from=build /out/bin/kvcache /usr/local/bin/kvcache
 COPY --from=build /out/python /opt/kvcache/python
-# Not PYTHONPATH, which the image or its user may set.
+# A .pth file is used instead of PYTHONPATH, which the image or its user may set.
 RUN echo /opt/kvcache/python \
     > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/kvcache.pth"
 
-# Not scratch: GPU drivers load at run time and need glibc, and the chart runs cp and chown.
+# Scratch will not do: GPU drivers need glibc, and the chart runs cp and chown.
 FROM debian:trixie-slim AS daemon
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY --from=build /out/bin/kvcache /usr/local/bin/kvcache

@@ -19,7 +19,8 @@ rm -f dist/kvcache-* dist/SHA256SUMS
 maturin sdist --out dist
 maturin build --release --strip --zig --target "$TRIPLE" --out dist \
     --compatibility "manylinux_$(echo $GLIBC | tr . _)" --auditwheel check
-# A folder of its own: maturin names zig by another path, and each would undo the other's build.
+# This build has its own target folder: maturin names zig by another path, so in a shared folder
+# each build would invalidate the other.
 cargo-zigbuild zigbuild --locked --release --target "$TRIPLE.$GLIBC" --target-dir "$BUILD/binary" \
     --package kvcache
 install -s "$BUILD/binary/$TRIPLE/release/kvcache" "dist/kvcache-$ARCH-linux"

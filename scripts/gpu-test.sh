@@ -1,12 +1,12 @@
 #!/bin/sh
-# Runs the parts that are named, or all of them, from the bundle in dist/gpu. docs/guides/gpu.md lists them.
-# It needs torch and no network. Every part runs even if one fails, and writes to $OUT as it goes.
-# DEVICE=cpu rehearses the parts that can run without a GPU.
+# Runs the parts that are named, or all of them, from the bundle in dist/gpu. docs/guides/gpu.md
+# lists them. It needs torch and no network. Every part runs even if one fails, and writes to $OUT
+# as it goes. DEVICE=cpu rehearses the parts that can run without a GPU.
 set -u
 cd "$(dirname "$0")/.."
 
 ALL="doctor worker exact pinning reload decode bandwidth faults expandable"
-# With the time that a part gets to stop, this is under eight minutes.
+# LIMIT_S plus STOP_S keeps each part under eight minutes.
 LIMIT_S=460
 STOP_S=15
 BUNDLE=$PWD/dist/gpu
@@ -57,7 +57,7 @@ mkdir -p "$OUT"
 for part in ${*:-$ALL}; do
     echo "== $part"
     case $part in
-        # With no PATH, since the parts that run vLLM check it themselves.
+        # With no PATH the doctor skips vLLM, which the parts that run it check themselves.
         doctor) on_gpu env PATH=/nonexistent "$BUNDLE/kvcache" doctor --gpu ;;
         worker) bench gpu.worker --tokens $tokens ;;
         exact | reload | decode) with_vllm ;;
@@ -65,7 +65,7 @@ for part in ${*:-$ALL}; do
         bandwidth) on_gpu "$BUNDLE/kvcache" bench bandwidth --gpu --working-set 256MiB \
             --samples 10 --plot "$OUT/bandwidth.svg" ;;
         faults) bench gpu_faults --only order kills memory confined ;;
-        # Classic CUDA IPC cannot share such memory, and kvcache must not need to.
+        # Classic CUDA IPC cannot share expandable segments, so kvcache must not rely on it.
         expandable) run env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "$PYTHON" \
             -m benches.gpu_faults --device "$DEVICE" --only order memory --races 50 ;;
     esac

@@ -1,6 +1,6 @@
 #!/bin/sh
-# Runs the Rust tests. Those that need a privilege are marked as ignored, since they fail without it.
-# They run in a second pass, where this host has the privilege. The arguments are cargo test's.
+# Runs the Rust tests. Those that need a privilege are marked as ignored, since they fail without
+# it. They run in a second pass, where this host has the privilege. The arguments are cargo test's.
 set -eu
 cd "$(dirname "$0")/.."
 

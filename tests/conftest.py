@@ -42,7 +42,7 @@ def simulate(model, socket):
 
 @pytest.fixture
 def warnings(monkeypatch):
-    """The connector's warnings. Not by a handler, which vLLM would remove as it starts."""
+    """Collects the connector's warnings without a log handler, which vLLM would remove at start."""
     messages = []
     log.warn_once.cache_clear()
     monkeypatch.setattr(

@@ -16,7 +16,7 @@ class Bucket(ThreadingHTTPServer):
         self.url = f"s3://key:secret@bucket?endpoint=http://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.gets = collections.Counter()
-        """Of each object, without those that were turned away."""
+        """How many GETs each object has had, not counting those that were refused."""
         self.rights = {"GET", "PUT", "DELETE", "LIST"}
         self.throttled_share = 0
         self.delays = {}
@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_DELETE = answer
 
     def do_POST(self):
-        """Only a deletion of many objects comes this way."""
+        """Refuses a deletion of many objects, which is the only call that uses POST."""
         self.rfile.read(int(self.headers["Content-Length"]))
         self.refuse(403, "AccessDenied")
 

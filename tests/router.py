@@ -18,7 +18,7 @@ class Router:
         self.blocks = defaultdict(dict)
         """By medium and hash: all tokens up to the block's end."""
         self.described = defaultdict(dict)
-        """Likewise: what was ever said of the block."""
+        """The same keys, with everything that was ever announced about each block."""
         self.clears = self.orphans = 0
         self._prefixes = {None: ()}
 

@@ -34,7 +34,7 @@ class Cache:
     stage: int | None = None
     """The one pipeline stage that has such layers."""
     spec: object = None
-    """Instead of the one that the other fields describe."""
+    """If set, this replaces the spec that the other fields describe."""
 
     def layers_on(self, stage):
         return self.layers if self.stage in (None, stage) else 0

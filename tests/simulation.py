@@ -40,7 +40,7 @@ from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
 from tests.simulated_workers import Executor
 
 PAGE_BYTES = LAYER_BYTES * len(LAYERS)
-"""Of one rank."""
+"""The size of one rank's page."""
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 OLDEST = versions.OLD_INTERFACE
 
@@ -52,7 +52,7 @@ init_none_hash(sha256)
 
 
 def make_config(model, socket, *, transfer=None, **engine_args):
-    # Patient, so that a busy host does not turn a hit into a miss.
+    # The long timeout keeps a busy host from turning a hit into a miss.
     patient = connector_config(socket, lookup_timeout_ms=1500)
     settings = KVTransferConfig(**patient | (transfer or {}))
     defaults = {"max_model_len": 1024, "max_num_batched_tokens": 200, "max_num_seqs": 16}
@@ -81,7 +81,7 @@ class LateWorker:
     def __init__(self, worker, steps):
         self._worker, self._steps, self._waiting = worker, steps, collections.deque()
         self.is_awaited = False
-        """Its caller takes no step until the jobs have ended."""
+        """Whether the engine takes no step until the jobs have ended."""
         self.faults = {}
         """For "load" or "store": how many jobs to leave alone, and the next one's bad blocks."""
 
@@ -260,7 +260,7 @@ class Simulation(SimulatedModel):
         return self.skipped(self.complete(tokens, max_tokens, **fields))
 
     def complete(self, tokens, max_tokens=1, **fields):
-        """The same, but returns the request."""
+        """Like `serve`, but returns the request."""
         self.forget()
         request = self.add(tokens, max_tokens, **fields)
         self.drain()
@@ -276,7 +276,7 @@ class Simulation(SimulatedModel):
         self._late[rank].faults["store"] = job, slice(start, stop)
 
     def cached_tokens(self, request):
-        """As vLLM reports them to its caller."""
+        """The request's cached tokens, as vLLM reports them to its caller."""
         first = self.outputs[request.request_id][0]
         return (first if OLDEST else first.prefill_stats).num_cached_tokens
 

@@ -21,7 +21,7 @@ _seeds = itertools.count()
 
 
 def fresh_prompt(tokens):
-    """Seeded, and unlike any earlier one."""
+    """A seeded prompt that differs from every earlier one."""
     return random.Random(next(_seeds)).choices(range(1, VOCABULARY), k=tokens)
 
 

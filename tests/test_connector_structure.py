@@ -21,7 +21,7 @@ MODULES = {
 
 
 def imports_of(module):
-    """Those inside functions count too. `from a import b` imports `a.b` if that is a module."""
+    """Yields all imports, even in functions. `from a import b` gives `a.b` if that is a module."""
     for node in ast.walk(MODULES[module]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

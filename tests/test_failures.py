@@ -153,7 +153,7 @@ def test_lookups_that_lead_to_no_load_leave_the_whole_pool_usable(simulate, sock
 
 @pytest.mark.parametrize("ending", ["done", "wait_for_save", "get_finished", "no call at all"])
 def test_pages_of_a_failed_forward_pass_are_not_stored(daemon, simulate, ending):
-    """Nor are those of the step that was queued behind it."""
+    """The pages of the step that was queued behind it are not stored either."""
     engine = simulate(engine_args={"max_num_batched_tokens": 2 * BLOCK}).attached()
     (worker,) = engine.workers
     engine.announce(fresh_prompt(8 * BLOCK))

@@ -218,7 +218,7 @@ def seeing(daemon, simulate):
         add = engine.scheduler.add_request
 
         def add_without_an_encoder(request):
-            # The simulated model has none, and the scheduler would wait for its budget.
+            # The simulated model has no encoder, and the scheduler would wait for encoder budget.
             request.__class__ = type("Request", (type(request),), {"has_encoder_inputs": False})
             add(request)
 

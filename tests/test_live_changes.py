@@ -170,7 +170,7 @@ def test_a_reset_straight_after_a_reply_succeeds_and_its_blocks_are_stored(daemo
 
 
 class InMemory(LoRARequest):
-    """As training frameworks pass an adapter's tensors."""
+    """A request with the adapter's tensors in memory, as training frameworks make them."""
 
 
 @pytest.mark.parametrize("kind", [LoRARequest, InMemory])

@@ -32,7 +32,7 @@ def holds_a_secret(content):
 
 @pytest.fixture
 def connector_log(monkeypatch):
-    """At every level, and with any exception."""
+    """Collects the connector's log lines at every level, with any exception's text."""
     lines = []
     log.warn_once.cache_clear()
     monkeypatch.setattr(log.logger, "isEnabledFor", lambda _: True)

@@ -291,7 +291,7 @@ def test_two_ranks_reload_their_own_shards(served, model, tmp_path):
 
 
 def test_a_load_from_a_daemon_that_dies_is_recomputed_and_hits_then_resume(served):
-    """Last, since it replaces the shared daemon."""
+    """This test runs last, since it replaces the shared daemon."""
     engine, old, prompt = served.engine, served.daemon, fresh_prompt(LENGTH)
     cold = ask_afresh(engine, prompt)
     engine.reset_prefix_cache()

@@ -27,7 +27,7 @@ PASSWORD = "correct/horse"
 def s3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     with Seaweed(folder) as server:
-        # Its first write through S3 takes seconds.
+        # SeaweedFS takes seconds over its first S3 write, so that write is made here.
         with (
             tempfile.TemporaryDirectory() as name,
             Daemon(
@@ -149,7 +149,7 @@ def test_a_store_that_fails_in_a_transfer_costs_only_hits(request, host, stack, 
     if fault == "kill":
         stack.enter_context(Valkey(store.log.parent, port=store.port))
     eventually(lambda: not second.tier()["fault"])
-    # What was stored meanwhile follows.
+    # The blocks that were stored during the outage are uploaded now.
     eventually(lambda: second.load(written) == 300, 60)
 
 

@@ -25,7 +25,7 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
 
 
 def drafting_by(method, draft_config):
-    """Without vLLM's own checks, which would load the draft model's code."""
+    """Sets the method of speculation without vLLM's checks, which would load the draft's code."""
 
     def adjust(config):
         speculation = config.speculative_config

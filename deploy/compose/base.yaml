@@ -7,7 +7,7 @@ services:
     command: [serve, --socket-group=65532, --http=0.0.0.0:9400]
     environment:
       KVCACHE_DRAM: ${DRAM:-16GiB}
-      # Passed on if it is set. Without it, only health can be read from outside the container.
+      # Without this token, only health checks are answered from outside the container.
       KVCACHE_HTTP_TOKEN:
     ports: ["127.0.0.1:9400:9400"]
     volumes: ["socket:/run/kvcache"]
@@ -35,7 +35,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["socket:/run/kvcache:ro", "models:/root/.cache"]
     group_add: ["65532"]
-    # For vLLM's own ranks. The pool is not in /dev/shm.
+    # vLLM's own ranks need /dev/shm. The pool is not in it.
     shm_size: 8gb
     ulimits:
       memlock: -1

@@ -11,7 +11,7 @@ services:
       args:
         ENGINE_IMAGE: ${ENGINE_IMAGE:-vllm/vllm-openai-rocm:v0.32.0}
     environment:
-      # Or the connector's streams may share a hardware queue with the model's.
+      # Without this, the connector's streams may share a hardware queue with the model's.
       GPU_MAX_HW_QUEUES: "8"
     # vLLM asks for these on ROCm. The connector adds none.
     devices: [/dev/kfd, /dev/dri]

@@ -3,7 +3,7 @@
 groups:
   - name: kvcache
     rules:
-      # Knows a daemon by its metrics, so the job can have any name.
+      # This rule recognises a daemon by its metrics, so the scrape job can have any name.
       - alert: KVCacheDown
         expr: up == 0 and on (job, instance) max_over_time(kvcache_build_info[1d])
         for: 2m

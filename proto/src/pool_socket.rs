@@ -59,7 +59,7 @@ pub fn send_segment(
     send(socket, &[kind as u8], segment)
 }
 
-/// Only for a client that has said that it `drops_segments`.
+/// Send this only to a client that set `drops_segments` in its `Attach`.
 pub fn send_replacement(
     socket: BorrowedFd<'_>,
     index: u32,

@@ -17,7 +17,7 @@ const PATH_BYTES_MAX: usize = 107 - POOL_SUFFIX.len();
 pub fn default() -> PathBuf {
     let chosen = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
     let path = chosen.map_or_else(|| user_directory().join("kvcache.sock"), PathBuf::from);
-    // One that cannot be expanded is refused by `validate`.
+    // `validate` later refuses a path that could not be expanded.
     user_path::expand(path.clone()).unwrap_or(path)
 }
 
@@ -53,8 +53,8 @@ pub fn validate(socket: &Path) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::InvalidInput, format!("the socket path {socket:?} {fault}")))
 }
 
-/// Anyone can create the default directory first, and would then see or supply this user's KV.
-/// Root could do that anyway, and may make it for a daemon that it shares with a group.
+/// Refuses a default directory that belongs to another user, who could see or supply this user's
+/// KV. Root is allowed: it could do that anyway, and may run a daemon for a group.
 pub fn check_owner(socket: &Path) -> io::Result<()> {
     let directory = user_directory();
     if socket.starts_with(&directory)
@@ -67,7 +67,7 @@ pub fn check_owner(socket: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Where the default socket is.
+/// The directory of the default socket.
 pub fn user_directory() -> PathBuf {
     format!("/tmp/kvcache-{}", rustix::process::geteuid().as_raw()).into()
 }

@@ -48,7 +48,7 @@ class Tab:
         return reply["result"].get("value")
 
     def texts(self, selector):
-        """Of the visible elements that match."""
+        """The text of each visible element that matches."""
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.evaluate(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent)")
 

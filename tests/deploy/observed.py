@@ -40,7 +40,7 @@ class Site(contextlib.ExitStack):
         (folder / "token").write_text(TOKEN)
 
     def lower_tiers(self, disk="disk"):
-        """The flags for both."""
+        """Starts Valkey if need be, and returns the flags for a disk tier and a remote tier."""
         if self.valkey is None:
             port = free_port()
             command = [tool("valkey-server"), "--bind", "127.0.0.1", "--port", str(port)]

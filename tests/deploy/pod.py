@@ -57,7 +57,7 @@ class Pod:
             return False
 
     def command(self, name, instead=None):
-        """With `instead`, that command in a container like this one."""
+        """The command line that runs the container, or runs `instead` in one just like it."""
         container = self.containers[name]
         security = self._spec["securityContext"] | container["securityContext"]
         added = [f"+{each.lower()}" for each in security["capabilities"].get("add", ())]

@@ -15,8 +15,8 @@ from harness.process import Process
 from tests.deploy.chart import ROOT
 
 GLIBC = (2, 28)
-# One for all these builds, so that dependencies compile once. Not the checkout's own, where cargo
-# could take what was built from a clone for the working tree's.
+# These builds share a target folder, so that dependencies compile once. It is not the checkout's
+# own, where cargo could mistake what was built from a clone for the working tree's.
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "install"
 
 _MAIN_JOB = """
@@ -90,7 +90,8 @@ def test_pip_adds_kvcache_and_changes_nothing_else(source, socket, tmp_path):
     added = {path.parts[0].partition("-")[0] for path in after.keys() - before.keys()}
     assert added == {"kvcache", "kvcache_connector"}
 
-    # Lends it torch. The .pth files there, one of which leads to the checkout, are not followed.
+    # The new environment borrows torch from this one. Python does not follow the .pth files in a
+    # borrowed folder, one of which leads to the checkout.
     for folder in stand_ins:
         (folder / "METADATA").unlink()
         folder.rmdir()

@@ -21,7 +21,7 @@ VARIABLES = {"$job": ".+", "$instance": ".+", "$__rate_interval": "1m", "$__rang
 
 
 class Prometheus(Process):
-    """It has the shipped rules, and a copy of them in the group "eager" that fires at once."""
+    """A Prometheus with the shipped rules, and a copy in the group "eager" that fires at once."""
 
     def __init__(self, site):
         eager = [{**rule, "for": "0s"} for rule in RULES.values()]
@@ -74,7 +74,7 @@ class Prometheus(Process):
         return {alert["labels"]["alertname"]: alert for alert in alerts}
 
     def summary(self, alert):
-        """Waits for it to fire."""
+        """Waits for the alert to fire, and returns its summary."""
         self.wait_until(lambda: alert in self.firing(), alert)
         return self.firing()[alert]["annotations"]["summary"]
 

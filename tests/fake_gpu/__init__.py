@@ -14,7 +14,7 @@ CHUNK_BYTES = 2 << 20
 
 
 class FakeGpu:
-    """`device.h` says how to steer it."""
+    """Builds and loads the fake driver. `device.h` says how to steer it."""
 
     def __init__(self, folder):
         self.folder, self.library = folder, folder / "libamdhip64.so.7"
@@ -62,7 +62,7 @@ class FakeGpu:
 
     @contextlib.contextmanager
     def stalled(self):
-        """The model's stream gets nowhere meanwhile."""
+        """Stalls the model's stream for as long as the context lasts."""
         (flag := self.folder / "stall-model").touch()
         self._call("fake_stall", self.stream.cuda_stream)
         try:

@@ -46,7 +46,7 @@ def _fork_server():
 
 
 def with_torch(function, *args):
-    """Calls it in a process that has imported torch and transformers already."""
+    """Calls `function` in a process that has imported torch and transformers already."""
     with ProcessPoolExecutor(1, _fork_server()) as process:
         return process.submit(function, *args).result()
 
@@ -92,7 +92,7 @@ class ForkedEngine:
         self.kill()
 
     def kill(self):
-        """An orderly stop would take as long as the start."""
+        """Kills the engine, since an orderly stop would take as long as the start."""
         self._connection.close()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._front.pid, signal.SIGKILL)
@@ -126,7 +126,7 @@ class ForkedEngine:
         return Reply(*reply), params
 
     def call(self, method, *args, **options):
-        """A method of vLLM's `AsyncLLM`."""
+        """Calls a method of vLLM's `AsyncLLM`."""
         return self._request("call", method, *args, **options)
 
     def in_workers(self, method, **options):

@@ -27,7 +27,7 @@ from vllm.v1.metrics.reader import get_metrics_snapshot
 
 for _module in ("v1.worker.cpu_worker", "model_executor.models.llama"):
     importlib.import_module(f"vllm.{_module}")
-gc.freeze()  # Or each collection in each process would copy the whole heap.
+gc.freeze()  # Without this, each collection in each forked process would copy the whole heap.
 
 
 class Host:

@@ -67,7 +67,7 @@ class WorkerExtension:
         _change_jobs(Load, change)
 
     def kill_before_loads(self, daemon):
-        """The scheduler has promised the hit by then."""
+        """Kills the daemon after the scheduler has promised a hit, and before the load starts."""
 
         def kill(job):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -82,13 +82,13 @@ class WorkerExtension:
         _change_jobs(Load, lambda j: j._replace(pages=[0, *j.pages[1:]]) if j.part == part else j)
 
     def cut_stores(self, rank, blocks):
-        """That rank stores only the first blocks of each job."""
+        """Makes `rank` store only the first `blocks` of each job."""
         if self.rank == rank:
             keys = slice(blocks * KEY_BYTES)
             _change_jobs(Store, lambda j: j._replace(keys=j.keys[keys], pages=j.pages[:blocks]))
 
     def mend(self):
-        """Returns how many jobs the fault struck."""
+        """Removes the fault, and returns how many jobs it affected."""
         TransferQueue.submit = _submit
         struck = len(_changed_jobs)
         _changed_jobs.clear()

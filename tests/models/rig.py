@@ -24,7 +24,7 @@ _DEFAULTS = {
 
 @contextlib.contextmanager
 def running_daemon(folder, dram=DRAM):
-    # Not under `folder`, which can be too long for a socket's name.
+    # The socket is not under `folder`, whose path can be too long for a socket's name.
     with (
         tempfile.TemporaryDirectory() as short,
         Daemon(Path(short, "kvcache.sock"), dram, folder / "daemon.log") as daemon,
@@ -56,11 +56,11 @@ class Rig:
         self.block = math.lcm(*(group["block_tokens"] for group in self.ranks[0]))
         self.has_own_cache = all(engine.in_workers("has_prefix_cache"))
         self.surplus = self.block * any(engine.in_workers("drops_last_block"))
-        """What a reload has beyond a hit in vLLM's own cache."""
+        """How many more tokens a reload has than a hit in vLLM's own cache."""
         self.wait_for_hits()
 
     def wait_for_hits(self):
-        """Until the scheduler and every rank have attached."""
+        """Waits until the scheduler and every rank have attached."""
         prompt = self.prompt(4)
         eventually(lambda: self.ask_afresh(prompt).cached_tokens > 0, timeout=60)
 
@@ -84,7 +84,7 @@ class Rig:
         return reply
 
     def warm(self, prompt, **fields):
-        """Stores it. Returns what a reload must equal: a hit in vLLM's own cache, if any."""
+        """Stores a prompt. Returns what a reload must equal: a hit in vLLM's own cache, if any."""
         cold = self.compute(prompt, **fields)
         if not self.has_own_cache:
             return cold._replace(cached_tokens=(len(prompt) - 1) // self.block * self.block)

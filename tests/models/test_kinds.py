@@ -1,4 +1,4 @@
-"""What every kind of model and engine owes. Each kind has one engine for all these tests."""
+"""Tests that every kind of model and engine must pass. Each kind has one engine for all of them."""
 
 import pytest
 
@@ -26,7 +26,7 @@ def rig(kind, tmp_path_factory):
 
 
 def test_the_comparison_fails_when_one_page_is_corrupted(rig):
-    """First, while the pool has room that was never written."""
+    """This test runs first, while the pool has room that was never written."""
     prompt = rig.prompt()
     size = min(group["page_bytes"] for group in rig.ranks[0])
     with mapped_pool(rig.daemon) as pool:
@@ -136,7 +136,7 @@ def test_requests_in_one_batch_store_and_load_their_own_pages(rig):
 
 
 def test_a_load_from_a_daemon_that_dies_is_recomputed_and_hits_then_resume(rig):
-    """Last, since it replaces the daemon."""
+    """This test runs last, since it replaces the daemon."""
     prompt, old = rig.prompt(), rig.daemon
     cold = rig.compute(prompt)
     with rig.fault("kill_before_loads", daemon=old.pid):

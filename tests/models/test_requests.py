@@ -1,4 +1,4 @@
-"""What a request carries beside its tokens keeps it apart from others, and it still hits."""
+"""A request's salt, adapter or media keeps its blocks apart from others', and it still hits."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def rig(model, adapters, tmp_path_factory):
 
 
 def assert_kept_apart(rig, prompt, variants):
-    """Each misses though the earlier ones are stored, and then hits its own blocks."""
+    """Each variant misses though the earlier ones are stored, and then hits its own blocks."""
     local = [rig.warm(prompt, **fields) for fields in variants]
     for fields, expected in zip(variants, local, strict=True):
         assert expected.cached_tokens == 8 * rig.block

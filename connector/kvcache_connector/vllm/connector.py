@@ -118,7 +118,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             self._refusal = str(reason)
 
     def worker_side(self) -> ConnectorWorker:
-        """For the scheduler's RPCs. Raises NotCacheable."""
+        """Gives the scheduler's RPCs this worker. Raises NotCacheable if caching is off."""
         if self._worker is None:
             raise NotCacheable(self._refusal)
         return self._worker

@@ -1,4 +1,4 @@
-//! The scheduler's connection, which only looks up.
+//! The scheduler's connection to the daemon. It makes lookups, and copies no KV.
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -45,7 +45,8 @@ impl Client {
         py.detach(|| self.0.attached(timeout)).map_err(daemon_error)
     }
 
-    /// Looks a prompt up in every tier. Each part is its keys, and its reach if it is sparse.
+    /// Looks a prompt up in every tier. Each part is given as its keys and, if it is sparse, the
+    /// number of a hit's last tokens that it needs.
     #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false))]
     #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn search(

@@ -3,5 +3,5 @@ name: kvcache
 description: A tiered KV cache for vLLM, as a sidecar or one on each node
 version: 0.1.0
 appVersion: 0.1.0
-# Native sidecars are on by default from here.
+# Native sidecars are on by default from Kubernetes 1.29.
 kubeVersion: ">=1.29.0-0"

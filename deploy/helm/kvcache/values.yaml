@@ -10,15 +10,15 @@ image:
 
 # Sizes are read as kvcache reads them: 64G, 64Gi and 64 GiB are powers of two, and 64GB is not.
 dram: 16GiB
-# On each GPU. The daemon must be given the engine's GPUs: see docs/guides/deploy.md.
+# The HBM tier's size on each GPU. The daemon needs the engine's GPUs: see docs/guides/deploy.md.
 hbm: ""
 # Added to the memory limit that is derived from the tiers, such as to resize the pool later.
 extraMemory: ""
 
 disk:
-  # Empty for no disk tier.
+  # The disk tier's size. Leave it empty for no disk tier.
   size: ""
-  # The least that one block of your models takes. It sizes the memory for the tier's index.
+  # The size of your models' smallest block. It decides the memory allowed for the tier's index.
   blockSize: 256KiB
   # Any volume source. By default an emptyDir for a sidecar, and node.diskPath on a node.
   volume: {}
@@ -30,7 +30,7 @@ remote:
   secret: ""
 
 http:
-  # "[::]" where pods have only IPv6.
+  # Use "[::]" where pods have only IPv6.
   address: 0.0.0.0
   port: 9400
   # A Secret with the key `token`. Without one, other pods can read only health.
@@ -61,7 +61,7 @@ engine:
   # More flags of `vllm serve`.
   args: []
   env: []
-  # The connector's settings, but for its socket.
+  # The connector's settings, except for its socket.
   connector: {}
   # Such as {limits: {nvidia.com/gpu: 1}} or {limits: {amd.com/gpu: 1}}.
   resources: {}

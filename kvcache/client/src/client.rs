@@ -30,7 +30,8 @@ pub struct Search<'a> {
     pub prefill_tokens_per_second: f64,
     /// Set if another host waits for these blocks, so the remote tier must get any that it lacks.
     pub publish: bool,
-    /// Set to ask the remote tier again after an earlier search. This does not count as a lookup.
+    /// Set to poll the remote tier for more of a prompt that was searched before. Such a poll does
+    /// not count as a lookup.
     pub resumes: bool,
 }
 

@@ -68,7 +68,8 @@ impl GpuPool {
         Self { gpu, used, hbm_failed, offered, files, arrived, hbm }
     }
 
-    /// Says that a lease names this DRAM segment. Until it is pinned, its copies are staged.
+    /// Asks for a DRAM segment that a lease names to be pinned. Until it is, copies to and from it
+    /// go through a small pinned buffer.
     pub fn note_use(&self, index: u32, segment: &Arc<Memory>) {
         if self.gpu.paths.may_pin() && self.used.lock().insert(index) {
             self.gpu.pinner.request(segment);

@@ -23,7 +23,7 @@ pub struct Job {
     pub keys: Vec<Key>,
     /// For each block in turn, its page in each of the part's groups.
     pub pages: Vec<u32>,
-    /// On a GPU, the copy waits for this fence, which ends the engine's own work on the pages.
+    /// On a GPU, the copy waits for this fence, which follows the engine's own work on the pages.
     pub after: Option<Arc<Fence>>,
 }
 

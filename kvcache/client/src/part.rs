@@ -16,8 +16,9 @@ pub struct Part {
     /// A block is one page of each of these groups of layers, and a job lists its pages block by
     /// block. A group has no layout on a rank that has none of its layers.
     pub groups: Vec<Option<Arc<Layout>>>,
-    /// Whether each block stands alone, as those of a sliding window and recurrent states do. The
-    /// `parent` of a store is then the full-attention block that they go with, or the digest.
+    /// Whether each block stands alone, as those of a sliding window and recurrent states do. A
+    /// store's `parent` is then the full-attention block that they go with, or the namespace
+    /// digest.
     pub is_sparse: bool,
 }
 

@@ -1,6 +1,6 @@
 //! Pins the pool's segments that a rank uses, on a thread of its own, so that no job waits for it.
 //!
-//! Only a job can request a segment, so nothing is pinned while an engine starts and captures its graphs.
+//! Only a job requests a segment, so nothing is pinned while an engine captures its graphs.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,7 +13,7 @@ use kvcache_transfer::Memory;
 use kvcache_transfer::gpu::{Device, PIN_REMEDY, PinBudget, PinCost, PinError};
 use parking_lot::Mutex;
 
-/// A GPU can be short of memory for just a moment, so a segment that was over budget is tried again.
+/// A GPU can be short of memory for just a moment, so a segment over the budget is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]

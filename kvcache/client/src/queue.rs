@@ -1,4 +1,4 @@
-//! Runs a rank's jobs of one direction, in rounds.
+//! Runs a rank's loads, or its stores, in rounds.
 //!
 //! A round is one `Transfer` call and then the copies that it grants. The call ends the leases of
 //! the round before, opens new jobs, and gets each job's next blocks. A job that DRAM can serve
@@ -27,7 +27,8 @@ const ROUND_BYTES: usize = 1 << 30;
 pub(crate) struct TransferQueue {
     pub client: Arc<Client>,
     pub engine: Box<dyn CopyEngine>,
-    /// An engine sets this, so that a slow daemon fails its jobs long before it ends the session.
+    /// The time limit of each call. Only an engine sets one, so that a slow daemon fails its jobs
+    /// long before the session times out.
     pub timeout: Arc<OnceLock<Duration>>,
     pub submitted: Receiver<Vec<Task>>,
     /// Submitted jobs that have not joined a round yet.
@@ -147,7 +148,8 @@ impl TransferQueue {
         next: &mut Round,
     ) {
         task.confirmed = task.position;
-        // A call that the daemon took twice has moved the cursor, and left a lease that we never saw.
+        // If the daemon ran a call twice, the cursor has moved past a lease that this client never
+        // saw. Only ending the session releases that lease.
         if answer.start as usize != task.position {
             let error = Error::Lost("a grant does not start where the last one ended".into());
             return self.report(&task, Some(session.fail(error)));
@@ -162,7 +164,7 @@ impl TransferQueue {
         if error.is_none() {
             task.advance(grant.skipped_blocks as usize + grant.blocks as usize);
         }
-        // A load's pages are good already, since the lease kept their source during the whole copy.
+        // A store counts only once the next call has committed it. A load's pages are valid now.
         let needs_commit = task.job.direction == Direction::Store && grant.lease.is_some();
         if !needs_commit {
             task.confirmed = task.position;
@@ -176,6 +178,7 @@ impl TransferQueue {
         next.tasks.push(task);
     }
 
+    /// Copies between the grant's extents in the pool and the job's pages.
     fn copy(
         &mut self,
         session: &Session,

@@ -196,7 +196,7 @@ impl Session {
         }
         let mut call = Box::pin(Arc::clone(self).call_transfer(request));
         let Some(time_limit) = time_limit else { return call.await };
-        // The first wait also runs out if this process was the one held up, so a second follows.
+        // The first wait also times out if this process was itself stalled, so a short one follows.
         for wait in [time_limit.saturating_sub(SECOND_CHANCE), SECOND_CHANCE] {
             if let Ok(result) = timeout(wait, &mut call).await {
                 return result;
@@ -225,7 +225,7 @@ impl Session {
             Ok(_) => Error::Lost("an answer has the wrong number of grants".into()),
             Err(error) => error,
         };
-        // The call may not have ended its leases, and ending the session does.
+        // The failed call may have left leases open, and ending the session releases them.
         Err(self.fail(error))
     }
 

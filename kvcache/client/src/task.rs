@@ -14,7 +14,8 @@ pub(crate) struct Task {
     pub stage: Stage,
     /// How many leading blocks the grants so far have covered.
     pub position: usize,
-    /// How many of those are known to be in place. A store's are once the daemon ends their lease.
+    /// How many of those blocks are in place. A store's are in place only once their lease has
+    /// ended.
     pub confirmed: usize,
     submitted: Instant,
     /// When the job got its first answer, or its latest blocks.
@@ -63,7 +64,7 @@ impl Task {
         Some(v1::GrantRequest { cursor, open, tiered: self.may_wait_for_tiers(is_engine) })
     }
 
-    /// Whether the job may still wait for a lower tier. After that it takes what DRAM has, and ends.
+    /// Whether the job may still wait for a lower tier. If not, it takes what DRAM has, and ends.
     fn may_wait_for_tiers(&self, is_engine: bool) -> bool {
         let stalled_for = self.last_progress.map_or(Duration::ZERO, |time| time.elapsed());
         match self.job.direction {

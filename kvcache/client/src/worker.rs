@@ -108,8 +108,8 @@ impl Worker {
         &self.client
     }
 
-    /// Queues jobs, whose loads then share one call to the daemon, and whose stores share another.
-    /// This never blocks. A job's pages must not be reused until its outcome has been taken.
+    /// Queues jobs. The loads among them share one call to the daemon, and so do the stores. This
+    /// never blocks. A job's pages must not be reused until its outcome has been taken.
     pub fn submit(&self, jobs: impl IntoIterator<Item = Job>) {
         self.begin_serving();
         let (loads, stores): (Vec<_>, Vec<_>) =

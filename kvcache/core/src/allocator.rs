@@ -65,9 +65,11 @@ pub(crate) fn slot_bytes(bytes: u32) -> u32 {
 pub(crate) struct Allocator {
     holes_by_address: BTreeMap<Address, u32>,
     holes_by_len: BTreeSet<(u32, Address)>,
-    /// The hole that changed last. A run of blocks keeps changing it, so it stays out of the trees.
+    /// The hole that changed last. A run of blocks keeps changing it, so it is kept out of the
+    /// sorted sets of holes, where each change would cost a removal and an insertion.
     recent_hole: Option<Extent>,
-    /// The size of slot for which that hole is the best fit, as long as it fits at all.
+    /// The slot size for which `recent_hole` is the best fit, for as long as such a slot fits in
+    /// it.
     recent_hole_fits: Option<u32>,
     /// Segments that are being emptied. What is freed there is not handed out again.
     closed: Vec<u32>,
@@ -169,7 +171,8 @@ impl Allocator {
         }
     }
 
-    /// Takes the start of a hole that is in no tree, and makes the rest the recent hole.
+    /// Takes the start of a hole that is not in the sorted sets, and makes the rest the recent
+    /// hole.
     fn carve(&mut self, hole: Extent, len: u32) -> Extent {
         let rest = Extent { offset: hole.offset + len, len: hole.len - len, ..hole };
         (self.recent_hole, self.recent_hole_fits) =
@@ -178,7 +181,7 @@ impl Allocator {
         Extent { len, ..hole }
     }
 
-    /// Puts the recent hole into the trees, joined with its neighbours.
+    /// Puts the recent hole into the sorted sets, joined with its neighbours.
     fn index_recent_hole(&mut self) {
         let Some(mut hole) = self.recent_hole.take() else { return };
         let as_extent =

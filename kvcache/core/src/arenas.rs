@@ -8,14 +8,16 @@ use crate::{Extent, Namespace};
 
 /// This gives each GPU of a large host a stripe of its own.
 const STRIPES: usize = 8;
-/// Stripes take turns to get this much. A slot cannot span stripes, and is never larger.
+/// New segments go to one stripe until it has grown by this much, and then to the next. A slot
+/// cannot span stripes, so this exceeds the largest slot.
 const TURN_BYTES: u64 = 4 << 30;
 
+/// The space of one stripe on one NUMA node.
 #[derive(Debug)]
 struct Arena {
     node: Option<u32>,
     stripe: usize,
-    /// This includes closed segments, so that shrinking the pool does not change whose turn is next.
+    /// This includes closed segments, so that shrinking does not change which stripe grows next.
     added_bytes: u64,
     allocator: Allocator,
 }
@@ -89,7 +91,7 @@ impl Arenas {
         (bytes == self.total_bytes() - self.free_bytes()).then_some(())
     }
 
-    /// Uses the best arena that has room. Even another node's memory beats computing the block again.
+    /// Uses the best arena that has room. Even another node's memory is faster than a new prefill.
     pub fn allocate(&mut self, bytes: u32, preference: Preference) -> Option<Slot> {
         (0..4).find_map(|distance| {
             let may_fit = |arena: &&mut Arena| arena.allocator.free_bytes() >= u64::from(bytes);

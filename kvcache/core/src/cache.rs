@@ -72,7 +72,7 @@ pub struct Usage {
     pub namespaces: Vec<NamespaceUsage>,
     pub gpus: Vec<HbmUsage>,
     pub policy: Policy,
-    /// The order that evicts just now: LRU, unless the learned one is ahead of it.
+    /// The policy that evicts at present: LRU, unless the learned one has lately had more hits.
     pub leader: Policy,
     pub remembered_blocks: u64,
     /// The hit rates of other pool sizes and of the real one, smallest first.
@@ -106,7 +106,7 @@ pub struct Cache {
     listings: Vec<Listing>,
     /// The size of the blocks that are being read from lower tiers, without staged ones.
     filling_bytes: u64,
-    /// These two logs are kept only once they have been asked for.
+    /// This log starts with the first call of `take_completed`, and the next with `take_changes`.
     completed: Option<Vec<Key>>,
     changes: Option<Vec<Change>>,
 }

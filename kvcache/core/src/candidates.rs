@@ -12,7 +12,8 @@ pub(crate) struct Candidates {
     policy: Policy,
     by_recency: BTreeSet<(u64, BlockId)>,
     by_score: Ranking,
-    /// These are scored only when needed, since most get a new reference before that.
+    /// New candidates are scored only when a victim is needed, since most are referenced again
+    /// first.
     unranked: BTreeSet<BlockId>,
     /// This order is kept only once a quota needs it.
     by_namespace: Option<BTreeSet<(NamespaceId, u64, BlockId)>>,

@@ -35,12 +35,12 @@ pub(crate) struct Replica {
     pub last_used: u64,
 }
 
-/// What one load does with a block of its run.
+/// What one load does with each of its blocks in the HBM tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Use {
     Read,
     Promote,
-    /// There is no room for it, or another load is promoting it.
+    /// The block is read from DRAM: HBM has no room for it, or another load is promoting it.
     Bypass,
 }
 

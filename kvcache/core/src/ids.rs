@@ -1,4 +1,4 @@
-//! The numbers by which the cache's modules refer to each other's things.
+//! The ids that the cache's modules share.
 
 /// A session's id.
 pub type ClientId = u64;

@@ -1,7 +1,8 @@
 //! The tree of cached blocks.
 //!
 //! Invariant: a block's parent is in the index for as long as the block is. So only leaves can be
-//! evicted, a reference to a block protects its whole prefix, and a use of it counts for that prefix.
+//! evicted, a reference to a block protects its whole prefix, and a use of it counts for that
+//! prefix.
 
 use std::hash::BuildHasher;
 
@@ -220,7 +221,7 @@ impl Index {
         self.blocks.insert(block) as BlockId
     }
 
-    /// Enters all keys into empty tables. Doing so in one pass lets the CPU overlap its cache misses.
+    /// Enters all keys into empty tables. One pass lets the CPU overlap its cache misses.
     pub fn list_all(&mut self) {
         for id in 0..self.len() as BlockId {
             if let Some(&Block { key, is_hidden: false, is_staged: false, .. }) = self.try_get(id) {

@@ -75,7 +75,8 @@ impl KeyChain {
         }
     }
 
-    /// They follow those that their blocks have already. None may be for a block that is hashed.
+    /// These are hashed after any extras that their blocks already have. None of them may be for a
+    /// block that has been hashed.
     pub fn add_extras(&mut self, extras: Vec<Extra>) {
         if !extras.is_empty() {
             self.extras.splice(..0, extras.into_iter().rev());

@@ -39,7 +39,8 @@ impl CacheKind {
     }
 }
 
-/// On the wire, on the disk and for people, this is one string such as `NAME (window)`.
+/// A model's name and its kind of cache. On the wire, on the disk and in output, they are one
+/// string such as `NAME (window)`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelLabel {
     pub name: String,

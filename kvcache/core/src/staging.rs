@@ -16,7 +16,8 @@ use crate::key::Key;
 /// How long a staged block waits for the ranks that have yet to write or read it.
 const LIFETIME: Duration = Duration::from_secs(2);
 
-/// Each direction has a window of its own, so that stores never keep a load waiting for room.
+/// Each direction has its own budget of space, called its window, so that stores never keep a load
+/// waiting for room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
     FromTier,
@@ -35,7 +36,7 @@ pub(crate) struct Staged {
     pub loaded: Shards,
 }
 
-/// What is staged in one direction.
+/// How much of one direction's window is in use.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Window {
     pub blocks: u64,

@@ -57,7 +57,7 @@ fn the_ranks_of_an_engine_keep_to_segments_of_their_own_in_a_large_pool() {
     }
 }
 
-/// The GPU if it is in HBM, the segment and the offset.
+/// A cache line's address: its GPU if it is in HBM, its segment and its offset.
 type Line = (Option<usize>, u32, u32);
 
 fn lines(gpu: Option<usize>, extents: &[Extent]) -> Vec<Line> {
@@ -94,7 +94,7 @@ impl World {
         }
     }
 
-    /// Reads as late as its lease allows.
+    /// Ends a load, and checks its bytes at the last moment that the lease protects them.
     fn end(&mut self, Load { grant, gpu, shard, keys }: Load, copied: bool) {
         let sources = lines(Some(gpu), &grant.extents);
         assert_eq!(sources.len(), grant.blocks);

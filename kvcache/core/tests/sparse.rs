@@ -31,7 +31,7 @@ fn begin(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> Gr
     cache.begin_sparse_store(CLIENT, model, shard, &model.digest, keys, START).unwrap()
 }
 
-/// Returns the places of the blocks that were written.
+/// Returns the positions in `keys` of the blocks that were written.
 fn store(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> Vec<u32> {
     let grant = begin(cache, model, shard, keys);
     let places = grant.places;

@@ -21,11 +21,12 @@ pub struct Settings {
     pub numa_nodes: Vec<u32>,
     /// The size of the HBM pool on each GPU.
     pub hbm: Option<ByteSize>,
-    /// The UUIDs of the GPUs that get one. If empty, all do.
+    /// The UUIDs of the GPUs that get an HBM pool. If empty, all do.
     pub hbm_gpus: Vec<String>,
     /// Where to serve metrics, health and readiness.
     pub http: Option<SocketAddr>,
-    /// A file with the token that guards the page and the metrics. The environment may have it too.
+    /// A file with the token that guards the page and the metrics. Without it, the token is taken
+    /// from the environment.
     pub http_token_file: Option<PathBuf>,
     pub policy: Policy,
     /// A new file in which to record the prompts that are looked up.
@@ -37,7 +38,7 @@ pub struct Settings {
     pub takeover: Option<Takeover>,
 }
 
-/// What changes in a takeover. These stand in for the settings of the same name.
+/// The settings that a takeover changes. Where one is `None`, the old daemon's value stays.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Takeover {
     pub dram: Option<ByteSize>,

@@ -1,6 +1,6 @@
 //! The tiers below DRAM. Each implements [`Tier`], and passes the tests in `tests/contract.rs`.
 //!
-//! To add one, give it a folder here and a line in [`create`].
+//! To add one, give it a folder here, a variant of [`Settings`] and a line in [`create`].
 
 pub mod disk;
 pub mod remote;

@@ -1,4 +1,4 @@
-//! The promises of the `Tier` trait. Every tier runs the same tests, through a line at the end.
+//! The promises of the `Tier` trait. A line at the end of this file runs the tests on each tier.
 //!
 //! The network stores need a server. `make test-rust` starts them, and names them in variables.
 #![cfg(test)]

@@ -18,7 +18,7 @@ class LoadPlanner:
         self._can_share = engine_has_own_cache
         self._planned: list[Load] = []
         self._leaders: dict[bytes, RequestState] = {}
-        """By the first key of the load, since a follower's local hit ends at the same block."""
+        """Leaders by their load's first key, which is where a follower's local hit ends too."""
 
     def leader_for(self, state: RequestState) -> RequestState | None:
         """The request that is loading what comes after this one's local hit, if it should wait."""
@@ -29,8 +29,8 @@ class LoadPlanner:
             state.following,
         )
         if earlier and earlier.local_tokens == state.local_tokens and earlier.leader is not leader:
-            # It has waited through a whole load, and gained nothing. If it waited again, the
-            # followers would load one after another.
+            # This request has waited through a whole load, and gained nothing. If it waited again,
+            # the followers would load one after another.
             was_aborted = earlier.leader.request.status == RequestStatus.FINISHED_ABORTED
             return leader if was_aborted else None
         return leader

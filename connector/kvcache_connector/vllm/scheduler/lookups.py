@@ -31,7 +31,7 @@ class LookupClient:
         self._is_one_chain = len(parts) == 1 and not parts[0].kind.is_sparse
         self._overdue: _native.Match | None = None
         self._errors: set[str] = set()
-        """Those that have been logged since the daemon last answered."""
+        """The errors that have been logged since the daemon last answered."""
         try:
             client.check_attached(FIRST_ATTACH_TIMEOUT_S)
         except _native.DaemonError as error:

@@ -113,7 +113,7 @@ class RequestState:
         self.looked_up_blocks = 0
         self.hit_tokens = 0
         self.prefix_blocks = 0
-        """How far the first part hit. That can be further than a window or a state did."""
+        """The first part's leading hits, which in a hybrid model can go past `hit_tokens`."""
         self.prefill_progress: PrefillProgress | None = None
 
         self.local_tokens = 0
@@ -127,7 +127,7 @@ class RequestState:
         self.block_tables: Sequence[Sequence[Any]] = ()
         """The pages of each KV group. They are vLLM's own lists, which it keeps up to date."""
         self.cached_tokens: CachedTokens | None = None
-        """As of its first admission."""
+        """Where its cached tokens came from, as of its first admission."""
         self.admitted_tokens: int | None = None
         """The tokens that had KV at its admission. It is kept until the request's next step."""
         self.stored_blocks: list[int] | None = None
@@ -162,7 +162,7 @@ class RequestState:
         self.phase = Phase.ALLOCATING
 
     def offer_miss(self) -> None:
-        """Likewise, after a timeout. The lookup stays in flight, since stores need its answer."""
+        """To ALLOCATING after a timeout. The lookup goes on, since stores need its answer."""
         self.phase, self.hit_tokens = Phase.ALLOCATING, 0
 
     def start_load(self, tokens: range, pages: list[int]) -> None:

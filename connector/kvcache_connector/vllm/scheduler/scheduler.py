@@ -46,7 +46,7 @@ from kvcache_connector.vllm.scheduler.stores import StorePlanner
 from kvcache_connector.vllm.scheduler.weight_checks import WeightChecks
 from kvcache_connector.vllm.settings import Settings
 
-# The daemon protects a hit from eviction for twice this long, so an older answer is asked again.
+# The daemon protects a hit for twice this long, so a lookup that is older than this is repeated.
 _LOOKUP_FRESH_S = 0.5
 _PREFILL_POLL_S = 0.005
 _FOLLOW_TIMEOUT_S = 5.0
@@ -123,7 +123,7 @@ class ConnectorScheduler:
     # 1. A request arrives, gets its keys, and is looked up.
 
     def add_request(self, request: Request) -> RequestState:
-        """It may be called again, and then goes on with a request that is still IDENTIFYING."""
+        """Gives a request its keys, and looks it up. A later call resumes one still IDENTIFYING."""
         if (state := self._requests.get(request.request_id)) is None:
             state = self._requests[request.request_id] = RequestState(request)
         if state.phase is not Phase.IDENTIFYING:
@@ -139,7 +139,7 @@ class ConnectorScheduler:
             warn_once(f"a request is not cached: {reason}")
             state.refuse()
             return state
-        # Even if vLLM's own cache has the prompt, since a lookup keeps the daemon's copy recent.
+        # Look up even a prompt that vLLM's own cache has, to keep the daemon's copy from eviction.
         self._send_lookup(state)
         return state
 
@@ -223,7 +223,7 @@ class ConnectorScheduler:
             is_old = time.monotonic() - state.looked_up_at > _LOOKUP_FRESH_S
             if is_old or state.looked_up_blocks < len(state.keys.chains[0]):
                 self._send_lookup(state)
-        # One that waits for pages is never deferred, or those behind it would take the pages.
+        # An ALLOCATING request is never deferred, or the requests behind it would take its pages.
         if self._collect_lookup(state) or state.phase is Phase.ALLOCATING:
             if self._awaits_prefill_engine(state, limit):
                 state.defer()
@@ -250,7 +250,7 @@ class ConnectorScheduler:
         return True
 
     def _longest_match(self, state: RequestState) -> int:
-        """In tokens. Full attention can match further than a window or a state allows a hit."""
+        """The tokens that the first part matched, which can exceed a hybrid model's hit."""
         return max(state.hit_tokens, state.prefix_blocks * self._block_sizes[0])
 
     # 3. vLLM gives it pages: once for the load, if there is one, and once to run.
@@ -259,7 +259,8 @@ class ConnectorScheduler:
         state = self._requests.get(request.request_id)
         if state is None or state.phase in WITHOUT_KEYS:
             return
-        # Not from the hook's argument, which a MultiConnector of vLLM 0.19 leaves empty.
+        # The hook's `blocks` argument is not used, since vLLM 0.19's MultiConnector leaves it
+        # empty.
         manager = self._core.scheduler.kv_cache_manager
         state.set_block_tables(manager.get_blocks(request.request_id).blocks)
         self._weights.note_new_kv()
@@ -389,7 +390,7 @@ class ConnectorScheduler:
             self._prefills.remove(state)
 
     def _plan_last_stores(self, state: RequestState, pages: Sequence[list[int]]) -> None:
-        """With async scheduling or speculation, a step is planned before its tokens are known."""
+        """Stores the blocks whose tokens were still unknown when the last step was planned."""
         # An engine in the caller's process takes no further step, so it could not store them.
         may_store = self._may_store and not self._in_callers_process
         if may_store and state.request.status in _COMPLETED and state.phase not in WITH_LOAD:

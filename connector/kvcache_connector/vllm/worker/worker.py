@@ -53,8 +53,8 @@ class ConnectorWorker:
         # With one full-attention group, vLLM can keep the pages that precede a failed one.
         # Otherwise a load fails as a whole.
         self._reports_bad_pages = len(groups) == 1 and not groups[0].kind.is_sparse
-        # A load need not wait for queued GPU work if that work cannot touch its pages. It can if
-        # a window frees pages early, a draft model writes them late, or vLLM zeroes them.
+        # A load need not wait for queued GPU work that cannot touch its pages. That work can touch
+        # them if a window frees pages early, a draft model writes them late, or vLLM zeroes them.
         self._loads_may_overtake = (
             self._reports_bad_pages
             and config.speculative_config is None

@@ -5,7 +5,7 @@
 {{- end }}
 {{- end -}}
 
-{{/* Refuses what would make the derived memory limit wrong, or put a password in the pod's spec. */}}
+{{/* Refuses values that make the memory limit wrong, or put a password in the pod's spec. */}}
 {{- define "kvcache.check" -}}
 {{- range .Values.daemon.args -}}
   {{- if regexMatch "^--(dram|hbm|disk|disk-size|remote|socket|http)(=|$)" (toString .) -}}
@@ -50,7 +50,7 @@ args:
   - {{ quote . }}
   {{- end }}
 env:
-  # Not a flag, so that `kubectl exec ... kvcache status` finds it too.
+  # This is a variable and not a flag, so that `kubectl exec ... kvcache status` finds it too.
   - {name: KVCACHE_SOCKET, value: {{ include "kvcache.socket" . }}}
   {{- with .Values.http.tokenSecret }}
   - name: KVCACHE_HTTP_TOKEN
@@ -70,7 +70,7 @@ startupProbe:
   httpGet: {path: /readyz, port: {{ .Values.http.port }}}
   periodSeconds: 1
   failureThreshold: 300
-# Patient, since a restart empties the pool.
+# The probe allows several failures, since a restart empties the pool.
 livenessProbe:
   httpGet: {path: /healthz, port: {{ .Values.http.port }}}
   timeoutSeconds: 5

@@ -3,7 +3,7 @@
 {{/* The image's user, and the group that may use the socket. */}}
 {{- define "kvcache.id" -}}65532{{- end -}}
 
-{{/* (list $ COMPONENT). They select pods, so hold no version. */}}
+{{/* (list $ COMPONENT). These labels select pods, so they have no version. */}}
 {{- define "kvcache.labels" -}}
 app.kubernetes.io/name: kvcache
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}

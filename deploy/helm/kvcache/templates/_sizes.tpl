@@ -1,4 +1,4 @@
-{{/* (list NAME SIZE) in bytes, by the rules of kvcache/core/src/size.rs. Kubernetes' own differ. */}}
+{{/* (list NAME SIZE) in bytes, by the rules of kvcache/core/src/size.rs, not Kubernetes'. */}}
 {{- define "kvcache.bytes" -}}
 {{- $name := first . -}}
 {{- $given := last . | toString -}}

@@ -9,7 +9,7 @@ metadata:
 spec:
   selector:
     matchLabels: {{- $labels | nindent 6 }}
-  # Never two on a node: they would want the same socket, and twice the memory.
+  # A node must never run two daemons: they would need the same socket, and twice the memory.
   updateStrategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   template:

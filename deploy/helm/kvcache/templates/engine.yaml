@@ -77,7 +77,7 @@ spec:
           resources: {{- toYaml $engine.resources | nindent 12 }}
           securityContext:
             {{- $security := omit (include "kvcache.unprivileged" . | fromYaml) "readOnlyRootFilesystem" }}
-            {{- /* The user that vLLM's image is prepared for. The pod's fsGroup admits it to the socket. */}}
+            {{- /* vLLM's image expects this user. The pod's fsGroup lets it use the socket. */}}
             {{- $security = merge $security (dict "runAsUser" 2000 "runAsGroup" 0) }}
             {{- mergeOverwrite $security $engine.securityContext | toYaml | nindent 12 }}
           volumeMounts:

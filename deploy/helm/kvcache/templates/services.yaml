@@ -1,4 +1,4 @@
-# Headless: each daemon is scraped by itself.
+# The Service is headless, so that each daemon is scraped separately.
 apiVersion: v1
 kind: Service
 metadata:

@@ -23,7 +23,7 @@ fn engines(host: &TestHost) -> [Engine; 2] {
     ["a", "b"].map(|model| Engine::attach(&host.socket(), 40, PAGE_BYTES).named(model))
 }
 
-/// Writes its tokens to the file "prompt".
+/// Also writes the prompt's tokens to the file "prompt".
 fn prompt(host: &TestHost, engine: &Engine, blocks: u32, extras: Vec<Extra>) -> Vec<Key> {
     let tokens = Vec::from_iter(0..blocks * 16 + 3);
     fs::write(host.file("prompt"), json!({ "count": tokens.len(), "tokens": tokens }).to_string())

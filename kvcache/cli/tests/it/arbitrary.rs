@@ -41,7 +41,7 @@ const METHODS: [&str; 13] = [
     "Unheard",
 ];
 
-/// Goes on the wire as it is.
+/// A message whose bytes are sent without being encoded.
 #[derive(Debug)]
 struct Verbatim(Vec<u8>);
 
@@ -69,7 +69,7 @@ impl Message for Verbatim {
     }
 }
 
-/// Mostly plausible, since noise alone would never get past the parser.
+/// A call whose fields are mostly plausible, since noise would never get past the parser.
 #[derive(Clone, Debug)]
 struct Call {
     method: &'static str,
@@ -79,7 +79,7 @@ struct Call {
     parent: Key,
     number: u32,
     text: String,
-    /// Counted back from the newest lease, whoever holds that.
+    /// The lease is counted back from the newest one, whichever client holds that.
     lease: u64,
     spoilt_bytes: Vec<(Index, u8)>,
 }
@@ -252,7 +252,8 @@ impl Call {
     }
 }
 
-/// It knows all but the other client's session, and writes only where it has a lease.
+/// This client knows everything except the other's session id, and writes only where it has a
+/// lease.
 struct ArbitraryClient<'a> {
     host: &'a TestHost,
     client: RawClient,
@@ -273,7 +274,8 @@ impl ArbitraryClient<'_> {
             Step::Close(at) => at.get_mut(&mut self.sessions).0 = None,
             Step::WriteToPoolSocket(at, bytes) => stream(at)?.write_all(bytes).unwrap(),
             Step::SendDescriptor(at) => {
-                // Its own, which would keep the session open if the daemon kept it.
+                // The client sends its own socket, which would keep the session open if the daemon
+                // kept it.
                 send_segment(stream(at)?.as_fd(), SegmentKind::Dram, stream(at)?.as_fd()).unwrap();
             }
             Step::Frames(preface, frames) => {

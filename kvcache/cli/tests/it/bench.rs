@@ -1,4 +1,4 @@
-//! The benchmarks run and report. How fast is for a benchmark run to say, not a test.
+//! The benchmarks run and print a report. These tests do not judge the speeds.
 
 use kvcache_transfer::gpu::Vendor;
 

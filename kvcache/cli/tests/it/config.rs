@@ -23,7 +23,7 @@ fn serve(host: &TestHost, text: impl AsRef<[u8]>) -> Command {
     command
 }
 
-/// Of a daemon that `command` starts: the pool in MiB, and the policy.
+/// Starts a daemon with `command`, and returns its pool's size in MiB and its policy.
 fn outcome(host: &TestHost, command: &mut Command) -> String {
     let _daemon = host.start(command);
     let status = host.status().unwrap();

@@ -56,7 +56,7 @@ fn sixty_four_clients_get_exact_bytes_while_others_are_stuck_at_every_step() {
     let [in_its_copies, in_its_calls] = [(); 2].map(|()| RawClient::connect(&host));
     let load = in_its_copies.lease(Direction::Load, &engine, &read);
     let store = in_its_copies.lease(Direction::Store, &engine, &written);
-    // More than its socket holds, each way. It stops with some half sent and others unread.
+    // These calls overfill the socket both ways, so some stay half sent and some answers unread.
     for call in 0..2000 {
         let mut rpc = in_its_calls.rpc();
         in_its_calls.runtime.spawn(async move {

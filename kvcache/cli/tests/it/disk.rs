@@ -25,7 +25,7 @@ fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
-/// One prompt of eight blocks, in the first slots of the first segment, and no daemon.
+/// Stores a prompt of eight blocks in the first slots of the first segment, and kills the daemon.
 fn stored_and_killed(host: &TestHost) -> Engine {
     let _daemon = host.serve_with_disk("1MiB", "4MiB", &[]);
     let engine = Engine::attach(&host.socket(), 8, PAGE_BYTES);
@@ -92,7 +92,7 @@ fn two_ranks_stream_their_own_shards() {
         )
     });
     let keys = whole.keys(1, BLOCKS);
-    // In steps, as an engine stores.
+    // The blocks are stored a few at a time, as an engine stores them.
     let run = |direction, blocks: std::ops::Range<usize>| {
         let job =
             Job { namespace: namespace.clone(), ..whole.job(direction, &keys, blocks.clone()) };
@@ -177,7 +177,7 @@ fn in_namespaces_a_tier_fits_the_room_that_a_neighbour_leaves_and_grows_again() 
         host.wait_for_disk();
     });
     let stored: Vec<_> = prompts.by_ref().take(20).collect();
-    // DRAM has room for only two of them.
+    // DRAM has room for only two of these prompts, so this one comes from the disk.
     assert_eq!((engine.search(&stored[15]), engine.load(&stored[15])), (Ok(8), Ok(8)));
     assert!(host.number("/tiers/disk/loaded_bytes") > 0);
     assert!(host.number("/tiers/disk/capacity_bytes") < 1 << 20);
@@ -193,7 +193,7 @@ fn a_disk_that_refuses_writes_is_still_read_and_is_written_again_afterwards() {
     let host = TestHost::new();
     let engine = stored_and_killed(&host);
     let daemon = restart(&host, &engine);
-    // Writes past this offset fail, which is every new slot's, but not yet the log's.
+    // Writes past this offset fail. Every new slot lies past it, but the log's end does not yet.
     daemon.limit_files(Some(8 * PAGE_BYTES as u64));
     assert_eq!(engine.store(&engine.keys(2, 8)), Ok(8));
     eventually(|| host.log().contains("it takes no writes"));
@@ -217,7 +217,7 @@ fn blocks_whose_parents_the_disk_has_lost_are_written_after_them() {
     assert_eq!(engine.store(&keys[..4]), Ok(4));
     (1..20).for_each(|prompt| assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8)));
     host.wait_for_disk();
-    // With no lookup before it, which would have had the head written again.
+    // No lookup precedes this store, since a hit would have the prompt's start written again.
     assert_eq!(engine.store(&keys), Ok(8));
     host.wait_for_disk();
     assert_eq!(host.number("/tiers/disk/dropped_blocks"), 0);

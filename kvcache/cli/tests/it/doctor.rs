@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::fake_gpu::{FakeGpu, VENDORS};
 use crate::support::TestHost;
 
-/// Its findings, as "check: level: detail".
+/// Runs the doctor, and returns its findings as "check: level: detail".
 fn doctor(command: &mut Command, host: &TestHost) -> Vec<String> {
     let output = command.arg("--json").env("PATH", host.file("bin")).output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();

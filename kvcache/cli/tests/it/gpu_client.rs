@@ -20,7 +20,7 @@ fn engine(host: &TestHost, paths: &Paths, pages: usize) -> Engine {
     engine
 }
 
-/// Pages in the tier, and then those loaded, promoted and demoted.
+/// The number of pages that the HBM tier holds, and has loaded, promoted and demoted.
 fn hbm(host: &TestHost) -> [u64; 4] {
     let mut status = Value::Null;
     eventually(|| {
@@ -162,7 +162,7 @@ fn a_load_that_outlasts_its_session_still_gets_its_own_bytes() {
     assert_eq!(slow.search(&keys), Err(Error::Timeout));
     daemon.signal(Signal::CONT);
     slow.reattach();
-    // Until any hint has lapsed, and then for three times the pool.
+    // Once every hint has expired, three times the pool's size is stored.
     std::thread::sleep(HINT_LIFETIME);
     (2..8).for_each(|prompt| assert_eq!(other.store(&other.keys(prompt, 4)), Ok(4)));
     assert_eq!(slow.worker.take_outcomes(Duration::ZERO), []);
@@ -192,7 +192,7 @@ fn loaded_blocks_are_promoted_outlive_their_engine_and_are_demoted_tail_first() 
         [(Vendor::Cuda, 13_000), (Vendor::Hip, 60_400_000), (Vendor::Hip, 70_100_000)]
     {
         let (fake, host) = (FakeGpu::new(vendor), TestHost::new());
-        // With its stamp, it has room for seven pages.
+        // The HBM tier has room for seven pages beside the stamp at its end.
         let _daemon = fake.set("version", version).serve(&host, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Dma);
         let first = engine(&host, &paths, 8);
@@ -239,7 +239,7 @@ fn a_worker_that_cannot_trust_the_tier_loads_from_dram() {
         let (fake, host) = (FakeGpu::new(Vendor::Hip), TestHost::new());
         let _daemon = fake.serve(&host, &["--dram=8MiB", "--hbm=2MiB"]);
         let paths = fake.paths(Method::Plain);
-        // The last comes after the checks, and so fails a promotion.
+        // The last fault is set only after the start-up checks, so that it fails a promotion.
         fake.set(if fault == "fail-copy_within" { "none" } else { fault }, 1);
         let engine = engine(&host, &paths, 2);
         fake.set(fault, 1);

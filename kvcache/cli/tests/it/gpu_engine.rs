@@ -135,7 +135,7 @@ fn pinned_of_a_large_pool(free_mib: u64, bytes_per_page: u64) -> (usize, u64) {
     fake.set("total-bytes", free_mib << 20).set("pin-cost", bytes_per_page);
     let device = Device::open(&fake.driver(), 0).unwrap();
     let mut budget = PinBudget::new(device.clone());
-    // Never touched, so they take no memory.
+    // These segments are never touched, so they take no memory.
     let pool: Vec<_> = (0..500).map(|_| Arc::new(Memory::anonymous(1 << 30).unwrap())).collect();
     let refusals = pool.iter().filter_map(|segment| budget.pin(segment).err());
     let refused = refusals.inspect(|error| assert_eq!(*error, PinError::OverBudget)).count();

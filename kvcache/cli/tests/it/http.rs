@@ -13,7 +13,8 @@ use crate::support::{Engine, Process, TIMEOUT, TestHost, refusal};
 
 const TOKEN: &str = "correct-horse-battery-staple";
 pub const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
-/// A service mesh relays other hosts' requests from here, so the daemon takes it for one of them.
+/// A service mesh relays other hosts' requests from this address, so the daemon treats it as
+/// remote.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 6);
 
 pub fn serve(host: &TestHost, address: &str) -> Command {
@@ -43,7 +44,7 @@ pub fn get(host: &TestHost, from: Ipv4Addr, route: &str, authorization: &str) ->
     reply
 }
 
-/// The statuses of health, readiness and metrics. The page must have the last of them too.
+/// The HTTP statuses of health, readiness and metrics. The page's status must equal the metrics'.
 fn statuses(host: &TestHost, from: Ipv4Addr, authorization: &str) -> [u16; 3] {
     let status = |route, content| {
         let reply = get(host, from, route, authorization);

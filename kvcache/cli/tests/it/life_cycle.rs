@@ -1,4 +1,4 @@
-//! Either side dies, or runs under tight limits, and nothing is left behind or overdrawn.
+//! When the daemon or a client dies, or runs under tight limits, nothing leaks or exceeds a limit.
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};

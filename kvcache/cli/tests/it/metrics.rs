@@ -45,7 +45,7 @@ fn body(host: &TestHost, route: &str) -> String {
     get(host, HERE, route, "").split_once("\r\n\r\n").unwrap().1.into()
 }
 
-/// By name and labels, without `kvcache_`.
+/// Returns each series by its name and labels, without the prefix `kvcache_`.
 fn scrape(host: &TestHost) -> HashMap<String, f64> {
     let mut samples = HashMap::new();
     for line in body(host, "metrics").lines().filter(|line| !line.starts_with('#')) {

@@ -27,7 +27,7 @@ fn migrate(host: &TestHost, yaml: &str) -> Command {
     command
 }
 
-/// The settings but for the socket, in one line, and all that was printed.
+/// Returns the converted settings on one line, without the socket, and the command's whole output.
 fn converted(command: &mut Command) -> (String, String) {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -76,7 +76,7 @@ fn variables_override_the_file_that_one_of_them_names() {
     assert!(text.contains("LMCACHE_USE_LAYERWISE: "), "{text}");
 }
 
-/// Nothing connects to these: they are only printed.
+/// Nothing connects to these URLs: they are only printed.
 #[test]
 fn each_form_of_remote_url_is_converted_or_explained() {
     let host = TestHost::new();

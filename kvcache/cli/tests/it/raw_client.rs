@@ -34,7 +34,7 @@ pub fn begin(engine: &Engine, session: u64, keys: &[Key]) -> v1::BeginRequest {
     }
 }
 
-/// Between its calls nothing of it runs, as if its process were frozen.
+/// This client runs nothing between its calls, as if its process were frozen.
 pub struct RawClient {
     pub runtime: Runtime,
     pub channel: Channel,
@@ -57,7 +57,7 @@ impl RawClient {
         KvCacheClient::new(self.channel.clone())
     }
 
-    /// In the namespace of `engine`.
+    /// Asks for a lease in the namespace of `engine`.
     pub fn lease(&self, direction: Direction, engine: &Engine, keys: &[Key]) -> v1::BeginResponse {
         self.call(direction, begin(engine, self.session, keys))
     }

@@ -69,13 +69,13 @@ impl TestHost {
         self.start(&mut self.command(&["serve", "--dram", dram]))
     }
 
-    /// With its disk tier in [`Self::file`] "disk".
+    /// Starts a daemon whose disk tier is in the [`Self::file`] "disk".
     pub fn serve_with_disk(&self, dram: &str, disk: &str, flags: &[&str]) -> Process {
         let mut serve = self.command(&["serve", "--dram", dram, "--disk-size", disk]);
         self.start(serve.args(flags).arg("--disk").arg(self.file("disk")))
     }
 
-    /// Returns once the new daemon answers and the old one has ended well.
+    /// Returns once the new daemon answers and the old one has exited successfully.
     pub fn take_over(&self, old: Process, flags: &[&str]) -> Process {
         self.replace(old, self.command(&["serve", "--takeover"]).args(flags))
     }
@@ -89,7 +89,7 @@ impl TestHost {
         new
     }
 
-    /// A number in its status, by a path such as `/tiers/disk/blocks`.
+    /// A number in the daemon's status, by a path such as `/tiers/disk/blocks`.
     pub fn number(&self, path: &str) -> u64 {
         self.status().unwrap().pointer(path).and_then(Value::as_u64).unwrap()
     }
@@ -128,18 +128,18 @@ impl TestHost {
 pub struct Process(pub Child);
 
 impl Process {
-    /// One of its files under /proc.
+    /// Reads one of the process's files under /proc.
     pub fn file(&self, name: &str) -> String {
         fs::read_to_string(format!("/proc/{}/{name}", self.0.id())).unwrap()
     }
 
-    /// What each of its descriptors leads to.
+    /// The targets of the process's open descriptors.
     pub fn descriptors(&self) -> Vec<PathBuf> {
         let links = fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap();
         links.filter_map(|link| link.ok()?.path().read_link().ok()).collect()
     }
 
-    /// Its writes past this offset of any file fail.
+    /// Makes the process's writes fail past this offset of any file.
     pub fn limit_files(&self, bytes: Option<u64>) {
         let limit = Rlimit { current: bytes, maximum: None };
         prlimit(Some(Pid::from_child(&self.0)), Resource::Fsize, limit).unwrap();

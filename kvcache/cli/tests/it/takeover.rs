@@ -27,12 +27,12 @@ fn blocks_sessions_and_live_leases_pass_to_the_new_daemon() {
 
     let mut new = host.take_over(old, &[]);
     assert_eq!([host.number("/leases"), host.number("/tiers/dram/capacity_bytes")], [2, 1 << 20]);
-    // In the same session, with no attempt lost.
+    // The engine's first load succeeds, since its session has survived.
     assert_eq!(engine.load(&kept), Ok(8));
     (10..30).for_each(|prompt| assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8)));
     assert!(copier.read(&load) == engine.contents(&read));
     copier.write(&store, &engine.contents(&written));
-    // Its connection slept through the takeover, so it needs another.
+    // The client's gRPC connection was closed by the takeover, so it needs a new one.
     let (channel, session) = (RawClient::connect(&host), copier.session);
     channel.finish_for(session, &store);
     assert_eq!(engine.load(&written), Ok(8));
@@ -98,7 +98,7 @@ fn the_old_daemon_carries_on_wherever_the_new_one_fails() {
             peer.write_all(b"P").unwrap();
             read_message(&peer, 1);
         }
-        // The last one freezes, and must find that it is too late.
+        // The last successor freezes, and must then find that it can no longer take over.
         let frozen = (steps == 3).then_some(peer);
         carries_on();
         assert!(frozen.is_none_or(|mut peer| peer.write_all(b"S").is_err()));

@@ -10,7 +10,7 @@ use crate::ids::BlockId;
 use crate::index::Block;
 use crate::{Key, Namespace};
 
-/// A block's score changes with its age, so each store looks at some of them again.
+/// A block's score changes with its age, so each store recomputes this many scores.
 pub(super) const RANKS_REFRESHED: usize = 32;
 
 impl Cache {
@@ -58,7 +58,8 @@ impl Cache {
     }
 
     /// Marks the shard as being written in those of `keys` that lack it, and references each.
-    /// Returns them with their positions in `keys`, and how many keys came before one that found no room.
+    /// Returns them with their positions in `keys`, and how many keys were handled before room ran
+    /// out.
     pub(super) fn claim_sparse(
         &mut self,
         namespace: &Namespace,
@@ -133,7 +134,8 @@ impl Cache {
         }
     }
 
-    /// How many blocks of chains the pool would hold, each with its present share of sparse ones.
+    /// How many full-attention blocks the pool would hold, if each came with as many sparse blocks
+    /// as it does now.
     pub(super) fn pool_blocks(&self, namespace: &Namespace) -> usize {
         let total = self.allocator.total_bytes();
         let used = total - self.allocator.free_bytes() + namespace.block_footprint();
@@ -176,7 +178,8 @@ impl Cache {
         Some(self.index.insert(block))
     }
 
-    /// Evicts blocks that score up to `score` if it must. The caller adds the block to the index.
+    /// Makes room by evicting blocks that score up to `score`. The caller adds the block to the
+    /// index.
     pub(super) fn allocate_block(
         &mut self,
         key: Key,
@@ -232,8 +235,8 @@ impl Cache {
         }
     }
 
-    /// Evicts a block, if one scores no more than `score`, and then those before it that rank
-    /// alike, until `wanted` bytes are free.
+    /// Evicts a block, if one scores no more than `score`, and then its ancestors of the same rank,
+    /// until `wanted` bytes are free. Returns whether it evicted any.
     fn evict(&mut self, wanted: u64, score: Score) -> bool {
         let victim = self.index.next_victim(&self.scorer).filter(|&(own, _)| own <= score);
         let Some((_, mut victim)) = victim else { return false };

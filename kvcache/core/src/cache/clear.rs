@@ -6,7 +6,7 @@ use crate::ids::BlockId;
 use crate::index::Block;
 
 impl Cache {
-    /// Drops the blocks, and the pins, of the namespaces that `is_chosen`. Returns how many blocks.
+    /// Drops the blocks and pins of the namespaces that pass `is_chosen`, and counts those blocks.
     pub fn clear(&mut self, is_chosen: impl Fn(&Namespace) -> bool) -> u64 {
         let chosen = self.namespaces.iter().filter(|(_, usage)| is_chosen(&usage.namespace));
         let chosen: Vec<_> = chosen.map(|(id, _)| id).collect();

@@ -1,4 +1,5 @@
-//! Fills: slots for blocks that the daemon reads from a lower tier, all shards at once.
+//! A fill is the read of one block, with all its shards, from a lower tier into slots of the pool.
+//! This module reserves the slots and commits the block. The daemon does the I/O in between.
 
 use std::time::Duration;
 
@@ -72,7 +73,8 @@ impl Cache {
             let (is_new, score) = (self.index.find(key).is_none(), score_of(self, node));
             let created = is_new.then(|| self.create_block(*key, namespace, tip, node, score));
             let Some(id) = created.flatten() else { break };
-            // The fill needs a reference of its own, since the next block takes over the first.
+            // The fill needs a reference of its own, since the one from `create_block` passes to
+            // the block's child.
             self.index.add_ref(id);
             fills.push(self.start_filling(id, key));
             tip = Some(id);
@@ -132,7 +134,7 @@ impl Cache {
         missing.into_iter().map_while(fill).collect()
     }
 
-    /// Returns whether the block has become a hit, for which it and its parent must have been `read`.
+    /// Returns whether the block is now a hit: it must have been `read`, and its parent complete.
     pub fn end_fill(&mut self, Fill { id, .. }: Fill, read: bool, now: Duration) -> bool {
         let parent = self.index.get(id).parent.map(|parent| self.index.get(parent));
         let is_hit = read && parent.is_none_or(Block::is_complete);

@@ -23,15 +23,15 @@ impl Cache {
         found
     }
 
-    /// Whether a load needs no new read for the block: the pool or the staging area has it, or it is
-    /// being read into one of them.
+    /// Whether a load needs no new read for the block: the pool or the staging area has it, or it
+    /// is being read into one of them.
     pub fn is_in_memory(&self, key: &Key) -> bool {
         let is_ready = |id| self.index.get(id).is_complete() || self.index.get(id).is_filling;
         self.index.find(key).is_some_and(is_ready) || self.find_staged(key).is_some_and(is_ready)
     }
 
-    /// Whether the block is in memory or in one of `tiers`. If not, a tier that other hosts share may
-    /// still have it, since such a tier has no listing.
+    /// Whether the block is in memory or in one of `tiers`. If not, a tier that other hosts share
+    /// may still have it, since such a tier has no listing.
     pub fn is_on_host(&self, namespace: &Namespace, key: &Key, tiers: TierSet) -> bool {
         self.tiers_with(namespace, key, tiers) != TierSet::NONE || self.is_in_memory(key)
     }

@@ -29,7 +29,7 @@ impl Cache {
         blocks.min((limit.saturating_sub(used) / each) as usize)
     }
 
-    /// Returns the bytes that the model still has.
+    /// Evicts the model's blocks until they take at most `bytes`. Returns the bytes that remain.
     fn evict_down_to(&mut self, model: &str, bytes: u64) -> u64 {
         loop {
             let own = || self.namespaces.iter().filter(|(_, u)| u.namespace.is_of_model(model));

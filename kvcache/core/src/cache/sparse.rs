@@ -48,8 +48,8 @@ impl PromptPart<'_> {
 }
 
 impl Cache {
-    /// The longest hit, of at most `max_tokens`, that ends where a block of each part does.
-    /// Marks its blocks as used, and protects them with hints. See `lookup_again` for `repeated`.
+    /// The longest hit, of at most `max_tokens`, that ends on a block boundary of every part. Marks
+    /// its blocks as used, and protects them with hints. See `lookup_again` for `repeated`.
     pub fn match_parts(
         &mut self,
         parts: &[PromptPart],
@@ -92,8 +92,8 @@ impl Cache {
         Match { tokens, blocks }
     }
 
-    /// Finds the longest hit from the blocks for which `has` is true, given the number of their part.
-    /// It must be true for all hits in the pool. This changes nothing.
+    /// Finds the longest hit from the blocks for which `has(part, key)` is true, which it must be
+    /// for every hit in the pool. This changes nothing.
     pub fn match_with(
         &self,
         parts: &[PromptPart],
@@ -142,8 +142,8 @@ impl Cache {
 
     /// Leases one shard of those sparse blocks that lack it, for writing.
     ///
-    /// `anchor` is a block, of any namespace, without which they are useless. They get its
-    /// score, and are not stored if it is gone. The namespace's digest means that there is no anchor.
+    /// `anchor` is a block, of any namespace, without which they are useless. They get its score,
+    /// and are not stored if it is gone. The namespace's digest means that there is no anchor.
     pub fn begin_sparse_store(
         &mut self,
         client: ClientId,

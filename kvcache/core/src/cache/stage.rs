@@ -1,4 +1,4 @@
-//! Leases and room in the [staging area](crate::staging).
+//! Allocates and leases the blocks of the [staging area](crate::staging).
 
 use std::time::Duration;
 
@@ -131,8 +131,8 @@ impl Cache {
         Some(id)
     }
 
-    /// Drops finished blocks until `blocks` more fit. Loaded blocks are kept for as long as there
-    /// is room, since ranks that share a shard load it one after another.
+    /// Drops finished blocks until `blocks` more fit. Blocks that have been loaded stay for as long
+    /// as there is room, since ranks that share a shard load it one after another.
     pub(super) fn make_staging_room(
         &mut self,
         direction: Direction,
@@ -161,7 +161,8 @@ impl Cache {
                 Direction::ToTier => block.is_complete(),
                 Direction::FromTier => !block.is_complete() || (is_loaded && needs_room(self)),
             };
-            // A lease, a read and a write queue each have a reference beside the staging area's.
+            // The staging area has one reference. Any other is a lease's, a fill's or a write
+            // queue's.
             if block.ref_count() > 1 || !(is_finished || block.is_hidden || staged.expires <= now) {
                 return true;
             }

@@ -38,8 +38,8 @@ impl Cache {
         self.changes.replace(Vec::new()).unwrap_or_default()
     }
 
-    /// Returns the namespace of a hit, and its prefix in order, ending with the hit itself. The prefix
-    /// starts after the nearest ancestor that `stops`.
+    /// Returns the namespace of a block that is a hit, and the keys of its prefix, ending with its
+    /// own. The keys start after the nearest ancestor for which `stops` is true.
     pub fn prefix_back_to(
         &self,
         key: &Key,

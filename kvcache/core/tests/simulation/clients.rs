@@ -13,10 +13,10 @@ use crate::world::{Request, World};
 const SEGMENTS: usize = 4;
 const GPUS: usize = 2;
 const LEASES_EACH: usize = 3;
-/// The model whose blocks are sparse. The first is its full attention.
+/// The index of the model whose blocks are sparse. Model 0 is the full attention that goes with it.
 const WINDOW: usize = 3;
 
-/// Proof that a run met the cases that it is for.
+/// Counts that show whether a run reached the cases that it is meant to test.
 #[derive(Debug, Default)]
 pub struct Tally {
     pub loaded_bytes: u64,
@@ -160,7 +160,7 @@ impl<'a> Simulation<'a> {
         }
     }
 
-    /// Its successor connects before the daemon has noticed.
+    /// The client's replacement connects before the daemon has noticed the crash.
     fn crash(&mut self, who: usize) {
         self.last_session += 1;
         self.world.cache.add_client(self.last_session);
@@ -169,7 +169,7 @@ impl<'a> Simulation<'a> {
         self.dying.push(dead);
     }
 
-    /// Calls that were on their way arrive afterwards.
+    /// Ends a dead client's session. Calls that the client had already sent arrive afterwards.
     fn notice_a_death(&mut self) {
         let Some(dead) = self.dying.pop() else { return };
         let leases = self.world.leases_of(dead);

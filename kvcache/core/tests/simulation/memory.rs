@@ -29,7 +29,7 @@ impl Memory {
         self.segments.insert(segment, start..self.bytes.len());
     }
 
-    /// Of each byte of `extents`, as a client on `gpu` maps them.
+    /// The address of each byte of `extents`, as a client on `gpu` maps them.
     pub fn addresses(&self, gpu: Option<GpuId>, extents: &[Extent]) -> Vec<usize> {
         let of = |&Extent { segment, offset, len }: &Extent| {
             let mapped = &self.segments[&(gpu.filter(|_| segment >= FIRST_HBM_SEGMENT), segment)];

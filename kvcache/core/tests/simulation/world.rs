@@ -30,7 +30,7 @@ struct Copy {
     shards: Vec<(Key, usize)>,
     reads: Vec<usize>,
     writes: Vec<usize>,
-    /// For each of `reads`, and then each of `writes`.
+    /// The expected byte for each of `reads`, and then for each of `writes`.
     content: Vec<u8>,
     done: usize,
 }
@@ -42,9 +42,9 @@ pub struct World {
     memory: Memory,
     segments: u32,
     copies: BTreeMap<LeaseId, Copy>,
-    /// At any time so far.
+    /// Every shard that has ever been committed, even if it was evicted since.
     committed: HashSet<(Key, usize)>,
-    /// When each hit that is being kept for a load may lapse.
+    /// When the hint of each protected hit may expire.
     hints: HashMap<Key, Duration>,
     loaded_bytes: u64,
     stored_bytes: u64,

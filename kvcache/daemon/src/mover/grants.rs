@@ -9,7 +9,7 @@ use super::read;
 use crate::state::State;
 use crate::state::client::Cursor;
 
-/// Who asks for a grant, and what it allows.
+/// The client that asks for a grant, and where its blocks may come from or go.
 #[derive(Clone, Copy)]
 pub(crate) struct Requester {
     pub client: ClientId,
@@ -19,7 +19,7 @@ pub(crate) struct Requester {
     pub may_use_tiers: bool,
 }
 
-/// Either kind of grant may have no blocks.
+/// A job's next grant, and whether another will follow. Either kind may have no blocks.
 pub(crate) enum Step {
     /// The job should ask again after this grant.
     More(Grant),
@@ -47,6 +47,8 @@ pub(crate) fn next(
     Ok(step)
 }
 
+/// Leases the leading blocks that are in the pool, or else those that are staged. It also starts to
+/// read the blocks after them into the staging area, unless they are being read already.
 fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
     let Requester { client, gpu, may_use_tiers } = requester;
     let (namespace, shard, keys) = (&cursor.namespace, cursor.shard, cursor.remaining());
@@ -77,6 +79,7 @@ fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Ste
     Ok(Step::more_if(!expected.is_empty() || waits_for_opening, grant))
 }
 
+/// Leases slots in the pool, or in the staging area if only the lower tiers will keep the blocks.
 fn store(state: &State, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
     let (client, is_sparse) = (requester.client, cursor.is_sparse);
     let (namespace, shard, all_keys) = (&cursor.namespace, cursor.shard, cursor.remaining());

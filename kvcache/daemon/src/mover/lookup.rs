@@ -17,7 +17,8 @@ const SHARED_TIER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Reading may be this much slower than computing: both rates are rough, and a load leaves the GPU
 /// free for other requests.
 const RECOMPUTE_MARGIN_SECONDS: f64 = 0.1;
-/// A shared tier is searched for sparse blocks this many queries back from the longest possible hit.
+/// The most queries that a shared tier gets for one sparse part, back from the longest possible
+/// hit.
 const SPARSE_QUERIES_MAX: usize = 8;
 
 pub(crate) struct Query<'a> {
@@ -25,14 +26,14 @@ pub(crate) struct Query<'a> {
     pub max_tokens: u64,
     /// The request has been looked up before, so eviction must not count it again.
     pub repeated: bool,
-    /// Without these, only the pool counts.
+    /// If this is `None`, only the pool is searched.
     pub tiers: Option<TierOptions>,
 }
 
 pub(crate) struct TierOptions {
     /// The namespace of each part.
     pub namespaces: Vec<Namespace>,
-    /// Zero means unknown.
+    /// How fast the engine computes a prompt, or zero if that is unknown.
     pub prefill_tokens_per_second: f64,
     /// Set in a prompt's second call, which waits for shared tiers and is not counted as a lookup.
     pub search_shared: bool,
@@ -79,12 +80,13 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Extends a hit with each local tier in turn. This needs no I/O: the cache has their listings.
+    /// Extends a hit with each local tier in turn, using the cache's listings and no I/O.
     fn on_this_host(&self, cache: &Cache, mut hit: Match) -> Answer {
         let (tiers, Query { parts, max_tokens, .. }) = (&self.state.tiers, self.query);
         let longest_possible = cache.match_with(parts, *max_tokens, |_, _| true).tokens;
         let mut searched = TierSet::NONE;
-        // Blocks that are staged or still arriving count for the first tier, even a shared one.
+        // The first tier gets a turn even if it is shared, since that turn also finds the blocks
+        // that are staged or still being read.
         for tier in tiers.iter().filter(|tier| tier.id == 0 || !tier.is_shared()) {
             if hit.tokens == longest_possible {
                 break;
@@ -101,6 +103,7 @@ impl<'a> Search<'a> {
         if may_grow { Answer::MayGrow(hit) } else { Answer::Final(hit) }
     }
 
+    /// Serves a prompt's second call: it repeats the local search, and then asks the shared tiers.
     async fn in_all_tiers(&self) -> Match {
         let (state, mut found) = (self.state, HashSet::new());
         let answer = {
@@ -186,7 +189,8 @@ impl<'a> Search<'a> {
         !is_too_slow
     }
 
-    /// Reads the hit into the pool as far as eviction admits it. A load streams the rest.
+    /// Starts to read the hit into the pool, as far as eviction admits it. The load reads the rest
+    /// through the staging area.
     fn start_reads(&self, cache: &mut Cache, hit: &Match) {
         let (state, now) = (self.state, self.state.uptime());
         if hit.tokens > 0 {

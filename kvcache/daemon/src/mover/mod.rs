@@ -1,8 +1,9 @@
 //! Moves blocks between the pool and the tiers below it.
 //!
 //! A hit in a lower tier goes through three files. `lookup` finds it and starts to read it. `read`
-//! fills slots from the tier. `grants` leases those slots to each rank as they become ready.
-//! A stored block goes the other way through `write`, and `refresh` keeps it in the tiers.
+//! fills slots from the tier. `grants` leases those slots to each rank as they become ready, and
+//! starts the reads of blocks that the lookup had no room for, into the staging area. A stored
+//! block goes the other way through `write`, and `refresh` keeps it in the tiers.
 
 pub mod grants;
 pub mod lookup;
@@ -47,7 +48,8 @@ async fn tick(state: &State) {
     let mut last_health = local_health();
     loop {
         ticks.tick().await;
-        // To a router, all of a tier's blocks come and go with the tier.
+        // When a tier fails or recovers, all its blocks go or come back, so routers must start
+        // over.
         if std::mem::replace(&mut last_health, local_health()) != last_health {
             state.journal.reset();
         }

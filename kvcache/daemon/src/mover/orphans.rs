@@ -11,7 +11,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub(super) struct Orphans {
-    /// Each block is retried once, so that a prefix which the tier will not keep is not sent forever.
+    /// A block is retried only once, or a prefix that the tier will not keep would be sent forever.
     retried: HashSet<Key>,
     since: Option<Instant>,
 }

@@ -15,7 +15,7 @@ pub(crate) async fn prefetch(state: &Arc<State>, namespace: &Namespace, keys: &[
     let keys = available(state, namespace, keys).await;
     let mut in_pool_before = None;
     while !state.tiers.is_paused() {
-        // Another read's fills must end first, or they would hide the blocks that follow them.
+        // A new fill stops at a block that is being read already, so wait for those reads to end.
         if keys.iter().any(|key| state.cache.lock().is_filling(key)) {
             if state.tiers.readable() == TierSet::NONE {
                 return;

@@ -18,7 +18,7 @@ use crate::state::journal::Medium;
 const GROUP_BYTES: u64 = 8 << 20;
 const GROUP_TIME: Duration = Duration::from_millis(20);
 
-/// A fill, and the tier that it was read from. Without one, it has failed or was never tried.
+/// A fill, and the tier that it was read from, or `None` if it failed or was never tried.
 type Ended = (Fill, Option<TierId>);
 
 /// Reads the blocks in order, in a task that stops at the first one that no tier has.
@@ -107,7 +107,8 @@ async fn read_one(state: &State, namespace: &Namespace, fill: Fill) -> Ended {
     (fill, None)
 }
 
-/// Makes the blocks that were read hits, and has each written to the tiers faster than its source.
+/// Commits the blocks that were read, and wakes the loads that wait for them. Each block is also
+/// queued for writing to the tiers that are faster than its source.
 fn commit(state: &State, ended: impl Iterator<Item = Ended>) {
     let (mut cache, now) = (state.cache.lock(), state.uptime());
     let mut from_slower_tiers = Vec::new();

@@ -1,8 +1,8 @@
 //! Keeps the blocks that this host uses in the lower tiers, which evict by their own rules.
 //!
 //! The blocks of each hit are touched in every tier, and those that a tier has lost are written
-//! again. A local tier is touched at once. For a shared tier that costs queries, so prefixes wait in
-//! a queue that is worked off at a limited rate.
+//! again. A local tier is touched at once. For a shared tier that costs queries, so prefixes wait
+//! in a queue that is worked off at a limited rate.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,7 +21,8 @@ const SPARSE_BLOCKS_QUEUED_MAX: usize = 256;
 const ROUND_INTERVAL: Duration = Duration::from_millis(100);
 /// A block is touched only once in a round, however many prefixes have it.
 const ROUND_TIME_MAX: Duration = Duration::from_secs(1);
-/// These two limit the load on a shared tier. One that evicts by age is searched, not touched.
+/// These two limit the load on a shared tier. A touch cannot help in a tier that evicts by age, so
+/// there it only searches for lost blocks, and is limited by the second constant.
 const TOUCHES_PER_SECOND: u32 = 10_000;
 const TIME_PER_SEARCH: Duration = Duration::from_secs(1);
 
@@ -78,7 +79,7 @@ pub(super) async fn run(state: &State, tier: &LowerTier) {
         let due = if tier.can_read() { tier.refresh_queue.lock().due() } else { continue };
         let (started, mut touched) = (Instant::now(), HashSet::new());
         for last in due.into_iter().take_while(|_| started.elapsed() < ROUND_TIME_MAX) {
-            // A prefix that is still being written waits, so that it is touched after its last block.
+            // A prefix waits until its last block has been written.
             if tier.can_write() && tier.write_queue.lock().contains(&last) {
                 continue;
             }

@@ -131,7 +131,7 @@ impl Writer<'_> {
     }
 }
 
-/// Takes the next blocks from the queue, and sorts them by namespace.
+/// Takes the next blocks from the queue, and groups them by namespace.
 fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
     let (mut cache, pool, mut queue) =
         (state.cache.lock(), state.pool.borrow(), tier.write_queue.lock());

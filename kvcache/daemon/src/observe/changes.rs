@@ -19,7 +19,7 @@ pub(crate) async fn report(
     locate: Option<(&Namespace, &[Key])>,
 ) -> v1::ChangesResponse {
     let (now, mut entries) = (state.journal.start(), Vec::new());
-    // These come first, since the journal may get later news of the same blocks meanwhile.
+    // The located keys come first, since the journal may record later changes to them meanwhile.
     if let Some((namespace, keys)) = locate {
         let query = query_shared_tiers(state, namespace, keys, &mut entries);
         let _ = tokio::time::timeout(SHARED_TIER_TIMEOUT, query).await;

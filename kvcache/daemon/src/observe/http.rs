@@ -33,7 +33,7 @@ pub(crate) struct Http {
     token: Option<Token>,
 }
 
-/// What decides whether a connection may see what is guarded.
+/// The facts that decide whether a connection may read the page and the metrics.
 #[derive(Clone)]
 struct Access {
     token: Option<Token>,
@@ -109,7 +109,8 @@ fn routes(state: Arc<State>, access: Access) -> Router {
     };
     page.route("/metrics", get(metrics))
         .layer(middleware::from_fn_with_state(access, guard))
-        // Any answer proves both: this thread also serves the clients, and starts with a pool.
+        // Any answer proves health and readiness: this thread also serves the clients, and starts
+        // only once there is a pool.
         .route("/healthz", get("ok\n"))
         .route("/readyz", get("ok\n"))
 }
@@ -148,7 +149,8 @@ async fn guard(
     }
 }
 
-/// A web site can point any other name at this host, and then read the reply in a browser here.
+/// Guards against DNS rebinding: a web site can point any other name at this host, and then read
+/// the reply in a browser here.
 fn is_own_name(host: &[u8]) -> bool {
     let Ok(authority) = Authority::try_from(host) else { return false };
     let name = authority.host().trim_end_matches('.').to_ascii_lowercase();

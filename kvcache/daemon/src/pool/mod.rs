@@ -28,7 +28,8 @@ pub(crate) struct Pool {
     /// The NUMA nodes over which the pool is spread.
     pub nodes: Vec<u32>,
     pub segments: Vec<Arc<Segment>>,
-    /// The segments given up by shrinking. A placeholder replaces each, so that numbers stay the same.
+    /// The segments given up by shrinking. A placeholder replaces each, so the rest keep their
+    /// numbers.
     pub retired: Vec<u32>,
 }
 
@@ -81,7 +82,7 @@ pub(crate) fn choose_nodes(wanted: &[u32]) -> Result<Vec<u32>, Error> {
     Ok(known.into_iter().filter(|node| wanted.contains(node)).collect())
 }
 
-/// Gives the nodes equal shares, and has them take turns.
+/// Divides the pool into segments, with an equal share for each NUMA node, in alternating order.
 pub(crate) fn plan_segments(dram: u64, nodes: &[u32]) -> Vec<SegmentPlan> {
     let share = dram.div_ceil(nodes.len().max(1) as u64).next_multiple_of(HUGE_PAGE_BYTES);
     let mut room = vec![share; nodes.len().max(1)];

@@ -29,7 +29,7 @@ pub(crate) fn allocate_pool(state: &Arc<State>) -> Result<(), Error> {
     Ok(())
 }
 
-/// Adds this much on the caller's thread.
+/// Grows the pool by `bytes`, on the caller's thread.
 pub(crate) fn add(state: &State, bytes: u64) -> std::io::Result<()> {
     let (mut growth, nodes) = (Growth::new(), state.pool.borrow().nodes.clone());
     plan_segments(bytes, &nodes).into_iter().try_for_each(|plan| growth.add(state, plan))

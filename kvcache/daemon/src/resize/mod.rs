@@ -44,7 +44,7 @@ async fn in_the_background(
     result.unwrap_or_else(|error| Err(error.into())).map_err(Error::Allocate)
 }
 
-/// Pinned blocks can be neither evicted nor left behind.
+/// Pinned blocks cannot be evicted, so they must fit in half of the pool at its smallest.
 fn check_pins(state: &State, smallest_pool: u64) -> Result<(), Error> {
     let pinned = state.cache.lock().pinned_bytes();
     if pinned > smallest_pool / 2 { Err(Error::Pinned(ByteSize(pinned))) } else { Ok(()) }
@@ -63,7 +63,8 @@ async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> Result<(), Error> 
             leaving.push((index, Arc::clone(segment)));
         }
     }
-    // Where there is memory for both, the blocks that would fit in the new one are not evicted.
+    // If the host has room, the new segment is added first, so that blocks can move into it instead
+    // of being evicted.
     let mut remainder = size - left;
     if memory_limit::check_pool_fits(Path::new("/"), ByteSize(ready + remainder)).is_ok() {
         grow(state, std::mem::take(&mut remainder)).await?;

@@ -29,14 +29,14 @@ pub(crate) async fn serve_sessions(listener: UnixListener, state: &Arc<State>) {
             tracing::warn!("refused a client: there are {SESSIONS_MAX} sessions already");
             let _ = send_greeting(&stream, state, REFUSED);
         } else {
-            // It fails only if the client has gone already.
+            // The greeting fails only if the client has gone already.
             let _ = greet(stream, state);
         }
     }
 }
 
 fn greet(stream: UnixStream, state: &Arc<State>) -> io::Result<()> {
-    // The id is random, so that a late call meant for an earlier daemon matches no session of this one.
+    // The id is random, so that a late call meant for an earlier daemon matches no session here.
     let session: ClientId = rand::random_range(REFUSED + 1..=ClientId::MAX);
     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).unsigned_abs();
     send_greeting(&stream, state, session)?;
@@ -78,8 +78,8 @@ async fn run_session(socket: Arc<UnixStream>, session: ClientId, state: Arc<Stat
     }
 }
 
-/// Discards whatever the client sends. A read stops at each descriptor, and one left unread can keep
-/// the socket open, so a short read does not mean an empty socket.
+/// Returns when the client closes the socket, and discards whatever it sends. A read stops at each
+/// descriptor, and an unread one can keep the socket open, so reading goes on after a short read.
 async fn closed(socket: &UnixStream) {
     let read = || Ok(rustix::io::read(socket, &mut [0; 1024])?);
     while socket.async_io(Interest::READABLE, read).await.is_ok_and(|bytes| bytes > 0) {

@@ -14,11 +14,13 @@ use crate::mover::write;
 use crate::state::State;
 use crate::state::client::{Cursor, LeaseInfo};
 
-/// This is short, since a rank's new jobs cannot start during the wait.
+/// How long a call waits for a lower tier. It is short, since a rank's new jobs cannot start
+/// meanwhile.
 const GRANT_WAIT: Duration = Duration::from_millis(5);
 /// This limits the keys in all of a session's open cursors to 32 MiB.
 const OPEN_KEYS_MAX: usize = 4 * KEYS_PER_CALL_MAX;
 
+/// Serves `Transfer`. If no job can be granted anything yet, it waits briefly and tries once more.
 pub(super) async fn transfer(
     state: &Arc<State>,
     request: &v1::TransferRequest,

@@ -1,4 +1,4 @@
-//! Takes the daemon's three socket paths, and gives them back.
+//! Binds the daemon's three sockets, and removes their files when it stops.
 
 mod group;
 
@@ -77,7 +77,7 @@ impl Sockets {
     }
 }
 
-/// A listening socket whose file, if it owns that, is removed on drop.
+/// A listening socket. If it owns its file, dropping it removes that file.
 #[derive(Debug)]
 pub(crate) struct Listener {
     socket: UnixListener,

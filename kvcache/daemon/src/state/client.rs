@@ -87,7 +87,7 @@ impl Cursor {
         self.keys.get(self.position..).unwrap_or_default()
     }
 
-    /// For a chain, this is the key before the remaining ones. For sparse blocks it is their anchor.
+    /// For a chain, the key before the remaining ones. For sparse blocks, their anchor.
     pub fn parent(&self) -> &Key {
         let previous = self.position.checked_sub(1).filter(|_| !self.is_sparse);
         previous.and_then(|previous| self.keys.get(previous)).unwrap_or(&self.parent)

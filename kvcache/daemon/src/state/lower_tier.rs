@@ -39,7 +39,7 @@ struct Activity {
     is_open: bool,
     reads: Meter,
     is_writing: bool,
-    /// The ticks during which transfers were running, since one last ended.
+    /// How many ticks have passed with I/O running, since any I/O last ended.
     silent_ticks: u32,
     recent_misses: HashMap<Key, Instant>,
     has_logged_fault: bool,
@@ -123,7 +123,7 @@ impl LowerTier {
         self.activity.lock().reads.rate()
     }
 
-    /// Whether a read is worth trying without a lookup. A local tier's listing answers that instead.
+    /// Whether a shared tier is worth trying for this block. A local tier has a listing for that.
     pub fn may_have(&self, key: &Key) -> bool {
         self.is_shared() && !self.activity.lock().recent_misses.contains_key(key)
     }

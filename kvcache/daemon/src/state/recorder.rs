@@ -1,7 +1,7 @@
 //! Records the prompts that are looked up, as a trace for `kvcache plan`.
 //!
-//! The trace holds times, lengths and ids. An id is a key hashed with a secret that is never kept, so a
-//! guessed prompt cannot be checked against the file.
+//! The trace holds times, lengths and ids. An id is a key hashed with a secret that is never kept,
+//! so a guessed prompt cannot be checked against the file.
 
 use std::fs::{File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};

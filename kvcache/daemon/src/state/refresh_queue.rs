@@ -36,7 +36,7 @@ impl RefreshQueue {
         }
     }
 
-    /// Has a prefix that was just touched be touched again a little later, and not before.
+    /// Queues a prefix that was just touched to be touched again, after `RETOUCH_DELAY`.
     pub fn retouch_later(&mut self, last: Key) {
         let due = Instant::now() + RETOUCH_DELAY;
         if self.0.len() < PREFIXES_MAX / 2 {

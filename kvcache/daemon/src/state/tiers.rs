@@ -12,7 +12,8 @@ use super::lower_tier::LowerTier;
 #[derive(Debug, Default)]
 pub(crate) struct Tiers {
     tiers: Vec<LowerTier>,
-    /// This is notified when blocks have arrived in the pool, or have left room there.
+    /// This is notified when a read or a write has ended, so that a waiting job may now get a
+    /// grant.
     pub progress: Notify,
     /// This is notified for as long as a tier is hung, so that reads stop waiting for it.
     pub hung: Notify,

@@ -1,8 +1,8 @@
 //! The blocks that wait to be written to one tier, parents first.
 //!
-//! While the tier keeps up, the queue has a reference to each block, which keeps it in the pool. Once
-//! the tier falls behind, the references are released, and a block is written only if it is still
-//! there when its turn comes.
+//! While the tier keeps up, the queue has a reference to each block, which keeps it in the pool.
+//! Once the tier falls behind, the references are released, and a block is written only if it is
+//! still there when its turn comes.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! The old daemon's side.
+//! The old daemon's side of a takeover.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -164,7 +164,7 @@ pub(crate) fn hand_over(state: &State, Successor { peer, _size_lock }: Successor
     let outcome = set_timeout(&peer, RESTORE_TIMEOUT + RESTORE_TIMEOUT_PER_BLOCK * blocks)
         .and_then(|()| wire::send(&peer, &contents, sockets.iter().map(|socket| socket.as_fd())))
         .and_then(|()| wire::expect(&peer, SERVING));
-    // After the shutdown the successor's send fails, so both daemons agree on whether its byte came.
+    // After the shutdown the successor's send fails, so both daemons agree on whether it arrived.
     let outcome = outcome.or_else(|error| {
         peer.shutdown(Shutdown::Read).and_then(|()| wire::expect(&peer, SERVING)).map_err(|_| error)
     });

@@ -1,4 +1,4 @@
-//! The new daemon's side.
+//! The new daemon's side of a takeover.
 
 use std::io::{self, Write};
 use std::net::TcpListener;

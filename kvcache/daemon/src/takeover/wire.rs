@@ -18,7 +18,8 @@ pub const VERSION: u32 = 1;
 pub const PREPARED: u8 = b'P';
 pub const SERVING: u8 = b'S';
 
-/// Descriptors follow it: the three listeners, the HTTP one if any, DRAM's segments, and each GPU's.
+/// The first message. Descriptors follow it: the three listeners, the HTTP listener if there is
+/// one, DRAM's segments, and each GPU's segments.
 #[derive(Message)]
 pub struct Offer {
     #[prost(uint32, tag = "1")]
@@ -84,14 +85,14 @@ pub struct Remote {
     pub timeout_milliseconds: u64,
 }
 
-/// The socket of each session follows it.
+/// The old daemon's state once it has stopped serving. The socket of each session follows it.
 #[derive(Message)]
 pub struct Contents {
     #[prost(message, optional, tag = "1")]
     pub cache: Option<Snapshot>,
     #[prost(message, repeated)]
     pub sessions: Vec<Session>,
-    /// The new daemon continues the totals in this.
+    /// The new daemon's counters continue from this status.
     #[prost(message, optional)]
     pub status: Option<v1::StatusResponse>,
     /// By tier: the keys that wait to be written, joined.

@@ -14,7 +14,7 @@ pub struct BadSlots {
 #[derive(Clone, Copy, Debug)]
 struct Failure {
     good_reads: u64,
-    /// Whether other slots were read well between the failure before and this one.
+    /// Whether another slot was read successfully between this failure and the one before it.
     others_worked: bool,
 }
 

@@ -97,7 +97,8 @@ impl Folder {
         let records = bytes[PAGE_BYTES..].chunks_exact(ENTRY_BYTES).take(slots.min(whole_slots));
         let mut entries: Vec<_> = records.map(Entry::decode).collect();
         if entries.len() < slots {
-            // A file was truncated. Its lost slots come back as zeros, so erase their entries first.
+            // A file was truncated. Its lost slots will read as zeros, so erase their entries
+            // first.
             index.set_len((PAGE_BYTES + entries.len() * ENTRY_BYTES) as u64)?;
             index.set_len(header.index_bytes())?;
             data.set_len(header.data_bytes())?;
@@ -128,7 +129,7 @@ impl Folder {
     }
 }
 
-/// Refuses a directory that a later release has written. Returns whether it is marked as ours.
+/// Refuses a directory that a later release has written. Returns whether it has a version file.
 pub fn check_version(path: &Path) -> Result<bool, OpenError> {
     let start = |name: &str| {
         let mut bytes = Vec::new();
@@ -138,7 +139,7 @@ pub fn check_version(path: &Path) -> Result<bool, OpenError> {
     let marked = start(VERSION_FILE).and_then(|text| {
         String::from_utf8(text).ok()?.trim_start_matches('\u{feff}').trim().parse::<u32>().ok()
     });
-    // Each header has the version too, in case that file has been lost.
+    // Each segment's header has the version too, in case the version file has been lost.
     let numbers = segment_numbers(path).unwrap_or_default().into_iter();
     let headers = numbers.filter_map(|number| Header::version(&start(&name(number, "index"))?));
     match headers.chain(marked).max() {

@@ -107,7 +107,7 @@ impl DiskTier {
     }
 }
 
-/// Refuses what opening would, except for a directory that is in use.
+/// Makes the checks that need no lock on the directory.
 fn check(settings: &Settings) -> Result<(), OpenError> {
     if settings.size < SIZE_MIN {
         return Err(OpenError::TooSmall(settings.size));

@@ -33,6 +33,8 @@ pub async fn read(
     result.await.unwrap_or(ReadResult::Failed)
 }
 
+/// Checks a finished read. An I/O error pauses the tier's reads, unless this slot alone keeps
+/// failing. Such a slot, a truncated one, or one with a wrong checksum is emptied.
 fn verify(
     shared: &Shared,
     namespace: &Namespace,

@@ -92,7 +92,8 @@ impl Address {
         let hide = |text: String, secret: String| text.replace(secret.trim(), "***");
         let text =
             secrets.filter(|secret| !secret.trim().is_empty()).fold(message.to_owned(), hide);
-        // The rest of an S3 error's body can hold keys that came from a role, which are not known here.
+        // The rest of an S3 error's body can hold an IAM role's credentials, which are unknown
+        // here.
         let text = text.split_inclusive("</Code>").next().unwrap_or_default();
         let characters = text.chars().map(|c| if c.is_control() { ' ' } else { c });
         characters.take(MESSAGE_CHARACTERS_MAX).collect()

@@ -247,7 +247,7 @@ impl Tier for RemoteTier {
                 spans::scatter(bytes, &block.spans);
                 return Some(ReadResult::Read);
             }
-            // This bypasses the breaker, since it always fails for a daemon that may only read.
+            // The deletion bypasses the breaker, or a daemon that may only read would open it.
             let _ = tokio::time::timeout(DEFAULT_TIMEOUT, client.store.remove(&name)).await;
             Some(ReadResult::Corrupt)
         });

@@ -41,7 +41,8 @@ impl S3 {
             AccessKeyId, ContainerCredentialsFullUri, ContainerCredentialsRelativeUri, Endpoint,
             S3Endpoint, WebIdentityTokenFile,
         };
-        // Each HTTP request is retried on its own: a search makes many, and a busy bucket throttles some.
+        // Each HTTP request is retried separately, since a busy bucket throttles some of a search's
+        // many requests.
         let backoff = BackoffConfig {
             init_backoff: FIRST_RETRY_WAIT,
             max_backoff: RETRY_WAIT_MAX,
@@ -83,7 +84,8 @@ impl S3 {
 
     async fn has(&self, name: &str) -> Result<bool> {
         match self.bucket.head(&self.path(name)).await {
-            // The reply to a HEAD has no body to say why. Bad credentials show in the probe's GET.
+            // The reply to a HEAD has no body, so a denial may just mean that the object is absent.
+            // Bad credentials show up in the probe's GET.
             Err(Error::PermissionDenied { .. }) => Ok(false),
             head => Ok(found(head)?.is_some()),
         }

@@ -1,4 +1,4 @@
-//! Connections to a Valkey server or cluster, which are opened on first use and replaced on failure.
+//! Connections to a Valkey server or cluster. Each is opened on first use, and replaced on failure.
 
 use std::sync::Arc;
 use std::time::Duration;

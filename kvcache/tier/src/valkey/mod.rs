@@ -67,7 +67,7 @@ impl Valkey {
     }
 }
 
-/// A `MOVED` reply means that the server is in a cluster, but did not allow us to find that out.
+/// A `MOVED` reply means that the server is in a cluster, but refused `CLUSTER SLOTS`.
 fn describe_query_error(error: RedisError) -> String {
     match describe(error) {
         text if text.to_uppercase().contains("MOVED") => format!("it needs CLUSTER SLOTS: {text}"),

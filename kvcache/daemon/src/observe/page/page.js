@@ -1,4 +1,4 @@
-// Polls the daemon's status and draws it. Names are users' text, so they only ever become text nodes.
+// Polls the daemon's status and draws it. Names come from clients, so they only become text nodes.
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 3000;
@@ -161,7 +161,7 @@ function drawUsers({ models, clients }) {
 }
 
 async function fetchStatus() {
-  // Not from the whole address: `fetch` refuses one that has a password in it.
+  // The URL leaves out any password in the page's address, since `fetch` refuses such a URL.
   const address = new URL("status.json", location.origin + location.pathname);
   const reply = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
   if (!reply.ok) throw new Error("refused", { cause: reply.status });
