@@ -27,7 +27,7 @@ struct Arena {
 pub(crate) struct Preference {
     node: Option<u32>,
     /// The shard's position among the block's shards on that node, and the number of those.
-    place: usize,
+    position: usize,
     shards: usize,
 }
 
@@ -36,14 +36,14 @@ impl Preference {
         let node_of = |shard| namespace.shard_nodes.get(shard).copied().flatten();
         let node = node_of(shard);
         let on_node = |end| (0..end).filter(|&other| node_of(other) == node).count();
-        Self { node, place: on_node(shard), shards: on_node(namespace.shard_bytes.len()) }
+        Self { node, position: on_node(shard), shards: on_node(namespace.shard_bytes.len()) }
     }
 
     /// How well an arena suits the shard. Lower is better.
     fn distance(self, arena: &Arena) -> usize {
-        let ways = self.shards.clamp(1, STRIPES);
+        let stripes = self.shards.clamp(1, STRIPES);
         2 * usize::from(arena.node != self.node)
-            + usize::from(arena.stripe % ways != self.place % ways)
+            + usize::from(arena.stripe % stripes != self.position % stripes)
     }
 }
 

@@ -372,12 +372,12 @@ impl Cache {
         lease.hbm =
             gpu.and_then(|gpu| Some((gpu, self.gpus.get_mut(gpu)?.claim(&run, shard, bytes))));
         let mut grant = Grant { blocks: lease.blocks, ..Grant::default() };
-        for (place, &block) in run.iter().enumerate() {
+        for (position, &block) in run.iter().enumerate() {
             let mut source = &self.index.get(block).slots[shard][..];
-            match lease.hbm.as_ref().map(|(gpu, claim)| (&self.gpus[*gpu], claim[place].1)) {
+            match lease.hbm.as_ref().map(|(gpu, claim)| (&self.gpus[*gpu], claim[position].1)) {
                 Some((hbm, Use::Read)) => source = hbm.slot(block, shard),
                 Some((hbm, Use::Promote)) => {
-                    grant.promoted.push(place as u32);
+                    grant.promoted.push(position as u32);
                     append_slot(&mut grant.promoted_extents, hbm.slot(block, shard), bytes);
                 }
                 _ => {}

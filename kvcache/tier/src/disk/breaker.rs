@@ -30,7 +30,7 @@ impl Breaker {
         self.0.lock().as_ref().filter(|fault| fault.is_paused()).map(|fault| fault.cause.clone())
     }
 
-    pub fn open(&self, cause: &dyn Display) {
+    pub fn trip(&self, cause: &dyn Display) {
         let mut fault = self.0.lock();
         let pause = match &*fault {
             Some(last) if last.is_paused() => return,

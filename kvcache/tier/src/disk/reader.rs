@@ -52,7 +52,7 @@ fn verify(
             if error.kind() != io::ErrorKind::UnexpectedEof
                 && !shared.bad_slots.lock().note_failure(stored.slot) =>
         {
-            shared.reads.open(&error);
+            shared.reads.trip(&error);
             ReadResult::Failed
         }
         _ => {

@@ -67,7 +67,7 @@ impl DiskWriter {
                     match &written {
                         Ok(results) if !results.contains(&WriteResult::Written) => {}
                         Ok(_) => self.shared.writes.note_success(),
-                        Err(error) => self.shared.writes.open(error),
+                        Err(error) => self.shared.writes.trip(error),
                     }
                     let _ = reply.send(written.ok());
                 }
@@ -76,7 +76,7 @@ impl DiskWriter {
                 }
                 Ok(Task::Remove(selection, reply)) => drop(reply.send(self.remove(&selection))),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.save_index().unwrap_or_else(|error| self.shared.writes.open(&error));
+                    self.save_index().unwrap_or_else(|error| self.shared.writes.trip(&error));
                 }
                 Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -194,7 +194,7 @@ impl DiskWriter {
             let oldest = self.shared.catalog.lock().least_recent_segment(partition)?;
             self.has_freed_a_segment |= room > 0;
             let removed = self.remove_segment(oldest);
-            let blocks = removed.inspect_err(|error| self.shared.writes.open(error)).ok()?;
+            let blocks = removed.inspect_err(|error| self.shared.writes.trip(error)).ok()?;
             self.shared.catalog.lock().evicted_blocks += blocks;
         }
     }
