@@ -74,8 +74,10 @@ class AddressSpace {
     std::map<u64, u64> ranges;
 
    public:
+    // An adopted tensor is freed without notice, so its ranges go when their memory is used again.
     void add(u64 address, u64 len) {
         std::lock_guard guard(lock);
+        ranges.erase(ranges.lower_bound(address), ranges.lower_bound(address + len));
         ranges[address] = len;
     }
 
@@ -84,12 +86,6 @@ class AddressSpace {
         std::lock_guard guard(lock);
         auto range = ranges.extract(address);
         return range ? range.mapped() : 0;
-    }
-
-    // Forgets the ranges that start within this one.
-    void clear(u64 address, u64 len) {
-        std::lock_guard guard(lock);
-        ranges.erase(ranges.lower_bound(address), ranges.lower_bound(address + len));
     }
 
     // Within one range: a real driver refuses a copy that spans two.

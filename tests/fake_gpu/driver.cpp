@@ -312,7 +312,6 @@ CALL(cuMemUnmap, hipMemUnmap)(u64 address, size_t len) {
 // The memory is chunks of 2 MiB, as vLLM maps them, and the first one ends `first_len` bytes in.
 CALL(fake_adopt, fake_adopt)(u64* out, u64 address, size_t len, size_t first_len) {
     *out = address | OWN;
-    space.clear(*out, len);
     for (u64 start = 0, end = first_len; start < len; start = end, end += 2 << 20) {
         space.add(*out + start, std::min<u64>(end, len) - start);
     }
