@@ -17,7 +17,7 @@ use crate::client::Client;
 use crate::error::Error;
 use crate::job::Outcome;
 use crate::session::Session;
-use crate::task::{Stage, Task};
+use crate::task::Task;
 use crate::timeouts::TIMEOUT_PER_TOKEN;
 
 const ROUND_JOBS_MAX: usize = 64;
@@ -39,7 +39,10 @@ pub(crate) struct TransferQueue {
 /// What one round leaves for the next.
 #[derive(Default)]
 struct Round {
-    tasks: Vec<Task>,
+    /// The jobs that ask for a grant.
+    active: Vec<Task>,
+    /// Stores that have made their last copy, or failed at it, and wait for their lease to end.
+    finishing: Vec<(Task, Option<Error>)>,
     finish: Vec<v1::FinishedLease>,
     close: Vec<u64>,
 }
@@ -64,8 +67,9 @@ impl TransferQueue {
     fn run_rounds(&mut self, session: &Arc<Session>) {
         let mut round = Round::default();
         loop {
-            self.admit(&mut round.tasks);
-            if round.tasks.is_empty() && round.finish.is_empty() && round.close.is_empty() {
+            self.admit(&mut round.active);
+            // A finishing store always has its lease in `finish`.
+            if round.active.is_empty() && round.finish.is_empty() && round.close.is_empty() {
                 return;
             }
             let Some(next) = self.run_round(session, round) else { return };
@@ -76,22 +80,21 @@ impl TransferQueue {
     /// Adds waiting jobs to a round, in the order of their submission.
     fn admit(&mut self, tasks: &mut Vec<Task>) {
         let (mut keys, mut bytes) = (0, 0usize);
-        let mut count = tasks.iter().filter(|task| !task.is_finishing()).count();
-        while count < ROUND_JOBS_MAX && bytes < ROUND_BYTES {
+        while tasks.len() < ROUND_JOBS_MAX && bytes < ROUND_BYTES {
             if self.waiting.is_empty() {
                 self.waiting.extend(self.submitted.try_recv().unwrap_or_default());
             }
             // The daemon takes a block only once its parent is committed.
             let may_join = |Task { job, .. }: &mut Task| {
                 (keys == 0 || keys + job.keys.len() <= KEYS_PER_CALL_MAX)
-                    && tasks.iter().all(|other| other.is_finishing() || !job.depends_on(&other.job))
+                    && tasks.iter().all(|other| !job.depends_on(&other.job))
             };
             let Some(task) = self.waiting.pop_front_if(may_join) else { return };
             if let Err(error) = task.job.validate() {
                 self.report(&task, Some(error));
                 continue;
             }
-            (count, keys) = (count + 1, keys + task.job.keys.len());
+            keys += task.job.keys.len();
             bytes = bytes.saturating_add(task.job.keys.len() * task.job.part.shard_bytes());
             tasks.push(task);
         }
@@ -99,41 +102,35 @@ impl TransferQueue {
 
     /// If the call fails, so do all of the round's jobs, and there is no next round.
     fn run_round(&mut self, session: &Arc<Session>, round: Round) -> Option<Round> {
-        let (finishing, active): (Vec<_>, Vec<_>) =
-            round.tasks.into_iter().partition(Task::is_finishing);
+        let Round { mut active, finishing, finish, close } = round;
         let is_engine = self.timeout.get().is_some();
         let requests =
-            active.iter().filter_map(|task| task.request(|| session.new_cursor(), is_engine));
+            active.iter_mut().map(|task| task.request(|| session.new_cursor(), is_engine));
         let request = v1::TransferRequest {
             session: session.id,
-            finish: round.finish,
-            close: round.close,
+            finish,
+            close,
             requests: requests.collect(),
             gpu: session.pool.hbm_gpu().into(),
             // A wait would delay the outcomes of the stores that are finishing.
             wait: finishing.is_empty(),
         };
-        let cursors: Vec<_> = request.requests.iter().map(|request| request.cursor).collect();
-        let timeout = self.timeout_for(finishing.iter().chain(&active));
+        let all_tasks = || finishing.iter().map(|(task, _)| task).chain(&active);
+        let timeout = self.timeout_for(all_tasks());
         let grants = match self.client.block_on(session.transfer(request, timeout)) {
             Ok(grants) => grants,
             Err(error) => {
-                finishing
-                    .iter()
-                    .chain(&active)
-                    .for_each(|task| self.report(task, Some(error.clone())));
+                all_tasks().for_each(|task| self.report(task, Some(error.clone())));
                 return None;
             }
         };
-        for mut task in finishing {
+        for (mut task, error) in finishing {
             task.confirmed = task.position;
-            if let Stage::Finishing { error } = &task.stage {
-                self.report(&task, error.clone());
-            }
+            self.report(&task, error);
         }
         let mut next = Round::default();
-        for ((task, cursor), grant) in active.into_iter().zip(cursors).zip(grants) {
-            self.use_grant(session, task, cursor, grant, &mut next);
+        for (task, grant) in active.into_iter().zip(grants) {
+            self.use_grant(session, task, grant, &mut next);
         }
         Some(next)
     }
@@ -143,7 +140,6 @@ impl TransferQueue {
         &mut self,
         session: &Session,
         mut task: Task,
-        cursor: u64,
         answer: v1::CursorGrant,
         next: &mut Round,
     ) {
@@ -169,13 +165,12 @@ impl TransferQueue {
         if !needs_commit {
             task.confirmed = task.position;
         }
-        next.close.extend((grant.more && error.is_some()).then_some(cursor));
-        task.stage = match error {
-            None if grant.more => Stage::Open { cursor },
-            error if needs_commit => Stage::Finishing { error },
-            error => return self.report(&task, error),
-        };
-        next.tasks.push(task);
+        next.close.extend(task.cursor.filter(|_| grant.more && error.is_some()));
+        match error {
+            None if grant.more => next.active.push(task),
+            error if needs_commit => next.finishing.push((task, error)),
+            error => self.report(&task, error),
+        }
     }
 
     /// Copies between the grant's extents in the pool and the job's pages.

@@ -11,7 +11,8 @@ use crate::timeouts::{ENGINE_TIER_TIMEOUT, TIER_TIMEOUT};
 
 pub(crate) struct Task {
     pub job: Job,
-    pub stage: Stage,
+    /// The number under which the daemon knows the job, once a round has sent it.
+    pub cursor: Option<u64>,
     /// How many leading blocks the grants so far have covered.
     pub position: usize,
     /// How many of those blocks are in place. A store's are in place only once their lease has
@@ -22,31 +23,18 @@ pub(crate) struct Task {
     last_progress: Option<Instant>,
 }
 
-pub(crate) enum Stage {
-    /// The daemon has not heard of the job yet.
-    New,
-    /// The daemon has more blocks for the job under this cursor.
-    Open { cursor: u64 },
-    /// A store has made its last copy, or failed at it, and waits for the daemon to end the lease.
-    Finishing { error: Option<Error> },
-}
-
 impl Task {
     pub fn new(job: Job) -> Self {
-        let (stage, submitted) = (Stage::New, Instant::now());
-        Self { job, stage, position: 0, confirmed: 0, submitted, last_progress: None }
+        let submitted = Instant::now();
+        Self { job, cursor: None, position: 0, confirmed: 0, submitted, last_progress: None }
     }
 
-    pub fn is_finishing(&self) -> bool {
-        matches!(self.stage, Stage::Finishing { .. })
-    }
-
-    /// The request for the job's next grant, if it needs one. A new job is sent along with it.
+    /// The request for the job's next grant. A new job is sent along with it.
     pub fn request(
-        &self,
+        &mut self,
         new_cursor: impl FnOnce() -> u64,
         is_engine: bool,
-    ) -> Option<v1::GrantRequest> {
+    ) -> v1::GrantRequest {
         let Job { direction, namespace, part, parent, keys, .. } = &self.job;
         let describe = || v1::Job {
             store: *direction == Direction::Store,
@@ -56,12 +44,9 @@ impl Task {
             keys: keys.as_flattened().to_vec().into(),
             parent: parent.to_vec().into(),
         };
-        let (cursor, open) = match self.stage {
-            Stage::New => (new_cursor(), Some(describe().into())),
-            Stage::Open { cursor } => (cursor, None),
-            Stage::Finishing { .. } => return None,
-        };
-        Some(v1::GrantRequest { cursor, open, tiered: self.may_wait_for_tiers(is_engine) })
+        let open = self.cursor.is_none().then(|| describe().into());
+        let cursor = *self.cursor.get_or_insert_with(new_cursor);
+        v1::GrantRequest { cursor, open, tiered: self.may_wait_for_tiers(is_engine) }
     }
 
     /// Whether the job may still wait for a lower tier. If not, it takes what DRAM has, and ends.

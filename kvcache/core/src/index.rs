@@ -14,10 +14,8 @@ use crate::allocator::Slot;
 use crate::candidates::Candidates;
 use crate::eviction::{NodeId, Rank, Score, Scorer};
 use crate::ids::{BlockId, NamespaceId};
+use crate::tables::{TABLES, table_of};
 use crate::{Key, Policy};
-
-/// The daemon stops while a table is rehashed, and many small tables keep that pause short.
-const TABLES: usize = 256;
 
 /// A set of a block's shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -327,7 +325,6 @@ impl Index {
 
     fn locate(&self, key: &Key) -> (usize, u64) {
         let hash = self.hasher.hash_one(key);
-        // The middle bits choose the table, since the table itself uses the lowest and the highest.
-        ((hash >> 40) as usize % TABLES, hash)
+        (table_of(hash), hash)
     }
 }

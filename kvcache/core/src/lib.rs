@@ -19,6 +19,7 @@ mod listing;
 mod namespace;
 mod size;
 mod staging;
+pub mod tables;
 
 pub use allocator::Extent;
 pub use cache::{

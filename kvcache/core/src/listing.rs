@@ -8,9 +8,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use crate::ids::TierId;
 use crate::key::Key;
 use crate::namespace::Namespace;
-
-/// Lookups wait while a table is rehashed, and many small tables keep that pause short.
-const TABLES: usize = 256;
+use crate::tables::{TABLES, table_of};
 
 /// Stands for a block in a [`Listing`], in a quarter of the memory of its key.
 ///
@@ -60,11 +58,6 @@ impl Listing {
             entry.remove();
         }
     }
-}
-
-/// The middle bits choose the table, since the table itself uses the lowest and the highest.
-fn table_of(hash: u64) -> usize {
-    (hash >> 40) as usize % TABLES
 }
 
 /// A set of lower tiers.

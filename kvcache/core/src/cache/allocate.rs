@@ -11,9 +11,26 @@ use crate::index::Block;
 use crate::{Key, Namespace};
 
 /// A block's score changes with its age, so each store recomputes this many scores.
-pub(super) const RANKS_REFRESHED: usize = 32;
+const RANKS_REFRESHED: usize = 32;
 
 impl Cache {
+    /// Gets ready to add `keys` after `base`, to which the caller gets a reference. Returns each
+    /// key's node in eviction's history.
+    pub(super) fn prepare_run(
+        &mut self,
+        namespace: &Namespace,
+        base: Option<BlockId>,
+        keys: &[Key],
+    ) -> Vec<NodeId> {
+        base.inspect(|&base| self.index.add_ref(base));
+        self.scorer.set_pool_blocks(self.pool_blocks(namespace));
+        let parent =
+            base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
+        let nodes = self.scorer.record_store(parent, keys);
+        self.index.rank(&self.scorer, RANKS_REFRESHED);
+        nodes
+    }
+
     /// Marks the shard of a leading run of `keys` as being written. Returns the run's last block
     /// (or `base`, if it is empty) with a reference for the caller, and the run's length.
     pub(super) fn claim_run(
@@ -23,12 +40,7 @@ impl Cache {
         base: Option<BlockId>,
         keys: &[Key],
     ) -> (Option<BlockId>, usize) {
-        base.inspect(|&base| self.index.add_ref(base));
-        self.scorer.set_pool_blocks(self.pool_blocks(namespace));
-        let parent =
-            base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
-        let nodes = self.scorer.record_store(parent, keys);
-        self.index.rank(&self.scorer, RANKS_REFRESHED);
+        let nodes = self.prepare_run(namespace, base, keys);
 
         let mut tip = base;
         let (mut room_for, mut score) = (None, Score::MAX);

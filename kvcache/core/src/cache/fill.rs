@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use super::Cache;
-use super::allocate::RANKS_REFRESHED;
 use crate::eviction::{NodeId, Score};
 use crate::ids::BlockId;
 use crate::index::{Block, Shards};
@@ -57,12 +56,7 @@ impl Cache {
         {
             return Vec::new();
         }
-        base.inspect(|&base| self.index.add_ref(base));
-        self.scorer.set_pool_blocks(self.pool_blocks(namespace));
-        let parent =
-            base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
-        let nodes = self.scorer.record_store(parent, keys);
-        self.index.rank(&self.scorer, RANKS_REFRESHED);
+        let nodes = self.prepare_run(namespace, base, keys);
         let score_of = |cache: &Self, node| {
             if force { Score::MAX } else { cache.scorer.admission_score(node) }
         };

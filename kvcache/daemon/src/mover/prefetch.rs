@@ -16,7 +16,11 @@ pub(crate) async fn prefetch(state: &Arc<State>, namespace: &Namespace, keys: &[
     let mut in_pool_before = None;
     while !state.tiers.is_paused() {
         // A new fill stops at a block that is being read already, so wait for those reads to end.
-        if keys.iter().any(|key| state.cache.lock().is_filling(key)) {
+        let is_arriving = {
+            let cache = state.cache.lock();
+            keys.iter().any(|key| cache.is_filling(key))
+        };
+        if is_arriving {
             if state.tiers.readable() == TierSet::NONE {
                 return;
             }

@@ -10,6 +10,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
+use kvcache_core::tables::{TABLES, table_of};
 use kvcache_core::{Key, Listing, Namespace, NamespaceUsage};
 use slab::Slab;
 
@@ -18,8 +19,6 @@ use super::segment::SegmentFile;
 use crate::tier::Change;
 
 const ENTRIES_IN_A_PAGE: usize = PAGE_BYTES / ENTRY_BYTES;
-/// Reads wait while a table is rehashed, and many small tables keep that pause short.
-const TABLES: usize = 256;
 
 pub type PartitionId = usize;
 pub type SegmentId = u32;
@@ -353,8 +352,7 @@ impl Catalog {
 
     fn locate(&self, key: &Key) -> (usize, u64) {
         let hash = self.hasher.hash_one(key);
-        // The middle bits choose the table, since the table itself uses the lowest and the highest.
-        ((hash >> 40) as usize % TABLES, hash)
+        (table_of(hash), hash)
     }
 
     fn contents(&self, id: SegmentId) -> &SegmentState {
