@@ -109,10 +109,15 @@ gpu-test: $(if $(wildcard dist/gpu/kvcache),,gpu-bundle)
 gpu-rehearsal: setup gpu-bundle
 	@DEVICE=cpu PYTHON=$(BIN)/python sh scripts/gpu-test.sh $(PARTS)
 
-# Every figure in docs/benchmarks.md. Takes about an hour, and needs the host to itself.
+# docs/benchmarks.md, up to the lower tiers. Takes over an hour, and needs the host to itself.
 bench: setup
 	$(BIN)/kvcache bench bandwidth --samples 100
 	$(BIN)/kvcache bench lookup
+	$(BIN)/kvcache bench stalls
+	$(BIN)/kvcache bench ranks
+	$(BIN)/kvcache bench ranks --nice 19
+	$(BIN)/python -m benches.serving.capacity
+	$(BIN)/python -m benches.serving.overhead
 	sh benches/install_peers.sh
 	$(BIN)/python -m benches.side_by_side --json results/side-by-side.json
 	$(BIN)/python -m benches.outage --json results/outage.json

@@ -28,6 +28,12 @@ class NativeScheduler:
             raise NativeError("the daemon did not answer a lookup")
         return hit[0]
 
+    def is_writing(self) -> bool:
+        """Whether a lower tier has writes to finish."""
+        if (answer := self._client.changes(None, self._namespaces[0], b"").wait(TIMEOUT_S)) is None:
+            raise NativeError("the daemon did not list its changes")
+        return answer.is_writing
+
 
 class NativeWorker:
     """Copies the pages of one tensor, a row for each page. Each call waits for its copy to end."""

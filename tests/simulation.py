@@ -79,7 +79,7 @@ class LateWorker:
     """The native worker, with each job starting some steps late, as on a busy host."""
 
     def __init__(self, worker, steps):
-        self._worker, self._steps, self._waiting = worker, steps, collections.deque()
+        self._worker, self.steps, self._waiting = worker, steps, collections.deque()
         self.is_awaited = False
         """Whether the engine takes no step until the jobs have ended."""
         self.faults = {}
@@ -93,7 +93,7 @@ class LateWorker:
             job._replace(keys=self._spoiled("store" if job.parent else "load", job.keys))
             for job in jobs
         ]
-        self._waiting.append([self._steps, spoiled, after])
+        self._waiting.append([self.steps, spoiled, after])
 
     def _spoiled(self, direction, keys):
         if direction not in self.faults:
@@ -266,6 +266,10 @@ class Simulation(SimulatedModel):
         self.drain()
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
         return request
+
+    def delay_copies(self, steps, rank=0):
+        """The rank needs a delay to begin with."""
+        self._late[rank].steps = steps
 
     def fail_load(self, block, rank=0, job=0):
         """The daemon will lack a coming job's blocks from this one on. The rank needs a delay."""

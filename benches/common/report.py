@@ -7,7 +7,7 @@ from typing import Any
 from benches.common import stats
 
 HEADER = ("figure", "median", "95% interval", "n", "basis", "target", "verdict")
-_DECIMALS = {"x": 3, "ms": 2, "tokens/s": 0, "MiB": 2}
+_DECIMALS = {"x": 3, "ms": 2, "tokens/s": 0, "MiB": 2, "%": 2}
 _BASIS = "measured"
 
 

@@ -10,6 +10,8 @@ from benches.common.arms import Arm, random_prompt
 from benches.common.errors import BenchError
 from benches.common.report import Figure
 from benches.common.sampling import Sample, Samples, alternate, wait_for_quiet
+from benches.serving.contiguous_copy import ContiguousCopy
+from harness.daemon import Daemon
 from harness.engine import Completion, Engine
 
 ARMS = ("kvcache", "lmcache", "mooncake", "none")
@@ -30,9 +32,14 @@ def run(arms: Mapping[str, Arm], rounds: int) -> Samples:
     for name, arm in tqdm(arms.items(), desc="reload: computing the prompt", unit="arm"):
         _prime(name, arm)
 
+    daemon = arms["kvcache"].backend.server if "kvcache" in arms else None
+    copy = ContiguousCopy(daemon, _prompt_bytes(daemon)) if isinstance(daemon, Daemon) else None
+
     def measure(name: str, index: int) -> Sample:
         wait_for_quiet(processes)
-        return _measure(name, arms[name], reload_first=index // len(arms) % 2 == 0)
+        # The copy comes while every engine is idle, so that it has all the cores.
+        copied = {"copy_ms": copy.seconds() * 1e3} if copy and name == "kvcache" else {}
+        return copied | _measure(name, arms[name], reload_first=index // len(arms) % 2 == 0)
 
     return alternate("reload", list(arms), rounds, measure)
 
@@ -45,12 +52,21 @@ def figures(samples: Samples) -> Iterator[Figure]:
             added[name] = [r - h for r, h in zip(arm["reload_ms"], arm["hit_ms"], strict=True)]
             yield Figure(f"{name}: reload", stats.median(arm["reload_ms"]), "ms")
             yield Figure(f"{name}: added by a reload", stats.median(added[name]), "ms")
+    if copies := samples.get("kvcache", {}).get("copy_ms"):
+        yield Figure("one contiguous copy", stats.median(copies), "ms")
+        beyond = stats.paired_difference(added["kvcache"], copies)
+        yield Figure("added time, kvcache - one copy", beyond, "ms", at_most=5)
     if {"kvcache", "lmcache"} <= added.keys():
         ratio = stats.ratio_of_medians(added["kvcache"], added["lmcache"])
-        yield Figure("added time, kvcache / lmcache", ratio, "x", at_most=0.2)
+        yield Figure("added time, kvcache / lmcache", ratio, "x", at_most=0.15)
     if {"kvcache", "mooncake"} <= added.keys():
         gap = stats.paired_difference(added["kvcache"], added["mooncake"])
         yield Figure("added time, kvcache - mooncake", gap, "ms", at_most=5)
+
+
+def _prompt_bytes(daemon: Daemon) -> int:
+    (model,) = daemon.status()["models"]
+    return int(model["bytes_per_token"]) * _CACHED_TOKENS
 
 
 def _prime(name: str, arm: Arm) -> None:

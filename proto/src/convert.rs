@@ -5,7 +5,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 use kvcache_core::{Extent, Grant, KEY_BYTES, Key, Namespace, PromptPart};
 use tonic::Status;
 
-use crate::{KEYS_PER_CALL_MAX, PARTS_MAX, v1};
+use crate::{KEYS_PER_CALL_MAX, PARTS_MAX, PROMPTS_MAX, v1};
 
 pub fn parse_keys(joined: &[u8]) -> Result<&[Key], Status> {
     match joined.as_chunks() {
@@ -44,6 +44,23 @@ impl v1::MatchRequest {
             return Err(Status::invalid_argument(fault));
         }
         self.parts.iter().map(v1::Part::parse).collect()
+    }
+}
+
+impl v1::DuplicatesRequest {
+    /// The keys of each cached prompt, and of each expiring one.
+    pub fn parse_prompts(&self) -> Result<[Vec<&[Key]>; 2], Status> {
+        let expiring = || self.expiring.iter().map(|prompt| &prompt.keys);
+        let bytes: usize = self.cached.iter().chain(expiring()).map(|keys| keys.len()).sum();
+        if self.cached.len() + self.expiring.len() > PROMPTS_MAX
+            || bytes > KEYS_PER_CALL_MAX * KEY_BYTES
+        {
+            return Err(Status::invalid_argument(format!(
+                "a call has at most {PROMPTS_MAX} prompts, with {KEYS_PER_CALL_MAX} keys in all"
+            )));
+        }
+        let cached: Result<_, _> = self.cached.iter().map(|keys| parse_keys(keys)).collect();
+        Ok([cached?, expiring().map(|keys| parse_keys(keys)).collect::<Result<_, _>>()?])
     }
 }
 

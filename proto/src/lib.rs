@@ -19,6 +19,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// This covers four million tokens, at 16 tokens a block.
 pub const KEYS_PER_CALL_MAX: usize = 1 << 18;
 pub const PARTS_MAX: usize = 16;
+/// The most prompts in one `Duplicates` call.
+pub const PROMPTS_MAX: usize = 1024;
 /// The most jobs in one `Transfer` call, and the most cursors that a session may have open.
 pub const CURSORS_MAX: usize = 256;
 pub const REQUEST_BYTES_MAX: usize = 16 << 20;

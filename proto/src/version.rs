@@ -5,7 +5,7 @@ use crate::v1::StatusResponse;
 /// This rises only with a change that a client of the previous version would misread.
 pub const PROTOCOL_VERSION: u32 = 1;
 /// This rises whenever the protocol gains something that our own client needs.
-pub const PROTOCOL_REVISION: u32 = 1;
+pub const PROTOCOL_REVISION: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum VersionMismatch {

@@ -11,11 +11,11 @@ from pathlib import Path
 from benches.common import host, stats
 from benches.common.errors import BenchError
 from benches.common.sampling import Samples
-from benches.micro.tiers import interference, reads, restarts
+from benches.micro.tiers import busy_host, interference, reads, restarts
 from harness.native import NativeError
 from harness.process import ProcessError
 
-_EXPERIMENTS = ("disk", "valkey", "interference", "restart", "takeover")
+_EXPERIMENTS = ("disk", "valkey", "interference", "busy", "restart", "takeover")
 _BLOCK_SIZES = (32 << 10, 256 << 10, 4 << 20)
 
 
@@ -53,6 +53,14 @@ def _run(args: argparse.Namespace, experiment: str) -> None:
         _show(f"a DRAM hit beside {tier} writes", ratio, "x", at_most=1.05)
         rates = [rate / 1e9 for rate in samples["writing"]["write_rate"]]
         _show("those writes", stats.median(rates), " GB/s")
+    if experiment == "busy":
+        with folder() as own:
+            samples = busy_host.run(own, args.rounds)
+        idle = samples.pop("idle")["rate"]
+        _show("disk writes on an idle host", stats.median([rate / 1e9 for rate in idle]), " GB/s")
+        for arm, rates in samples.items():
+            ratio = stats.paired_ratio(rates["rate"], idle)
+            _show(f"disk writes beside {arm}", ratio, "x", at_least=0.4)
     if experiment == "restart":
         with folder() as own:
             seconds = restarts.after_a_kill(own, 1_000_000, args.rounds)
@@ -60,7 +68,9 @@ def _run(args: argparse.Namespace, experiment: str) -> None:
     for blocks in (100_000, 1_000_000) if experiment == "takeover" else ():
         with folder() as own:
             seconds = restarts.in_a_takeover(own, blocks, args.rounds)
-        _show(f"a takeover's pause with {blocks:,} blocks", stats.median(seconds), " s", at_most=1)
+        _show(
+            f"a takeover's pause with {blocks:,} blocks", stats.median(seconds), " s", at_most=0.5
+        )
 
 
 def main() -> int:

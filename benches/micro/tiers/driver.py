@@ -41,6 +41,10 @@ class Driver:
         self._worker.load(keys, pages)
         return time.perf_counter() - started
 
+    def is_writing(self) -> bool:
+        """Unlike `tier`, this starts no process, so it is cheap enough to poll."""
+        return self._scheduler.is_writing()
+
     def tier(self, name: str) -> dict[str, Any]:
         tier: dict[str, Any] = self.daemon.status()["tiers"][name]
         return tier

@@ -16,7 +16,7 @@ _BACKLOG_BLOCKS = 6144
 _HIT_BLOCKS = 720
 """180 MiB, as in the reload benchmark."""
 _HITS = 9
-# Writes wait for loads, so back-to-back hits would leave little to measure.
+# Writes to a remote store wait for loads, so back-to-back hits would leave little to measure.
 _PAUSE_S = 0.02
 
 

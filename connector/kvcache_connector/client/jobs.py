@@ -48,6 +48,8 @@ class Store(NamedTuple):
     pages: list[int]
     part: int = 0
     adapter: AdapterFiles | None = None
+    is_write_back: bool = False
+    """It returns blocks that the pool has dropped as duplicates, and which lower tiers have."""
 
 
 Job = Load | Store
@@ -63,3 +65,4 @@ class NativeJob(NamedTuple):
     pages: Sequence[int]
     parent: bytes | None = None
     """Only a store has one."""
+    is_write_back: bool = False

@@ -84,8 +84,11 @@ class TransferQueue:
     def pin_cost(self) -> PinCost:
         return PinCost(*self._worker.pin_cost())
 
-    def any_running(self) -> bool:
-        return bool(self._running)
+    def any_running(self, count_write_backs: bool = True) -> bool:
+        return any(
+            count_write_backs or isinstance(job, Load) or not job.is_write_back
+            for job in self._running.values()
+        )
 
     def submit(self, jobs: Sequence[Job], routes: Mapping[int, Route]) -> None:
         """Starts the jobs in order. `routes` has an entry for each job's part.
@@ -99,8 +102,8 @@ class TransferQueue:
         batch = []
         for number, job in numbered.items():
             namespace, part = routes[job.part].namespace, parts[job.part]
-            parent = None if isinstance(job, Load) else job.parent
-            batch.append(NativeJob(number, namespace, part, job.keys, job.pages, parent))
+            store = () if isinstance(job, Load) else (job.parent, job.is_write_back)
+            batch.append(NativeJob(number, namespace, part, job.keys, job.pages, *store))
         self._worker.submit(batch, fence)
         self._running |= numbered
 

@@ -36,6 +36,8 @@ class StepJobs(KVConnectorMetadata):
     """It is empty if there are no jobs."""
     loads: list[Load] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    write_backs: list[Store] = field(default_factory=list)
+    """Their pages were filled in earlier steps, so they start at once. No step waits for them."""
     timeout_s: float = 0
     """How long a worker may wait for its copies at the end of the step."""
     is_last: bool = False
@@ -51,6 +53,9 @@ class StoreReport(KVConnectorWorkerMetadata):
     """For each store's id, how many ranks have just ended it."""
     incomplete: set[int] = field(default_factory=set)
     """Stores of which some rank did not get every block into the pool."""
+    write_backs_done: Counter[int] = field(default_factory=Counter)
+    incomplete_write_backs: set[int] = field(default_factory=set)
+    """These two are as above, for write-backs, which have their own ids."""
     weights_are_updated: bool = False
     """A worker then refuses jobs until the scheduler has had the weights checked."""
 
@@ -58,5 +63,7 @@ class StoreReport(KVConnectorWorkerMetadata):
         return StoreReport(
             self.ranks_done + other.ranks_done,
             self.incomplete | other.incomplete,
+            self.write_backs_done + other.write_backs_done,
+            self.incomplete_write_backs | other.incomplete_write_backs,
             self.weights_are_updated or other.weights_are_updated,
         )

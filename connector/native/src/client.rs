@@ -4,9 +4,9 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kvcache_client::{Error, Identity, Pending, Search};
+use kvcache_client::{Error, Hit, Identity, Pending, Search};
 use kvcache_core::PromptPart;
-use kvcache_proto::v1::ChangesResponse;
+use kvcache_proto::v1::{ChangesResponse, DuplicatesRequest, DuplicatesResponse, ExpiringPrompt};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -47,7 +47,7 @@ impl Client {
 
     /// Looks a prompt up in every tier. Each part is given as its keys and, if it is sparse, the
     /// number of a hit's last tokens that it needs.
-    #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false))]
+    #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false, engine_blocks = None))]
     #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn search(
         &self,
@@ -58,6 +58,7 @@ impl Client {
         prefill_tokens_per_second: f64,
         publish: bool,
         resumes: bool,
+        engine_blocks: Option<u32>,
     ) -> Match {
         let parts = parts.iter().map(|(chain, reach_tokens)| PromptPart {
             keys: chain.chain.keys(),
@@ -72,6 +73,27 @@ impl Client {
             prefill_tokens_per_second,
             publish,
             resumes,
+            engine_blocks,
+        }))
+    }
+
+    /// Each expiring prompt is given as its keys, and the number of its last blocks that expire.
+    fn duplicates(
+        &self,
+        reset: bool,
+        cached: Vec<Bound<'_, PyBytes>>,
+        expiring: Vec<(Bound<'_, PyBytes>, u32)>,
+    ) -> PendingDuplicates {
+        let copy = |keys: &Bound<'_, PyBytes>| keys.as_bytes().to_vec().into();
+        let expiring = expiring
+            .iter()
+            .map(|(keys, blocks)| ExpiringPrompt { keys: copy(keys), blocks: *blocks });
+        let (cached, expiring) = (cached.iter().map(copy).collect(), expiring.collect());
+        PendingDuplicates(self.0.duplicates(DuplicatesRequest {
+            session: 0,
+            reset,
+            cached,
+            expiring,
         }))
     }
 
@@ -86,6 +108,17 @@ impl Client {
 
     fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
         self.0.report(loaded_tokens, saved_seconds);
+    }
+}
+
+#[pyclass(frozen)]
+pub struct PendingDuplicates(Pending<DuplicatesResponse>);
+
+#[pymethods]
+impl PendingDuplicates {
+    /// The leading hits of each expiring prompt, and whether the namespace has been cleared.
+    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<(Vec<u32>, bool)>> {
+        Ok(wait(py, &self.0, timeout)?.map(|answer| (answer.hit_blocks, answer.cleared)))
     }
 }
 
@@ -113,18 +146,25 @@ impl PendingChanges {
 }
 
 #[pyclass(frozen)]
-pub struct Match(Pending<kvcache_core::Match>);
+pub struct Match(Pending<Hit>);
+
+type HitFields = (u64, Vec<usize>, bool);
+
+fn fields(Hit { tokens, blocks, drops_duplicates }: Hit) -> HitFields {
+    (tokens, blocks, drops_duplicates)
+}
 
 #[pymethods]
 impl Match {
-    /// The hit's tokens, and each part's blocks that need no store.
-    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<(u64, Vec<usize>)>> {
-        Ok(wait(py, &self.0, timeout)?.map(|hit| (hit.tokens, hit.blocks)))
+    /// The hit's tokens, each part's blocks that need no store, and whether the pool would drop
+    /// the prompt's duplicates.
+    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<HitFields>> {
+        Ok(wait(py, &self.0, timeout)?.map(fields))
     }
 
     /// While the remote tier is being asked, this is the hit in the other tiers.
-    fn so_far(&self) -> Option<(u64, Vec<usize>)> {
-        self.0.so_far().map(|hit| (hit.tokens, hit.blocks))
+    fn so_far(&self) -> Option<HitFields> {
+        self.0.so_far().map(fields)
     }
 }
 

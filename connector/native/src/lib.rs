@@ -18,7 +18,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::client::{Changes, Client, DaemonError, Match, PendingChanges};
+    use crate::client::{Changes, Client, DaemonError, Match, PendingChanges, PendingDuplicates};
     #[pymodule_export]
     use crate::keys::{KeyChain, Namespace};
     #[pymodule_export]

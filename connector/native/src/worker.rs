@@ -107,6 +107,7 @@ struct JobFields<'py> {
     keys: Bound<'py, PyBytes>,
     pages: Vec<u32>,
     parent: Option<Key>,
+    is_write_back: bool,
 }
 
 #[pymethods]
@@ -179,7 +180,7 @@ impl Worker {
     /// Queues all of the jobs, or none. On a GPU they start once the fence `after` is reached.
     #[pyo3(signature = (jobs, after = None))]
     fn submit(&self, jobs: Vec<JobFields>, after: Option<&Fence>) -> PyResult<()> {
-        let convert = |JobFields { id, namespace, part, keys, pages, parent }| {
+        let convert = |JobFields { id, namespace, part, keys, pages, parent, is_write_back }| {
             Ok(Job {
                 id,
                 direction: if parent.is_some() { Direction::Store } else { Direction::Load },
@@ -188,6 +189,7 @@ impl Worker {
                 parent: parent.unwrap_or(namespace.0.digest),
                 keys: split_keys(keys.as_bytes())?,
                 pages,
+                is_write_back,
                 after: after.map(|fence| Arc::clone(&fence.0)),
             })
         };

@@ -2,6 +2,7 @@
 
 mod prefix;
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -81,12 +82,18 @@ fn call<T>(
     flags: &ClientFlags,
     call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
 ) -> anyhow::Result<T> {
+    call_at(&flags.socket.path(), call)
+}
+
+pub fn call_at<T>(
+    socket: &Path,
+    call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
+) -> anyhow::Result<T> {
     // An admin call may take minutes and so has no timeout. This quick one detects a frozen daemon.
-    let socket = flags.socket.path();
-    status::fetch(&socket)?;
+    status::fetch(socket)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let rpc = AdminClient::new(kvcache_client::connect_grpc(&socket).await?);
+        let rpc = AdminClient::new(kvcache_client::connect_grpc(socket).await?);
         let reply = call(rpc.max_decoding_message_size(RESPONSE_BYTES_MAX)).await;
         reply.map(Response::into_inner).map_err(|status| anyhow!("{}", status.message()))
     })

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -29,22 +29,11 @@ impl ChildDaemon {
     /// Returns once a daemon answers on the socket.
     pub fn start(launcher: &Launcher, settings: &Settings, log: Stdio) -> anyhow::Result<Self> {
         ensure!(settings.takeover.is_none(), "only `kvcache serve` can take over from a daemon");
-        let mut command = Command::new(&launcher.program);
-        // The child must not inherit `KVCACHE_*` settings: `settings` has all that apply to it.
-        let child = names::variables_set()
-            .fold(&mut command, Command::env_remove)
-            .args(&launcher.args)
-            .args(["serve", "--until-stdin-closes"])
-            .args(flags(settings))
-            // The URL may contain a password, and every user of the host can read a command line.
-            .envs(settings.remote.iter().map(|r| (names::variable("remote"), r.address.reveal())))
-            .stdin(Stdio::piped())
-            .stderr(log)
-            // In its own process group the daemon misses Ctrl-C, and serves until the engine exits.
-            .process_group(0)
-            .spawn()
-            .with_context(|| format!("cannot start {}", launcher.program.display()))?;
-        let mut daemon = Self(child);
+        let mut command = serve(launcher, log);
+        // The URL may contain a password, and every user of the host can read a command line.
+        let remote =
+            settings.remote.iter().map(|r| (names::variable("remote"), r.address.reveal()));
+        let mut daemon = Self::spawn(command.args(flags(settings)).envs(remote))?;
         let deadline = Instant::now() + START_TIMEOUT;
         loop {
             // If the child exited because another daemon took the socket first, that one will do.
@@ -60,6 +49,23 @@ impl ChildDaemon {
         }
     }
 
+    /// Has a new daemon take over from this one, and returns once this one has exited.
+    pub fn take_over(&mut self, launcher: &Launcher, socket: &Path) -> anyhow::Result<()> {
+        let mut command = serve(launcher, Stdio::null());
+        let mut new = Self::spawn(command.args(["--takeover", "--socket"]).arg(socket))?;
+        while self.0.try_wait()?.is_none() {
+            ensure!(new.0.try_wait()?.is_none(), "the takeover failed");
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        *self = new;
+        Ok(())
+    }
+
+    fn spawn(command: &mut Command) -> anyhow::Result<Self> {
+        let child = command.spawn();
+        child.map(Self).with_context(|| format!("cannot start {}", command.get_program().display()))
+    }
+
     pub fn pid(&self) -> u32 {
         self.0.id()
     }
@@ -68,6 +74,20 @@ impl ChildDaemon {
     pub fn kill(&mut self) -> std::io::Result<()> {
         self.0.kill().and_then(|()| self.0.wait()).map(drop)
     }
+}
+
+fn serve(launcher: &Launcher, log: Stdio) -> Command {
+    let mut command = Command::new(&launcher.program);
+    // The child must not inherit `KVCACHE_*` settings: its flags have all that apply to it.
+    names::variables_set()
+        .fold(&mut command, Command::env_remove)
+        .args(&launcher.args)
+        .args(["serve", "--until-stdin-closes"])
+        .stdin(Stdio::piped())
+        .stderr(log)
+        // In its own process group the daemon misses Ctrl-C, and serves until the engine exits.
+        .process_group(0);
+    command
 }
 
 /// The flags that make `kvcache serve` use `settings`, except the remote store's URL.

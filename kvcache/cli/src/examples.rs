@@ -6,6 +6,8 @@ const OVERVIEW: &str = "
   kvcache run --dram 64GiB -- vllm serve Qwen/Qwen3-8B
   kvcache serve --config /etc/kvcache.toml
   kvcache status
+  kvcache bench stalls --blocks 1000000
+  kvcache bench ranks --engines 2 --ranks 4 --json
   kvcache migrate lmcache.yaml --workers 8 > kvcache.toml";
 
 /// Each subcommand shows the lines that run it.
@@ -38,6 +40,8 @@ const EXAMPLES: &str = r#"
   kvcache bench bandwidth --page-sizes 32KiB,1MiB --working-set 256MiB
   kvcache bench bandwidth --gpu --plot bandwidth.svg
   kvcache bench lookup --tokens 32000 --blocks 1000000 --json
+  kvcache bench stalls --blocks 1000000
+  kvcache bench ranks --engines 2 --ranks 4 --json
   kvcache migrate lmcache.yaml --workers 8 > kvcache.toml
   LMCACHE_MAX_LOCAL_CPU_SIZE=20 kvcache migrate --workers 2
   kvcache migrate -- lmcache server --l1-size-gb 100 --eviction-policy LRU

@@ -69,6 +69,10 @@ enum Benchmark {
     Bandwidth(bench::bandwidth::Options),
     /// Compare a long prompt's lookup time in a large index and in a small one
     Lookup(bench::lookup::Options),
+    /// Time the longest lookup in a large pool, during evictions, admin calls and a takeover
+    Stalls(bench::stalls::Options),
+    /// Measure the daemon's CPU time and lookups while many ranks store in every step
+    Ranks(bench::ranks::Options),
 }
 
 /// Runs a command, and returns its exit status. `args` does not include the program's name.
@@ -92,6 +96,8 @@ fn execute(launcher: &Launcher, command: Command, sources: &config::Sources) -> 
         Command::Doctor(options) => return doctor::run(launcher, &options),
         Command::Bench(Benchmark::Bandwidth(options)) => bench::bandwidth::run(launcher, &options)?,
         Command::Bench(Benchmark::Lookup(options)) => bench::lookup::run(launcher, &options)?,
+        Command::Bench(Benchmark::Stalls(options)) => bench::stalls::run(launcher, &options)?,
+        Command::Bench(Benchmark::Ranks(options)) => bench::ranks::run(launcher, &options)?,
         Command::Migrate(options) => migrate::run(&options)?,
         Command::Completions(options) => completions::print(&options, Command::command())?,
         Command::SettingsPage => output::line(&config::page::markdown())?,

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvcache_core::{Key, Match, Namespace, PromptPart};
+use kvcache_core::{Key, Namespace, PromptPart};
 use kvcache_proto::{KEYS_PER_CALL_MAX, socket_path, v1};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -33,6 +33,16 @@ pub struct Search<'a> {
     /// Set to poll the remote tier for more of a prompt that was searched before. Such a poll does
     /// not count as a lookup.
     pub resumes: bool,
+    /// How many leading blocks the engine has itself, if it reports its duplicates.
+    pub engine_blocks: Option<u32>,
+}
+
+/// The answer to a [`Search`]. Its fields are as in the protocol's `MatchResponse`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Hit {
+    pub tokens: u64,
+    pub blocks: Vec<usize>,
+    pub drops_duplicates: bool,
 }
 
 #[derive(Debug)]
@@ -71,7 +81,7 @@ impl Client {
 
     /// Starts to find the longest hit that all parts can serve. The daemon starts to read what it
     /// finds below DRAM. The parts share the limit on keys in one call, and keys past it miss.
-    pub fn search(&self, search: &Search) -> Pending<Match> {
+    pub fn search(&self, search: &Search) -> Pending<Hit> {
         let keys_max = KEYS_PER_CALL_MAX / search.parts.len().max(1);
         let truncate = |part: &PromptPart| {
             PromptPart { keys: &part.keys[..part.keys.len().min(keys_max)], ..*part }.into()
@@ -85,12 +95,14 @@ impl Client {
                 prefill_tokens_per_second: search.prefill_tokens_per_second,
                 search_remote: search.resumes,
                 publish: search.publish,
+                engine_blocks: search.engine_blocks,
             }),
         };
         let max_tokens = request.max_tokens;
-        let hit = move |reply: v1::MatchResponse| Match {
+        let hit = move |reply: v1::MatchResponse| Hit {
             tokens: reply.hit_tokens.min(max_tokens),
             blocks: reply.blocks.into_iter().map(|blocks| blocks as usize).collect(),
+            drops_duplicates: reply.drops_duplicates,
         };
         self.start_call(move |session, pending| async move {
             let call = |request| {
@@ -104,6 +116,16 @@ impl Client {
             pending.set_so_far(local.clone());
             request.deeper.iter_mut().for_each(|deeper| deeper.search_remote = true);
             Ok(call(request).await.map_or(local, hit))
+        })
+    }
+
+    /// Starts to tell the daemon what the engine's own cache has. The session's id is filled in.
+    pub fn duplicates(&self, request: v1::DuplicatesRequest) -> Pending<v1::DuplicatesResponse> {
+        self.start_call(move |session, _| async move {
+            let request = v1::DuplicatesRequest { session: session.id, ..request };
+            session
+                .call(request, |mut rpc, request| async move { rpc.duplicates(request).await })
+                .await
         })
     }
 
@@ -152,7 +174,13 @@ impl Client {
         self.connection.session(Duration::ZERO)
     }
 
-    pub(crate) fn block_on<T>(&self, call: impl Future<Output = T>) -> T {
-        self.runtime.block_on(call)
+    /// Runs a call on the connection's own thread, and waits for it. Running it on the caller's
+    /// would wake the two threads in turn several times.
+    pub(crate) fn run<T: Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let result = self.runtime.block_on(self.runtime.spawn(call));
+        result.unwrap_or_else(|error| Err(Error::Lost(error.to_string())))
     }
 }

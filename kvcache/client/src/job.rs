@@ -23,6 +23,8 @@ pub struct Job {
     pub keys: Vec<Key>,
     /// For each block in turn, its page in each of the part's groups.
     pub pages: Vec<u32>,
+    /// Set for a store of blocks that the pool has dropped as duplicates. Lower tiers have those.
+    pub is_write_back: bool,
     /// On a GPU, the copy waits for this fence, which follows the engine's own work on the pages.
     pub after: Option<Arc<Fence>>,
 }

@@ -17,7 +17,7 @@ mod task;
 mod timeouts;
 mod worker;
 
-pub use client::{Client, Search};
+pub use client::{Client, Hit, Search};
 pub use error::Error;
 pub use job::{Job, Outcome};
 pub use kvcache_transfer::Direction;

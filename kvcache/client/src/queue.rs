@@ -7,9 +7,9 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, Sender, select};
 use kvcache_proto::{KEYS_PER_CALL_MAX, v1};
 use kvcache_transfer::{CopyEngine, Direction};
 
@@ -23,6 +23,11 @@ use crate::timeouts::TIMEOUT_PER_TOKEN;
 const ROUND_JOBS_MAX: usize = 64;
 /// A round opens no more jobs past this size, since its stores become visible only at its end.
 const ROUND_BYTES: usize = 1 << 30;
+/// While an engine stores at least this often, one step's leases are ended by the next step's call.
+/// That halves the calls.
+const STEP_TIME_MAX: Duration = Duration::from_millis(25);
+/// Only stores of up to this many blocks wait in that way, since they keep few pages from reuse.
+const WAITING_BLOCKS_MAX: usize = 8;
 
 pub(crate) struct TransferQueue {
     pub client: Arc<Client>,
@@ -34,6 +39,10 @@ pub(crate) struct TransferQueue {
     /// Submitted jobs that have not joined a round yet.
     pub waiting: VecDeque<Task>,
     pub outcomes: Sender<Outcome>,
+    /// This gets a message whenever the engine starts to wait for outcomes.
+    pub hurry: Receiver<()>,
+    /// When the last two batches were submitted.
+    pub submissions: [Option<Instant>; 2],
 }
 
 /// What one round leaves for the next.
@@ -51,7 +60,7 @@ impl TransferQueue {
     /// Returns once the worker has been dropped and every job has its outcome.
     pub fn run(mut self) {
         while let Ok(tasks) = self.submitted.recv() {
-            self.waiting.extend(tasks);
+            self.receive(tasks);
             while !self.waiting.is_empty() {
                 match self.client.session() {
                     Ok(session) => self.run_rounds(&session),
@@ -68,6 +77,14 @@ impl TransferQueue {
         let mut round = Round::default();
         loop {
             self.admit(&mut round.active);
+            if let Some(time) = self.time_to_next_step(&round) {
+                select! {
+                    recv(self.submitted) -> tasks => self.receive(tasks.unwrap_or_default()),
+                    recv(self.hurry) -> _ => {}
+                    default(time) => {}
+                }
+                self.admit(&mut round.active);
+            }
             // A finishing store always has its lease in `finish`.
             if round.active.is_empty() && round.finish.is_empty() && round.close.is_empty() {
                 return;
@@ -77,12 +94,33 @@ impl TransferQueue {
         }
     }
 
+    fn receive(&mut self, tasks: Vec<Task>) {
+        if let Some(first) = tasks.first() {
+            self.submissions = [self.submissions[1], Some(first.submitted)];
+        }
+        self.waiting.extend(tasks);
+    }
+
+    /// How long a round that would only end small stores should wait for more jobs, if at all.
+    fn time_to_next_step(&self, round: &Round) -> Option<Duration> {
+        let [Some(before), Some(last)] = self.submissions else { return None };
+        let is_small = |(task, _): &(Task, _)| {
+            task.job.keys.len() <= WAITING_BLOCKS_MAX && !task.job.is_write_back
+        };
+        let may_wait = self.timeout.get().is_some()
+            && last - before <= STEP_TIME_MAX
+            && round.active.is_empty()
+            && !round.finishing.is_empty()
+            && round.finishing.iter().all(is_small);
+        STEP_TIME_MAX.checked_sub(last.elapsed()).filter(|_| may_wait)
+    }
+
     /// Adds waiting jobs to a round, in the order of their submission.
     fn admit(&mut self, tasks: &mut Vec<Task>) {
         let (mut keys, mut bytes) = (0, 0usize);
         while tasks.len() < ROUND_JOBS_MAX && bytes < ROUND_BYTES {
             if self.waiting.is_empty() {
-                self.waiting.extend(self.submitted.try_recv().unwrap_or_default());
+                self.receive(self.submitted.try_recv().unwrap_or_default());
             }
             // The daemon takes a block only once its parent is committed.
             let may_join = |Task { job, .. }: &mut Task| {
@@ -117,7 +155,7 @@ impl TransferQueue {
         };
         let all_tasks = || finishing.iter().map(|(task, _)| task).chain(&active);
         let timeout = self.timeout_for(all_tasks());
-        let grants = match self.client.block_on(session.transfer(request, timeout)) {
+        let grants = match self.client.run(Arc::clone(session).transfer(request, timeout)) {
             Ok(grants) => grants,
             Err(error) => {
                 all_tasks().for_each(|task| self.report(task, Some(error.clone())));

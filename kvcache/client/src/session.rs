@@ -180,21 +180,20 @@ impl Session {
     /// After `time_limit` the call goes on in the background, and whatever it is granted is given
     /// back unused. A slow answer thus costs these jobs, but not the session.
     pub async fn transfer(
-        self: &Arc<Self>,
+        self: Arc<Self>,
         mut request: v1::TransferRequest,
         time_limit: Option<Duration>,
     ) -> Result<Vec<v1::CursorGrant>, Error> {
-        let session = Arc::clone(self);
         let cursors: Vec<_> = request.requests.iter().map(|request| request.cursor).collect();
         if self.overdue_calls.load(Ordering::Relaxed) > 0 {
             let open = request.requests.iter().filter(|request| request.open.is_none());
             request.close.extend(open.map(|request| request.cursor));
             if !request.finish.is_empty() || !request.close.is_empty() {
-                tokio::spawn(session.release(request.finish, request.close));
+                tokio::spawn(self.release(request.finish, request.close));
             }
             return Err(Error::Overdue);
         }
-        let mut call = Box::pin(Arc::clone(self).call_transfer(request));
+        let mut call = Box::pin(Arc::clone(&self).call_transfer(request));
         let Some(time_limit) = time_limit else { return call.await };
         // The first wait also times out if this process was itself stalled, so a short one follows.
         for wait in [time_limit.saturating_sub(SECOND_CHANCE), SECOND_CHANCE] {
@@ -205,10 +204,10 @@ impl Session {
         self.overdue_calls.fetch_add(1, Ordering::Relaxed);
         tokio::spawn(async move {
             let grants = call.await.unwrap_or_default();
-            session.overdue_calls.fetch_sub(1, Ordering::Relaxed);
+            self.overdue_calls.fetch_sub(1, Ordering::Relaxed);
             let leases = grants.into_iter().filter_map(|answer| answer.grant?.lease);
             let unused = leases.map(|lease| v1::FinishedLease { lease, copied: false });
-            session.release(unused.collect(), cursors).await;
+            self.release(unused.collect(), cursors).await;
         });
         Err(Error::Overdue)
     }

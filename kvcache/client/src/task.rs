@@ -18,7 +18,7 @@ pub(crate) struct Task {
     /// How many of those blocks are in place. A store's are in place only once their lease has
     /// ended.
     pub confirmed: usize,
-    submitted: Instant,
+    pub submitted: Instant,
     /// When the job got its first answer, or its latest blocks.
     last_progress: Option<Instant>,
 }
@@ -35,7 +35,7 @@ impl Task {
         new_cursor: impl FnOnce() -> u64,
         is_engine: bool,
     ) -> v1::GrantRequest {
-        let Job { direction, namespace, part, parent, keys, .. } = &self.job;
+        let Job { direction, namespace, part, parent, keys, is_write_back, .. } = &self.job;
         let describe = || v1::Job {
             store: *direction == Direction::Store,
             sparse: part.is_sparse,
@@ -43,6 +43,7 @@ impl Task {
             shard: part.shard,
             keys: keys.as_flattened().to_vec().into(),
             parent: parent.to_vec().into(),
+            write_back: *is_write_back,
         };
         let open = self.cursor.is_none().then(|| describe().into());
         let cursor = *self.cursor.get_or_insert_with(new_cursor);

@@ -33,6 +33,7 @@ pub struct Worker {
     stores: Sender<Vec<Task>>,
     report: Sender<Outcome>,
     outcomes: Receiver<Outcome>,
+    hurry: Sender<()>,
 }
 
 impl Worker {
@@ -59,18 +60,28 @@ impl Worker {
         let client = Arc::new(Client::start(socket, identity, usage)?);
         // This needs no bound of its own, since each submitted job adds exactly one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
-        let timeout = Arc::default();
+        let (timeout, (hurry, hurried)) = (Arc::default(), crossbeam_channel::bounded(1));
         let start_queue = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<_> {
             let (sender, submitted) = crossbeam_channel::bounded(QUEUED_BATCHES_MAX);
             let (client, timeout) = (Arc::clone(&client), Arc::clone(&timeout));
             let (waiting, outcomes) = (Default::default(), report.clone());
-            let queue = TransferQueue { client, engine, timeout, submitted, waiting, outcomes };
+            let (hurry, submissions) = (hurried.clone(), [None; 2]);
+            let queue = TransferQueue {
+                client,
+                engine,
+                timeout,
+                submitted,
+                waiting,
+                outcomes,
+                hurry,
+                submissions,
+            };
             std::thread::Builder::new().name(name.into()).spawn(move || queue.run())?;
             Ok(sender)
         };
         let loads = start_queue("kvcache-load", Box::new(for_loads))?;
         let stores = start_queue("kvcache-store", Box::new(for_stores))?;
-        Ok(Self { client, gpu, timeout, loads, stores, report, outcomes })
+        Ok(Self { client, gpu, timeout, loads, stores, report, outcomes, hurry })
     }
 
     /// Makes a job fail if the daemon does not answer its call in about this time. Later jobs then
@@ -128,7 +139,10 @@ impl Worker {
     /// The outcomes so far, waiting at most `timeout` for the first.
     pub fn take_outcomes(&self, timeout: Duration) -> Vec<Outcome> {
         // Waiting for no time would still spin and yield the CPU, in every step of the engine.
-        let first = (!timeout.is_zero()).then(|| self.outcomes.recv_timeout(timeout).ok());
+        let first = (!timeout.is_zero()).then(|| {
+            let _ = self.hurry.try_send(());
+            self.outcomes.recv_timeout(timeout).ok()
+        });
         first.flatten().into_iter().chain(self.outcomes.try_iter()).collect()
     }
 }

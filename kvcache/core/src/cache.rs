@@ -5,10 +5,12 @@
 
 mod allocate;
 mod clear;
+mod duplicates;
 mod fill;
 mod locate;
 mod pins;
 mod quotas;
+mod restore;
 mod shrink;
 mod snapshot;
 mod sparse;
@@ -20,7 +22,7 @@ use std::time::Duration;
 
 pub use fill::{Fill, FillId};
 pub use shrink::Relocation;
-pub use snapshot::Snapshot;
+pub use snapshot::{Export, Snapshot};
 pub use sparse::{Match, PromptPart};
 pub use stage::StagedStore;
 pub use write_back::{BlockRef, BlockView, Change};
@@ -30,13 +32,17 @@ use crate::arenas::Arenas;
 use crate::eviction::Scorer;
 use crate::hbm::{Hbm, HbmUsage, Use};
 use crate::hints::Hints;
-use crate::ids::{BlockId, ClientId, GpuId, LeaseId, NamespaceId};
+use crate::ids::{BlockId, ClientId, EngineId, GpuId, LeaseId, NamespaceId};
 use crate::index::{Block, Index};
 use crate::lease::{Access, Lease, Leases};
 use crate::listing::Listing;
 use crate::namespace::Namespaces;
 use crate::staging::Staging;
 use crate::{Error, Grant, Key, Namespace, NamespaceUsage, Policy, SizeEstimate};
+
+/// Work that grows with the pool is done this many blocks at a time, so that lookups can be served
+/// in between.
+const STEP_BLOCKS: usize = 1024;
 
 /// Totals since the cache was made.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
@@ -99,7 +105,13 @@ pub struct Cache {
     counters: Counters,
     pins: HashMap<Key, pins::Pin>,
     quotas: BTreeMap<String, u64>,
-    /// Blocks that were cleared while something referenced them.
+    /// The clients whose engines have reported duplicates.
+    engines: HashMap<ClientId, EngineId>,
+    /// See [`Self::with_eviction_limit`].
+    evictions_left: usize,
+    /// See [`Self::freeze`].
+    is_frozen: bool,
+    /// Blocks that were hidden one by one, while something referenced them.
     hidden: Vec<BlockId>,
     staging: Staging,
     /// What each lower tier has, by its id.
@@ -130,6 +142,9 @@ impl Cache {
             counters: Counters::default(),
             pins: HashMap::new(),
             quotas: BTreeMap::new(),
+            engines: HashMap::new(),
+            evictions_left: usize::MAX,
+            is_frozen: false,
             hidden: Vec::new(),
             staging: Staging::default(),
             listings: Vec::new(),
@@ -168,6 +183,7 @@ impl Cache {
 
     /// Abandons the client's leases. Call this only when it can no longer be copying.
     pub fn remove_client(&mut self, client: ClientId) {
+        self.forget_duplicates(client);
         for lease in self.leases.remove_client(client) {
             self.end_lease(&lease, false);
         }
@@ -274,8 +290,20 @@ impl Cache {
     pub fn expire(&mut self, now: Duration) {
         self.hints.expire(&mut self.index, now);
         self.expire_pins(now);
-        self.sweep_staging(now, |_| false);
-        self.sweep_hidden();
+        if !self.is_frozen {
+            self.sweep_staging(now, |_| false);
+            self.sweep_hidden();
+        }
+    }
+
+    /// Removes a few blocks that have been cleared or exceed a quota. Returns whether there may be
+    /// more. Call it regularly, since blocks in use can be removed only later.
+    pub fn reclaim(&mut self) -> bool {
+        if self.is_frozen {
+            return false;
+        }
+        let cleared = self.remove_cleared(STEP_BLOCKS);
+        cleared + self.enforce_quotas(STEP_BLOCKS - cleared) == STEP_BLOCKS
     }
 
     pub fn pool_bytes(&self) -> u64 {
@@ -420,7 +448,7 @@ impl Cache {
                 }
             }
             next = block.parent;
-            if block.is_unused() {
+            if block.is_unused() && !self.is_frozen {
                 self.index.add_ref(id);
                 self.remove_block(id);
                 next.inspect(|&parent| self.index.release(parent));

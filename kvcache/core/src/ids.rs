@@ -10,3 +10,6 @@ pub type TierId = usize;
 
 pub(crate) type BlockId = u32;
 pub(crate) type NamespaceId = u16;
+/// Stands for an engine's own cache, until that is reset or its session ends. No id is reused.
+pub(crate) type EngineId = u32;
+pub(crate) const NO_ENGINE: EngineId = 0;

@@ -4,6 +4,7 @@
 //! evicted, a reference to a block protects its whole prefix, and a use of it counts for that
 //! prefix.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
@@ -11,10 +12,11 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::allocator::Slot;
-use crate::candidates::Candidates;
+use crate::candidates::{Candidate, Candidates};
+use crate::children::Children;
 use crate::eviction::{NodeId, Rank, Score, Scorer};
-use crate::ids::{BlockId, NamespaceId};
-use crate::tables::{TABLES, table_of};
+use crate::ids::{BlockId, EngineId, NO_ENGINE, NamespaceId};
+use crate::tables::{TABLES, capacity_of, table_of};
 use crate::{Key, Policy};
 
 /// A set of a block's shards.
@@ -51,7 +53,7 @@ pub(crate) struct Block {
     pub is_sparse: bool,
     /// The block is in the [staging area](crate::staging), so this index does not find it by key.
     pub is_staged: bool,
-    /// The block has been cleared, so no key finds it. It is removed with its last reference.
+    /// No key finds the block, and it is removed with its last reference. See [`Index::is_hidden`].
     pub is_hidden: bool,
     /// The daemon is reading all of its shards from a lower tier.
     pub is_filling: bool,
@@ -61,6 +63,8 @@ pub(crate) struct Block {
     pub writing: Shards,
     /// The block's node in eviction's history. Only a leaf's is current; its parent inherits it.
     pub history_node: NodeId,
+    /// The engine that last said that it has the block too.
+    pub engine: EngineId,
     /// References come from children, leases, hints and pins. A block with none can be evicted.
     ref_count: u32,
     pub last_used: u64,
@@ -81,6 +85,7 @@ impl Block {
             committed: Shards::default(),
             writing: Shards::default(),
             history_node: NodeId::default(),
+            engine: NO_ENGINE,
             ref_count: 1,
             last_used: 0,
         }
@@ -98,13 +103,33 @@ impl Block {
     pub fn is_unused(&self) -> bool {
         self.ref_count == 0 && self.committed.len() == 0
     }
+
+    fn candidate(&self, id: BlockId) -> Candidate {
+        Candidate { id, namespace: self.namespace, engine: self.engine, last_used: self.last_used }
+    }
+}
+
+/// A table holds half of each key's hash, so that it can grow without reading any block.
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    id: BlockId,
+    half_hash: u32,
+}
+
+/// A table uses the lowest bits of a hash and the highest, so both come from the stored half.
+fn widen(half_hash: u32) -> u64 {
+    u64::from(half_hash) << 32 | u64::from(half_hash)
 }
 
 #[derive(Debug)]
 pub(crate) struct Index {
     blocks: Slab<Block>,
-    tables: Vec<HashTable<BlockId>>,
+    tables: Vec<HashTable<Entry>>,
     hasher: DefaultHashBuilder,
+    children: Children,
+    /// The namespaces that have been cleared, and still have blocks.
+    cleared: BTreeSet<NamespaceId>,
+    last_engine: EngineId,
     /// The blocks that have no references.
     evictable: Candidates,
     uses: u64,
@@ -117,6 +142,9 @@ impl Index {
             blocks: Slab::new(),
             tables: vec![HashTable::new(); TABLES],
             hasher: DefaultHashBuilder::default(),
+            children: Children::default(),
+            cleared: BTreeSet::new(),
+            last_engine: NO_ENGINE,
             evictable: Candidates::new(policy),
             uses: 0,
             sparse_blocks: 0,
@@ -140,15 +168,9 @@ impl Index {
     /// Makes room for this many more blocks, so that adding them rehashes no table.
     pub fn reserve(&mut self, blocks: usize) {
         self.blocks.reserve_exact(blocks);
-        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
-        self.tables.iter_mut().for_each(|table| table.reserve(blocks / TABLES * 9 / 8, rehash));
-    }
-
-    /// Reserves room in an empty index, and writes to it so that the kernel provides the pages.
-    pub fn prefault(&mut self, blocks: usize) {
-        self.reserve(blocks);
-        (0..blocks).for_each(|_| _ = self.insert_unlisted(Block::new(Key::default(), None, 0)));
-        self.blocks.clear();
+        for (number, table) in self.tables.iter_mut().enumerate() {
+            table.reserve(capacity_of(number, blocks), |entry| widen(entry.half_hash));
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -172,13 +194,11 @@ impl Index {
         self.blocks.capacity()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (BlockId, &Block)> {
-        self.blocks.iter().map(|(id, block)| (id as BlockId, block))
-    }
-
     pub fn find(&self, key: &Key) -> Option<BlockId> {
-        let (table, hash) = self.locate(key);
-        self.tables[table].find(hash, |&id| self.get(id).key == *key).copied()
+        let (table, half_hash) = self.locate(key);
+        let is_it = |block: &Block| block.key == *key && !self.cleared.contains(&block.namespace);
+        let matches = |entry: &Entry| entry.half_hash == half_hash && is_it(self.get(entry.id));
+        self.tables[table].find(widen(half_hash), matches).map(|entry| entry.id)
     }
 
     /// The length and last block of the leading run of `keys` whose blocks pass `test`.
@@ -196,6 +216,10 @@ impl Index {
     /// `tip` and then its ancestors, nearest first.
     pub fn ancestry(&self, tip: BlockId) -> impl Iterator<Item = &Block> {
         std::iter::successors(Some(self.get(tip)), |block| Some(self.get(block.parent?)))
+    }
+
+    pub fn children(&self, parent: BlockId) -> impl Iterator<Item = BlockId> {
+        self.children.of(parent)
     }
 
     /// The `len` blocks that end at `tip`, in order.
@@ -216,7 +240,9 @@ impl Index {
 
     /// Adds a block without entering its key into the tables.
     pub fn insert_unlisted(&mut self, block: Block) -> BlockId {
-        self.blocks.insert(block) as BlockId
+        let (parent, id) = (block.parent, self.blocks.insert(block) as BlockId);
+        parent.inspect(|&parent| self.children.add(parent, id));
+        id
     }
 
     /// Enters all keys into empty tables. One pass lets the CPU overlap its cache misses.
@@ -231,7 +257,7 @@ impl Index {
     pub fn add_ref(&mut self, id: BlockId) {
         let block = &mut self.blocks[id as usize];
         if block.ref_count == 0 {
-            self.evictable.remove(id, block.namespace, block.last_used);
+            self.evictable.remove(block.candidate(id));
         }
         block.ref_count += 1;
     }
@@ -240,7 +266,7 @@ impl Index {
         let block = &mut self.blocks[id as usize];
         block.ref_count -= 1;
         if block.ref_count == 0 {
-            self.evictable.insert(id, block.namespace, block.last_used);
+            self.evictable.insert(block.candidate(id));
         }
     }
 
@@ -264,9 +290,45 @@ impl Index {
         self.unlist(id, &key);
     }
 
-    /// Starts to keep the order that [`Self::oldest_of`] needs.
-    pub fn sort_by_namespace(&mut self) {
-        self.evictable.sort_by_namespace(|id| self.blocks[id as usize].namespace);
+    /// Hides all of a namespace's blocks at once.
+    pub fn hide_namespace(&mut self, namespace: NamespaceId) {
+        self.cleared.insert(namespace);
+    }
+
+    /// Call this once a namespace has no blocks, since another may then get its id.
+    pub fn forget_namespace(&mut self, namespace: NamespaceId) {
+        self.cleared.remove(&namespace);
+    }
+
+    /// Whether no key finds the block, because it or its whole namespace is hidden.
+    pub fn is_hidden(&self, id: BlockId) -> bool {
+        self.get(id).is_hidden || self.cleared.contains(&self.get(id).namespace)
+    }
+
+    /// Any block of a cleared namespace that has no references.
+    pub fn cleared_leaf(&self) -> Option<BlockId> {
+        self.cleared.iter().find_map(|&id| self.evictable.oldest_of(id)).map(|(_, id)| id)
+    }
+
+    pub fn add_engine(&mut self) -> EngineId {
+        self.last_engine = self.last_engine.checked_add(1).unwrap_or(NO_ENGINE + 1);
+        self.evictable.add_engine(self.last_engine);
+        self.last_engine
+    }
+
+    pub fn remove_engine(&mut self, engine: EngineId) {
+        self.evictable.remove_engine(engine);
+    }
+
+    pub fn set_engine(&mut self, id: BlockId, engine: EngineId) {
+        self.add_ref(id);
+        self.get_mut(id).engine = engine;
+        self.release(id);
+    }
+
+    /// Whether an engine has the block too, as far as is known.
+    pub fn is_duplicate(&self, id: BlockId) -> bool {
+        self.evictable.has_engine(self.get(id).engine)
     }
 
     /// The least recently used block of these namespaces that could be evicted.
@@ -282,7 +344,12 @@ impl Index {
         });
     }
 
+    /// Cleared blocks come first, then duplicates, and then the others in the policy's order.
     pub fn next_victim(&mut self, scorer: &Scorer) -> Option<(Score, BlockId)> {
+        let may_go = |id| !scorer.keeps_duplicates(self.get(id).history_node);
+        if let Some(id) = self.cleared_leaf().or_else(|| self.evictable.oldest_duplicate(may_go)) {
+            return Some((Score::default(), id));
+        }
         self.rank(scorer, 0);
         self.evictable.first(scorer.leader())
     }
@@ -290,8 +357,8 @@ impl Index {
     /// Whether `parent` has no reference but the caller's, and ranks the same as its evicted child.
     pub fn is_evicted_with(&self, parent: BlockId, child: &Block) -> bool {
         let parent = self.get(parent);
-        (parent.ref_count, parent.last_used, parent.history_node)
-            == (1, child.last_used, child.history_node)
+        (parent.ref_count, parent.last_used, parent.history_node, parent.engine)
+            == (1, child.last_used, child.history_node, child.engine)
     }
 
     /// Removes a block that only the caller references. The caller then references its parent.
@@ -301,6 +368,7 @@ impl Index {
         self.sparse_blocks -= usize::from(block.is_sparse);
         self.unlist(id, &block.key);
         if let Some(parent) = block.parent {
+            self.children.remove(parent, id);
             // Every use of a child was a use of its parent too.
             let parent = self.get_mut(parent);
             parent.last_used = block.last_used.max(parent.last_used);
@@ -311,20 +379,20 @@ impl Index {
     }
 
     fn list(&mut self, id: BlockId, key: &Key) {
-        let (table, hash) = self.locate(key);
-        let rehash = |&id: &BlockId| self.hasher.hash_one(self.blocks[id as usize].key);
-        self.tables[table].insert_unique(hash, id, rehash);
+        let (table, half_hash) = self.locate(key);
+        let entry = Entry { id, half_hash };
+        self.tables[table].insert_unique(widen(half_hash), entry, |own| widen(own.half_hash));
     }
 
     fn unlist(&mut self, id: BlockId, key: &Key) {
-        let (table, hash) = self.locate(key);
-        if let Ok(entry) = self.tables[table].find_entry(hash, |&other| other == id) {
+        let (table, half_hash) = self.locate(key);
+        if let Ok(entry) = self.tables[table].find_entry(widen(half_hash), |own| own.id == id) {
             entry.remove();
         }
     }
 
-    fn locate(&self, key: &Key) -> (usize, u64) {
+    fn locate(&self, key: &Key) -> (usize, u32) {
         let hash = self.hasher.hash_one(key);
-        (table_of(hash), hash)
+        (table_of(hash), hash as u32)
     }
 }

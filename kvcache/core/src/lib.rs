@@ -7,6 +7,7 @@ mod allocator;
 mod arenas;
 mod cache;
 mod candidates;
+mod children;
 mod error;
 mod eviction;
 mod hbm;
@@ -23,8 +24,8 @@ pub mod tables;
 
 pub use allocator::Extent;
 pub use cache::{
-    BlockRef, BlockView, Cache, Change, Counters, Fill, FillId, Match, PromptPart, Relocation,
-    Snapshot, StagedStore, Usage,
+    BlockRef, BlockView, Cache, Change, Counters, Export, Fill, FillId, Match, PromptPart,
+    Relocation, Snapshot, StagedStore, Usage,
 };
 pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 pub use eviction::{Policy, SizeEstimate, UnknownPolicy};

@@ -8,7 +8,7 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use crate::ids::TierId;
 use crate::key::Key;
 use crate::namespace::Namespace;
-use crate::tables::{TABLES, table_of};
+use crate::tables::{TABLES, capacity_of, table_of};
 
 /// Stands for a block in a [`Listing`], in a quarter of the memory of its key.
 ///
@@ -41,7 +41,9 @@ impl Default for Listing {
 
 impl Listing {
     pub fn with_capacity(blocks: usize) -> Self {
-        Self(Vec::from_iter((0..TABLES).map(|_| HashTable::with_capacity(blocks / TABLES * 9 / 8))))
+        Self(
+            (0..TABLES).map(|table| HashTable::with_capacity(capacity_of(table, blocks))).collect(),
+        )
     }
 
     pub fn contains(&self, Fingerprint(hash): Fingerprint) -> bool {

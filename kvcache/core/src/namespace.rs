@@ -137,7 +137,8 @@ pub struct NamespaceUsage {
     pub blocks: u64,
 }
 
-/// The namespaces that have blocks in the pool.
+/// The namespaces that have blocks in the pool. One that has been cleared keeps its entry until its
+/// last block is removed, but its digest no longer finds it.
 #[derive(Debug, Default)]
 pub(crate) struct Namespaces {
     entries: Slab<NamespaceUsage>,
@@ -164,21 +165,56 @@ impl Namespaces {
     }
 
     pub fn add_block(&mut self, namespace: &Namespace) -> NamespaceId {
-        let id = *self.by_digest.entry(namespace.digest).or_insert_with(|| {
-            let usage = NamespaceUsage { namespace: namespace.clone(), blocks: 0 };
-            self.entries.insert(usage) as NamespaceId
+        let id = self.by_digest.get(&namespace.digest).copied().unwrap_or_else(|| {
+            let id = self.insert_unlisted(namespace.clone());
+            self.list(id);
+            id
         });
-        self.entries[usize::from(id)].blocks += 1;
+        self.count_block(id);
         id
     }
 
-    pub fn remove_block(&mut self, id: NamespaceId) {
-        let usage = &mut self.entries[usize::from(id)];
-        usage.blocks -= 1;
-        if usage.blocks == 0 {
-            self.by_digest.remove(&usage.namespace.digest);
+    pub fn insert_unlisted(&mut self, namespace: Namespace) -> NamespaceId {
+        self.entries.insert(NamespaceUsage { namespace, blocks: 0 }) as NamespaceId
+    }
+
+    pub fn count_block(&mut self, id: NamespaceId) {
+        self.entries[usize::from(id)].blocks += 1;
+    }
+
+    /// Returns whether that was the namespace's last block, which frees its id.
+    pub fn remove_block(&mut self, id: NamespaceId) -> bool {
+        let blocks = &mut self.entries[usize::from(id)].blocks;
+        *blocks -= 1;
+        let is_empty = *blocks == 0;
+        if is_empty {
+            self.unlist(id);
             self.entries.remove(usize::from(id));
         }
+        is_empty
+    }
+
+    pub fn list(&mut self, id: NamespaceId) {
+        self.by_digest.insert(self.get(id).digest, id);
+    }
+
+    pub fn unlist(&mut self, id: NamespaceId) {
+        if self.is_listed(id) {
+            self.by_digest.remove(&self.entries[usize::from(id)].namespace.digest);
+        }
+    }
+
+    pub fn is_listed(&self, id: NamespaceId) -> bool {
+        self.by_digest.get(&self.get(id).digest) == Some(&id)
+    }
+
+    /// Those that have not been cleared.
+    pub fn live(&self) -> impl Iterator<Item = (NamespaceId, &NamespaceUsage)> {
+        self.iter().filter(|&(id, _)| self.is_listed(id))
+    }
+
+    pub fn of_model(&self, name: &str) -> impl Iterator<Item = (NamespaceId, &NamespaceUsage)> {
+        self.iter().filter(|(id, usage)| usage.namespace.is_of_model(name) && self.is_listed(*id))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (NamespaceId, &NamespaceUsage)> {
@@ -186,6 +222,6 @@ impl Namespaces {
     }
 
     pub fn usage(&self) -> Vec<NamespaceUsage> {
-        self.entries.iter().map(|(_, usage)| usage.clone()).collect()
+        self.live().map(|(_, usage)| usage.clone()).collect()
     }
 }

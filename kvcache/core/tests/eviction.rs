@@ -25,15 +25,18 @@ fn prompt(text: u32, blocks: usize) -> Prompt {
     keys(&model(), std::iter::repeat_n(text, blocks))
 }
 
+/// Looks a prompt up and stores it. Returns its hit.
+fn send(cache: &mut Cache, keys: &[Key], now: Duration) -> usize {
+    let (model, hit) = (model(), cache.lookup(keys, now));
+    let grant = cache.begin_store(CLIENT, &model, 0, &model.digest, keys, now).unwrap();
+    grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
+    hit
+}
+
 fn serve(mut cache: Cache, pool_blocks: u32, prompts: &[Prompt]) -> Cache {
-    let model = model();
     cache.add_segment(pool_blocks * BLOCK_BYTES);
     cache.add_client(CLIENT);
-    for (turn, keys) in (0..).zip(prompts) {
-        cache.lookup(keys, GAP * turn);
-        let grant = cache.begin_store(CLIENT, &model, 0, &model.digest, keys, GAP * turn).unwrap();
-        grant.lease.inspect(|&lease| cache.finish(CLIENT, lease, true).unwrap());
-    }
+    (0..).zip(prompts).for_each(|(turn, keys)| _ = send(&mut cache, keys, GAP * turn));
     cache
 }
 
@@ -100,6 +103,27 @@ fn conversations_are_kept_over_prompts_that_never_return() {
     let [lru, learned] =
         [Policy::Lru, Policy::Learned].map(|policy| hit_percent(policy, 1024, &prompts));
     assert!(learned >= lru + 5.0, "{learned} and {lru}");
+}
+
+#[test]
+fn a_new_prompt_hits_when_it_is_sent_again_soon() {
+    let (history, mut hits) = (chats(&mut Rng::with_seed(7)), 0);
+    let mut cache = serve(Cache::default(), 1024, &history[..1000]);
+    // By its score alone, a new prompt gets little room.
+    let large = [0, 1].map(|_| send(&mut cache, &prompt(30_000, 512), GAP * 1000));
+    assert!(large[1] < 256, "{large:?}");
+    for (trial, others) in (0..).zip(history[1000..].chunks(50)) {
+        let (new, now) =
+            (prompt(10_000 + trial, 4 + 3 * trial as usize), GAP * (1000 + 52 * trial));
+        send(&mut cache, &new, now);
+        // A small prompt outlasts another new one too.
+        if new.len() <= 8 {
+            send(&mut cache, &prompt(20_000 + trial, 8), now);
+        }
+        hits += usize::from(send(&mut cache, &new, now + GAP) == new.len());
+        (2..).zip(others).for_each(|(turn, keys)| _ = send(&mut cache, keys, now + GAP * turn));
+    }
+    assert_eq!((hits, cache.usage().leader), (40, Policy::Learned));
 }
 
 #[test]

@@ -62,11 +62,15 @@ fn a_takeover_keeps_a_staged_block_even_beside_a_cleared_one_with_its_key() {
     assert_eq!(old.begin_staged_load(CLIENT, &model, 0, &prompt).unwrap().blocks, 1);
     old.release(kept);
     old.clear(|_| true);
+    old.expire(NOW);
     assert!(!old.is_in_memory(&prompt[0]));
     stage(&mut old, &model, &prompt);
 
     let mut new = cache();
-    new.restore(old.snapshot(NOW), NOW).unwrap();
+    let export = old.freeze();
+    let snapshot = old.snapshot(export, NOW);
+    new.restore_blocks(&snapshot, NOW).unwrap();
+    new.restore(snapshot, NOW).unwrap();
     assert_eq!(new.usage().blocks, 2);
     assert!(new.is_in_memory(&prompt[0]));
     assert_eq!(new.lookup(&prompt, NOW), 0);

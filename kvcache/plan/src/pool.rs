@@ -67,6 +67,19 @@ impl Pool {
         self.cache.lookup_again(keys, time(seconds))
     }
 
+    pub fn mark_duplicates(&mut self, keys: &[Key]) {
+        self.cache.mark_duplicates(CLIENT, keys);
+    }
+
+    /// Returns the leading hits.
+    pub fn unmark_duplicates(&mut self, keys: &[Key], blocks: usize) -> usize {
+        self.cache.unmark_duplicates(CLIENT, keys, blocks)
+    }
+
+    pub fn would_drop_duplicates(&self, keys: &[Key]) -> bool {
+        self.cache.would_drop_duplicates(&self.namespace, keys)
+    }
+
     /// The load has no blocks if the daemon would refuse it.
     pub fn begin_load(&mut self, keys: &[Key]) -> Load {
         let grant = self.cache.begin_load_on(self.gpu, CLIENT, &self.namespace, 0, keys);

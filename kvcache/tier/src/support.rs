@@ -7,8 +7,3 @@ use twox_hash::XxHash3_64;
 pub fn checksum_seed(digest: &Key, key: &Key) -> u64 {
     XxHash3_64::oneshot([*digest, *key].as_flattened())
 }
-
-/// Lets loads and engines have the CPU before the calling thread.
-pub fn lower_priority() {
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
-}

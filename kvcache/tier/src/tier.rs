@@ -28,7 +28,8 @@ pub trait Tier: Debug + Send + Sync {
         Listing::default()
     }
 
-    /// The blocks that a local tier has gained and lost since the last call, in order.
+    /// The next blocks that a local tier has gained and lost, in order. There may be more until it
+    /// returns none.
     fn take_changes(&self) -> Vec<Change> {
         Vec::new()
     }
@@ -65,6 +66,8 @@ pub struct Profile {
     pub eviction: Eviction,
     /// How many blocks the tier writes at once.
     pub write_depth: usize,
+    /// How much [`Tier::write`] should be given at once, unless that is less than `write_depth`.
+    pub write_batch_bytes: u64,
     /// How many keys [`Tier::contains`] answers in about the time that it takes for one.
     pub keys_per_query: usize,
 }

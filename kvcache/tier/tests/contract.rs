@@ -168,7 +168,8 @@ async fn a_local_tiers_changes_keep_its_listing_exact(mut fixture: Fixture) {
     }
     for removed in [None, Some(large.digest)] {
         fixture.tier.remove(&Selection::Namespaces(Vec::from_iter(removed))).await.unwrap();
-        for change in fixture.tier.take_changes() {
+        let changes = std::iter::repeat_with(|| fixture.tier.take_changes());
+        for change in Vec::from_iter(changes.take_while(|some| !some.is_empty()).flatten()) {
             match change.is_present {
                 true => fixture.listing.insert(change.fingerprint),
                 false => fixture.listing.remove(change.fingerprint),

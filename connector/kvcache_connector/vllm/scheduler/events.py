@@ -28,7 +28,10 @@ _AWAKE_S = 10.0
 
 
 class KVEvents:
-    def __init__(self, client: _native.Client, part: Part, hash_tokens: int) -> None:
+    def __init__(
+        self, client: _native.Client, part: Part, hash_tokens: int, writes_back: bool
+    ) -> None:
+        self._writes_back = writes_back
         self._client, self._part = client, part
         self._namespace = part.namespace.to_native()
         self._hashes_per_block = part.kind.block_tokens // hash_tokens
@@ -49,14 +52,19 @@ class KVEvents:
 
     @classmethod
     def if_enabled(
-        cls, config: VllmConfig, client: _native.Client, part: Part, hash_tokens: int
+        cls,
+        config: VllmConfig,
+        client: _native.Client,
+        part: Part,
+        hash_tokens: int,
+        writes_back: bool,
     ) -> "KVEvents | None":
         if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
             return None
         if part.kind.is_sparse:
             warn_once("no KV events are published for a model without full attention")
             return None
-        return cls(client, part, hash_tokens)
+        return cls(client, part, hash_tokens, writes_back)
 
     def track_store(self, state: RequestState, blocks: range) -> None:
         keys = self.track(state, blocks)
@@ -162,7 +170,8 @@ class KVEvents:
         # A block on its way to a lower tier may be in none yet, so it is kept while writes go on.
         if not answer.is_writing or len(self._in_no_tier) > _BLOCKS_MAX // 8:
             for key in self._in_no_tier:
-                if key not in self._unlocated:
+                # A write-back can return a block at any time, and routers must then hear of it.
+                if key not in self._unlocated and not self._writes_back:
                     self._blocks.pop(key, None)
             self._in_no_tier.clear()
 

@@ -41,7 +41,7 @@ class LookupClient:
     def is_reachable(self) -> bool:
         return not self._errors
 
-    def send(self, state: RequestState, resumes: bool) -> _native.Match:
+    def send(self, state: RequestState, resumes: bool, engine_blocks: int | None) -> _native.Match:
         """`resumes` marks a poll for more of the same prompt, which is not counted as a lookup."""
         is_repeat, (may_store, role) = state.looked_up_at > 0, state.options
         self._stats.add(lookups=not resumes)
@@ -55,6 +55,7 @@ class LookupClient:
             prefill_tokens_per_second=0 if role == "decode" else self._stats.prefill_rate,
             publish=role == "prefill" and may_store and not is_repeat,
             resumes=resumes,
+            engine_blocks=engine_blocks,
         )
 
     def poll(self, lookup: _native.Match, sent_at: float) -> Hit | NoAnswer:

@@ -64,6 +64,8 @@ class Hit(NamedTuple):
     """How many leading tokens all parts can serve."""
     stored_blocks: list[int]
     """For each part, how many leading blocks need no store."""
+    drops_duplicates: bool
+    """The pool is full, and would soon drop this prompt's blocks while vLLM has them too."""
 
 
 class CachedTokens(NamedTuple):
@@ -114,6 +116,7 @@ class RequestState:
         self.hit_tokens = 0
         self.prefix_blocks = 0
         """The first part's leading hits, which in a hybrid model can go past `hit_tokens`."""
+        self.drops_duplicates = False
         self.prefill_progress: PrefillProgress | None = None
 
         self.local_tokens = 0
@@ -203,7 +206,7 @@ class RequestState:
         self.looked_up_blocks = len(self.keys.chains[0])
 
     def lookup_progressed(self, hit: Hit) -> None:
-        self.hit_tokens, self.stored_blocks = hit
+        self.hit_tokens, self.stored_blocks, self.drops_duplicates = hit
         self.prefix_blocks = hit.stored_blocks[0]
 
     def lookup_answered(self, hit: Hit) -> None:

@@ -13,13 +13,17 @@ from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat import versions
 from kvcache_connector.vllm.messages import StepJobs
 from kvcache_connector.vllm.scheduler.stores import StorePlanner
+from kvcache_connector.vllm.scheduler.write_back import WriteBack
 from kvcache_connector.vllm.worker import rpc
 
 
 class PageReleaser:
-    def __init__(self, core: Any, parts: Sequence[Part], stores: StorePlanner) -> None:
+    def __init__(
+        self, core: Any, parts: Sequence[Part], stores: StorePlanner, write_back: WriteBack | None
+    ) -> None:
         self._scheduler, self._executor = core.scheduler, core.model_executor
         self._parts, self._stores = parts, stores
+        self._holders: list[StorePlanner | WriteBack] = [stores, *filter(None, [write_back])]
         self._aborted: list[Request] = []
 
     def note_aborted_load(self, request: Request) -> None:
@@ -30,15 +34,17 @@ class PageReleaser:
         """Returns whether it freed the pages. The workers still report their copies later."""
         scheduler, aborted = self._scheduler, self._still_aborting()
         deferred = getattr(scheduler, "deferred_frees", [])
+        is_copying = any(holder.holds_pages() for holder in self._holders)
         # While requests are running, the reset fails anyway.
-        if scheduler.running or not (loading or aborted or deferred or self._stores.holds_pages()):
+        if scheduler.running or not (loading or aborted or deferred or is_copying):
             return False
         jobs = StepJobs(self._parts, stores=self._stores.take_planned(), runs_model=False)
         if not all(self._executor.collective_rpc(rpc.finish_copies, args=(jobs,))):
             return False
         if loading or aborted:
             self._executor.collective_rpc(rpc.forget_bad_pages)
-        self._stores.release_pages()
+        for holder in self._holders:
+            holder.release_pages()
         for request in aborted:
             scheduler.kv_cache_manager.free(request)
         for request in loading:

@@ -23,7 +23,7 @@ from kvcache_connector.vllm.compat.engine_core import MethodWrappers
 from kvcache_connector.vllm.identity.contents import ContentHasher
 from kvcache_connector.vllm.identity.keys import KeyFactory
 from kvcache_connector.vllm.messages import StepJobs, StoreReport
-from kvcache_connector.vllm.scheduler import failure_policy
+from kvcache_connector.vllm.scheduler import failure_policy, step_after_load
 from kvcache_connector.vllm.scheduler.copy_timeout import CopyTimeout
 from kvcache_connector.vllm.scheduler.events import KVEvents
 from kvcache_connector.vllm.scheduler.load_admission import LoadAdmission
@@ -44,6 +44,7 @@ from kvcache_connector.vllm.scheduler.shared_prefills import SharedPrefills
 from kvcache_connector.vllm.scheduler.stats import Stats
 from kvcache_connector.vllm.scheduler.stores import StorePlanner
 from kvcache_connector.vllm.scheduler.weight_checks import WeightChecks
+from kvcache_connector.vllm.scheduler.write_back import WriteBack
 from kvcache_connector.vllm.settings import Settings
 
 # The daemon protects a hit for twice this long, so a lookup that is older than this is repeated.
@@ -83,6 +84,7 @@ class ConnectorScheduler:
                 "kvcache: with a draft model, an in-process engine loads but never stores"
             )
             self._may_store = False
+        self._is_data_parallel = config.parallel_config.data_parallel_size > 1
         self._steps_in_flight = config.parallel_config.pipeline_parallel_size + 1
         self._steps_without_stores = 0
 
@@ -94,15 +96,18 @@ class ConnectorScheduler:
         )
         has_own_cache = config.cache_config.enable_prefix_caching
         self.stats = Stats(client)
-        self.events = KVEvents.if_enabled(config, client, first, pool.hash_block_size)
+        writes_back = WriteBack.is_supported(config, parts, pool)
+        self.events = KVEvents.if_enabled(config, client, first, pool.hash_block_size, writes_back)
         self._contents = ContentHasher(config)
         namespaces = [part.namespace for part in parts]
         self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
         self._lookups = LookupClient(client, parts, settings.lookup_timeout_ms, self.stats)
         self._loads = LoadPlanner(parts, has_own_cache)
         self._stores = StorePlanner(config, parts, pool)
+        is_storing = self._stores.is_in_flight
+        self._write_back = WriteBack(client, first, pool, is_storing) if writes_back else None
         self._copy_timeout = CopyTimeout(config, self._stores)
-        self._releaser = PageReleaser(core, parts, self._stores)
+        self._releaser = PageReleaser(core, parts, self._stores, self._write_back)
         self._weights = WeightChecks(core.model_executor, has_own_cache)
         if self._in_callers_process:
             self._weights.schedule()
@@ -115,6 +120,8 @@ class ConnectorScheduler:
         failure_policy.recompute_own_loads(
             self._core.scheduler, wrappers, self._loading, self.has_other_connectors
         )
+        if not self._is_data_parallel:
+            step_after_load.install(self._core, wrappers)
         wrappers.around(self._pool, "reset_prefix_cache", self._reset_own_cache)
         # The user's code can change the weights through an RPC, or while the engine is paused.
         for name in ("collective_rpc", "resume_scheduler"):
@@ -146,7 +153,8 @@ class ConnectorScheduler:
     def _send_lookup(self, state: RequestState, resumes: bool = False) -> None:
         state.keys.hash_new_tokens()
         if any(state.keys.chains):
-            state.lookup_sent(self._lookups.send(state, resumes))
+            engine_blocks = self._write_back.engine_blocks(state) if self._write_back else None
+            state.lookup_sent(self._lookups.send(state, resumes, engine_blocks))
             return
         state.lookup_sent(None)
         if self._lookups.is_reachable:
@@ -264,6 +272,8 @@ class ConnectorScheduler:
         manager = self._core.scheduler.kv_cache_manager
         state.set_block_tables(manager.get_blocks(request.request_id).blocks)
         self._weights.note_new_kv()
+        if self._write_back is not None and state.phase is not Phase.LOADING:
+            self._write_back.note_admission(state)
         if tokens_to_load > 0:
             tokens = range(state.local_tokens, state.local_tokens + tokens_to_load)
             state.start_load(tokens, self._loads.plan(state, tokens))
@@ -271,6 +281,8 @@ class ConnectorScheduler:
         loaded = self._end_load(state) if state.phase in WITH_LOAD else 0
         self.stats.note_admitted(request, request.num_tokens - state.local_tokens - loaded)
         state.admit(loaded)
+        if loaded:
+            self._note_cached(state, state.local_tokens + loaded)
         if self._admission is not None:
             self._admission.remove(state)
         if self._prefills is not None:
@@ -313,7 +325,12 @@ class ConnectorScheduler:
                 known_tokens = state.request.num_tokens - self._lookahead
                 self._plan_stores(state, tokens, known_tokens, checkpoints)
         jobs = StepJobs(loads=self._loads.take_planned(), stores=self._stores.take_planned())
-        if jobs.loads or jobs.stores:
+        if self._write_back is not None:
+            self._write_back.find_expiring(sum(scheduled.values()))
+            # An engine that only waits for loads should leave the link and the cores to them.
+            if scheduled or not self._loading():
+                jobs.write_backs = self._write_back.plan(self._pages_needed)
+        if jobs.loads or jobs.stores or jobs.write_backs:
             jobs.parts = self._parts
         jobs.runs_model = bool(scheduled)
         jobs.is_last = not (versions.STEPS_UNTIL_COPIES_END or self._requests)
@@ -324,10 +341,7 @@ class ConnectorScheduler:
         self, state: RequestState, step_tokens: int, known_tokens: int, checkpoints: Checkpoints
     ) -> None:
         """Tokens past `known_tokens` are drafts, or their KV depends on a token not yet sampled."""
-        if not state.options.store or self._steps_without_stores:
-            return
-        if self._weights.own_cache_is_stale:
-            warn_once("vLLM's own cache has KV of the old weights; reset it, and stores resume")
+        if not self._allows_stores(state) or self._defers_stores(state):
             return
         start = state.request.num_computed_tokens
         step = range(start, start + step_tokens)
@@ -337,6 +351,35 @@ class ConnectorScheduler:
                 stores = self._stores.plan(state, part, stored, final_tokens, step, checkpoints)
                 for store in stores:
                     state.store_planned(store.id, part, store.blocks.stop)
+
+    def _allows_stores(self, state: RequestState) -> bool:
+        if not state.options.store or self._steps_without_stores:
+            return False
+        if self._weights.own_cache_is_stale:
+            warn_once("vLLM's own cache has KV of the old weights; reset it, and stores resume")
+        return not self._weights.own_cache_is_stale
+
+    def _defers_stores(self, state: RequestState) -> bool:
+        return self._write_back is not None and self._write_back.can_defer_stores(state)
+
+    def _note_cached(self, state: RequestState, final_tokens: int) -> None:
+        """Lets the pool drop the request's first blocks, to be written back before vLLM does."""
+        if self._write_back is None or not self._write_back.covers(state):
+            return
+        if self._allows_stores(state) and self._validate_keys(state):
+            blocks = final_tokens // self._block_sizes[0]
+            state.keys.hash_new_tokens()
+            self._write_back.add(state, blocks)
+            if self.events is not None and self._defers_stores(state):
+                self.events.track(state, range(min(blocks, len(state.keys.chains[0]))))
+
+    def _pages_needed(self) -> int:
+        """A page for each request to grow by, and those of the next to be admitted if it fits."""
+        states = self._requests.values()
+        waiting = next((s for s in states if s.phase not in (Phase.RUNNING, *WITH_LOAD)), None)
+        tokens = waiting.request.num_tokens - waiting.local_tokens if waiting else 0
+        pages = tokens // self._block_sizes[0]
+        return len(states) + (pages if pages <= self._pool.get_num_free_blocks() else 0)
 
     def _pause_stores_after_foreign_loads(self, scheduled: Mapping[str, int]) -> None:
         """Another connector may load within a step, and report a failure only after it.
@@ -357,9 +400,14 @@ class ConnectorScheduler:
             # The first part stands for all, so that no token is counted twice.
             tokens = len(store.blocks) * self._block_sizes[0] if store.part == 0 else 0
             is_complete = store.is_complete
-            self.stats.add(stored_tokens=tokens * is_complete, short_stores=not is_complete)
+            is_short = not (is_complete or self._defers_stores(store.owner))
+            self.stats.add(stored_tokens=tokens * is_complete, short_stores=is_short)
             if self.events is not None and store.part == 0:
                 self.events.track_store(store.owner, store.blocks)
+        if self._write_back is not None:
+            self.stats.add(stored_tokens=self._write_back.apply(report))
+            if self.events is not None and report.write_backs_done:
+                self.events.wake()
         if report.weights_are_updated:
             self._weights.schedule()
 
@@ -397,16 +445,25 @@ class ConnectorScheduler:
             is_unanswered = not self._collect_lookup(state) and state.stored_blocks is None
             if is_unanswered and not self._lookups.is_stalled():
                 state.store_from_start()
-            self._plan_stores(state, 0, state.request.num_tokens - 1, {})
+            known_tokens = state.request.num_tokens - 1
+            self._plan_stores(state, 0, known_tokens, {})
+            self._note_cached(state, min(state.request.num_computed_tokens, known_tokens))
         if pages and not self._parts[0].kind.is_sparse:
             self._stores.free_with_last_store(state, pages[self._parts[0].groups[0]])
 
     def has_work(self) -> bool:
         """Whether the engine must keep stepping even without requests."""
-        return self._stores.any_in_flight() or (self.events is not None and self.events.is_busy())
+        return (
+            self._stores.any_in_flight()
+            or (self._write_back is not None and self._write_back.has_work())
+            or (self.events is not None and self.events.is_busy())
+        )
 
     def will_free_pages(self) -> bool:
-        return self._stores.will_free_pages()
+        write_back = self._write_back
+        return self._stores.will_free_pages() or (
+            write_back is not None and write_back.will_free_pages()
+        )
 
     # At any time, keys can lose their meaning: through a reset, new weights or a reused name.
 
@@ -434,6 +491,8 @@ class ConnectorScheduler:
     def _start_new_scope(self) -> list[RequestState]:
         """Makes all new keys differ from the old ones. Returns the requests that have old ones."""
         self._keys.start_new_scope()
+        if self._write_back is not None:
+            self._write_back.forget()
         if self.events is not None:
             self.events.withdraw_all()
         return [state for state in self._requests.values() if state.phase not in WITHOUT_KEYS]
@@ -454,6 +513,8 @@ class ConnectorScheduler:
         if self._releaser.release_all([state.request for state in loading]):
             for state in loading:
                 state.load_pages_freed()
+        if self._write_back is not None:
+            self._write_back.forget()  # Even if the reset fails, the caller may discard the KV.
         self._weights.schedule()
         # Checking now spares the next request the wait, unless the weights can still change.
         if not (self._is_paused_or_asleep() or self._in_callers_process):

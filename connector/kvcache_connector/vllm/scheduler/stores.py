@@ -132,6 +132,9 @@ class StorePlanner:
                 reported.ended.append(store)
         return reported
 
+    def is_in_flight(self, store_id: int) -> bool:
+        return store_id in self._in_flight
+
     def any_in_flight(self) -> bool:
         return bool(self._in_flight)
 

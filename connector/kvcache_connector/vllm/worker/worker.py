@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,8 @@ class ConnectorWorker:
         if jobs.loads:
             self._loads_left.update(load.request_id for load in jobs.loads)
             self._submit(jobs.loads)
+        if jobs.write_backs:
+            self._submit(jobs.write_backs)
         if not jobs.runs_model:
             self.start_stores()
 
@@ -132,14 +134,14 @@ class ConnectorWorker:
         self.begin_step(jobs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        self._collect(_FINISH_TIMEOUT_S, until_a_load_ends=False)
+        self._collect(_FINISH_TIMEOUT_S, self._transfers.any_running)
         return not self._transfers.any_running()
 
     def take_loaded_requests(self) -> set[str]:
         """The requests whose loads have ended. Call it before the other `take_` methods."""
         # Only a step's first call waits, since vLLM may also poll between steps.
         timeout, self._step.timeout_s = self._step.timeout_s, 0
-        self._collect(timeout, until_a_load_ends=not self._step.is_last)
+        self._collect(timeout, self._has_reason_to_wait)
         loaded, self._loaded_requests = self._loaded_requests, set()
         return loaded
 
@@ -153,9 +155,10 @@ class ConnectorWorker:
         return pages
 
     def take_store_report(self) -> StoreReport | None:
-        if not (self._report.ranks_done or self._report.weights_are_updated):
+        report = self._report
+        if not (report.ranks_done or report.write_backs_done or report.weights_are_updated):
             return None
-        report, self._report = self._report, StoreReport()
+        self._report = StoreReport()
         return report
 
     def _submit(self, jobs: Sequence[Job]) -> None:
@@ -197,12 +200,16 @@ class ConnectorWorker:
             return False
         return isinstance(job, Load) or not self._forward_has_failed
 
-    def _collect(self, timeout: float, until_a_load_ends: bool) -> None:
+    def _has_reason_to_wait(self) -> bool:
+        """A load that has ended is reported at once, unless no step may follow."""
+        has_news = self._loaded_requests and not self._step.is_last
+        return not has_news and self._transfers.any_running(count_write_backs=False)
+
+    def _collect(self, timeout: float, should_wait: Callable[[], bool]) -> None:
         """Records the jobs that have ended, and waits up to `timeout` seconds for the others."""
         deadline = time.monotonic() + timeout
         while self._transfers.any_running():
-            has_news = until_a_load_ends and self._loaded_requests
-            left = 0.0 if has_news else max(0.0, deadline - time.monotonic())
+            left = max(0.0, deadline - time.monotonic()) if timeout and should_wait() else 0.0
             for outcome in self._transfers.take_outcomes(left):
                 self._record(outcome)
             if left == 0:
@@ -214,9 +221,13 @@ class ConnectorWorker:
             warn_once(f"a {type(job).__name__.lower()} failed: {error}")
         is_complete = blocks * KEY_BYTES == len(job.keys)
         if isinstance(job, Store):
-            self._report.ranks_done[job.id] += 1
+            report = self._report
+            done, incomplete = report.ranks_done, report.incomplete
+            if job.is_write_back:
+                done, incomplete = report.write_backs_done, report.incomplete_write_backs
+            done[job.id] += 1
             if not is_complete:
-                self._report.incomplete.add(job.id)
+                incomplete.add(job.id)
             return
         if self._reports_bad_pages:
             self._bad_pages.update(job.pages[blocks:])

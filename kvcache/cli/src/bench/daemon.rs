@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, ensure};
-use kvcache_client::{Direction, Job, Part, Worker};
-use kvcache_core::{ByteSize, Key, Namespace};
+use kvcache_client::{Client, Direction, Job, Part, Search, Worker};
+use kvcache_core::{ByteSize, Key, Namespace, PromptPart};
 use kvcache_daemon::Settings;
 use kvcache_proto::v1::Tier;
 use kvcache_transfer::Layout;
 use kvcache_transfer::gpu::{GpuInfo, Paths};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 use tempfile::TempDir;
 
@@ -25,7 +27,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct BenchDaemon {
     process: ChildDaemon,
-    socket: PathBuf,
+    pub socket: PathBuf,
     _folder: TempDir,
 }
 
@@ -48,7 +50,7 @@ impl BenchDaemon {
         })
     }
 
-    fn start_as(
+    pub fn start_as(
         launcher: &Launcher,
         settings: impl FnOnce(PathBuf) -> Settings,
     ) -> anyhow::Result<Self> {
@@ -82,6 +84,20 @@ impl BenchDaemon {
 
     pub fn kill(&mut self) -> anyhow::Result<()> {
         Ok(self.process.kill()?)
+    }
+
+    pub fn take_over(&mut self, launcher: &Launcher) -> anyhow::Result<()> {
+        self.process.take_over(launcher, &self.socket)
+    }
+
+    /// The CPU time of the daemon's living threads.
+    pub fn cpu_time(&self) -> anyhow::Result<Duration> {
+        let mut nanoseconds = 0;
+        for thread in fs::read_dir(format!("/proc/{}/task", self.process.pid()))? {
+            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanoseconds += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanoseconds))
     }
 
     pub fn wait_for_leases(&self, count: u64) -> anyhow::Result<()> {
@@ -128,7 +144,7 @@ impl BenchDaemon {
 pub struct Rank {
     pub worker: Worker,
     pub namespace: Namespace,
-    part: Arc<Part>,
+    pub part: Arc<Part>,
 }
 
 impl Rank {
@@ -147,7 +163,22 @@ impl Rank {
     pub fn job(&self, direction: Direction, keys: &[Key], pages: &[u32]) -> Job {
         let (namespace, keys, pages) = (self.namespace.clone(), keys.to_vec(), pages.to_vec());
         let (parent, part) = (namespace.digest, Arc::clone(&self.part));
-        Job { id: 0, direction, parent, namespace, part, keys, pages, after: None }
+        Job {
+            id: 0,
+            direction,
+            parent,
+            namespace,
+            part,
+            keys,
+            pages,
+            is_write_back: false,
+            after: None,
+        }
+    }
+
+    /// Returns how many leading keys are hits.
+    pub fn look_up(&self, keys: &[Key]) -> anyhow::Result<usize> {
+        look_up(self.worker.client(), &self.namespace, keys)
     }
 
     /// Queues `jobs` together, as one step of an engine does. Fails unless every block was moved.
@@ -166,6 +197,19 @@ impl Rank {
         ensure!(moved == wanted, "only {moved} of {wanted} blocks were moved");
         Ok(())
     }
+}
+
+/// Makes the connector's call, and returns how many leading keys are hits.
+pub fn look_up(client: &Client, namespace: &Namespace, keys: &[Key]) -> anyhow::Result<usize> {
+    let block_tokens = namespace.block_tokens.try_into()?;
+    let parts = &[PromptPart { keys, block_tokens, reach_tokens: None }];
+    let search = Search { parts, namespaces: std::slice::from_ref(namespace), ..Search::default() };
+    Ok(client.search(&search).wait(TIMEOUT).context("a lookup stalled")??.blocks[0])
+}
+
+/// Keys that stand for a prompt. The same `seed` gives the same keys.
+pub fn random_keys(seed: u64, blocks: usize) -> Vec<Key> {
+    SmallRng::seed_from_u64(seed).random_iter().take(blocks).collect()
 }
 
 /// The daemon's peak resident size, against pool + 64 MiB + 512 bytes a block.

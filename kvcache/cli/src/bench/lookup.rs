@@ -4,17 +4,15 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use clap::{Args, value_parser};
-use kvcache_client::{Direction, Search};
-use kvcache_core::{Key, PromptPart};
+use kvcache_client::Direction;
+use kvcache_core::Key;
 use kvcache_proto::KEYS_PER_CALL_MAX;
 use kvcache_transfer::{Layout, Memory};
-use rand::rngs::SmallRng;
-use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 
-use super::daemon::{BenchDaemon, DaemonMemory, Rank, TIMEOUT};
+use super::daemon::{BenchDaemon, DaemonMemory, Rank, random_keys};
 use super::host::Host;
 use super::progress;
 use super::stats::{Estimate, SAMPLES_MAX, SAMPLES_MIN};
@@ -100,25 +98,16 @@ impl Arm {
     }
 
     fn keys(&self, seed: u64) -> Vec<Key> {
-        let mut rng = SmallRng::seed_from_u64(seed);
-        (0..self.prompt_blocks).map(|_| rng.random()).collect()
+        random_keys(seed, self.prompt_blocks)
     }
 
     /// Times a lookup that matches `hit` blocks of a random stored prompt, in microseconds.
     fn time_lookup(&self, hit: usize) -> anyhow::Result<f64> {
         let mut keys = self.keys(rand::random_range(self.cached.clone()));
         keys[hit..].iter_mut().for_each(|key| key.reverse());
-        let parts = &[PromptPart {
-            keys: &keys,
-            block_tokens: BLOCK_TOKENS.try_into()?,
-            reach_tokens: None,
-        }];
-        let namespaces = std::slice::from_ref(&self.rank.namespace);
-        let search = Search { parts, namespaces, ..Search::default() };
         let started = Instant::now();
-        let found = self.rank.worker.client().search(&search).wait(TIMEOUT);
+        let found = self.rank.look_up(&keys)?;
         let elapsed = started.elapsed();
-        let found = found.context("a lookup stalled")??.blocks[0];
         ensure!(found == hit, "a lookup found {found} blocks, not {hit}");
         Ok(elapsed.as_secs_f64() * 1e6)
     }

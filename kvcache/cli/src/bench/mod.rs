@@ -8,6 +8,8 @@ pub mod daemon;
 mod host;
 pub mod lookup;
 mod plot;
+pub mod ranks;
+pub mod stalls;
 mod stats;
 
 use crate::output::progress;

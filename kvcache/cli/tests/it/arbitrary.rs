@@ -25,7 +25,7 @@ const POOL_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const BLOCKS: usize = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-const METHODS: [&str; 13] = [
+const METHODS: [&str; 14] = [
     "Attach",
     "Lookup",
     "Match",
@@ -38,6 +38,7 @@ const METHODS: [&str; 13] = [
     "Status",
     "Changes",
     "Report",
+    "Duplicates",
     "Unheard",
 ];
 
@@ -153,8 +154,14 @@ impl Call {
         let deeper = |namespaces| {
             let (search_remote, publish) = (self.lease == 1, self.lease == 2);
             let prefill_tokens_per_second = 1.0 / f64::from(self.number);
-            let deeper =
-                v1::Deeper { namespaces, prefill_tokens_per_second, search_remote, publish };
+            let engine_blocks = self.number.checked_sub(1);
+            let deeper = v1::Deeper {
+                namespaces,
+                prefill_tokens_per_second,
+                search_remote,
+                publish,
+                engine_blocks,
+            };
             self.text.len().is_multiple_of(3).then_some(deeper)
         };
         let mut bytes = match self.method {
@@ -171,6 +178,16 @@ impl Call {
             "Changes" => {
                 let (cursor, locate) = (self.lease.checked_sub(1), self.keys.concat().into());
                 v1::ChangesRequest { cursor, locate, namespace }.encode_to_vec()
+            }
+            "Duplicates" => {
+                let keys = || self.keys.concat().into();
+                v1::DuplicatesRequest {
+                    session,
+                    reset: self.lease == 1,
+                    cached: vec![keys(); text.len() % 3],
+                    expiring: vec![v1::ExpiringPrompt { keys: keys(), blocks: self.number }],
+                }
+                .encode_to_vec()
             }
             "Report" => v1::ReportRequest {
                 loaded_tokens: !self.lease,
@@ -208,6 +225,7 @@ impl Call {
                 let job = v1::Job {
                     store: self.lease < 2,
                     sparse: self.lease == 1,
+                    write_back: text.len() % 2 == 1,
                     namespace,
                     shard: self.number / 2,
                     keys: self.keys.concat().into(),

@@ -212,6 +212,7 @@ impl Engine {
     pub fn job(&self, direction: Direction, keys: &[Key], blocks: std::ops::Range<usize>) -> Job {
         Job {
             id: blocks.start as u64,
+            is_write_back: false,
             direction,
             namespace: self.namespace.clone(),
             part: Arc::clone(&self.part),

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::Cache;
+use super::{Cache, STEP_BLOCKS};
 use crate::allocator::Slot;
 use crate::arenas::Preference;
 use crate::eviction::{NodeId, Score};
@@ -14,6 +14,20 @@ use crate::{Key, Namespace};
 const RANKS_REFRESHED: usize = 32;
 
 impl Cache {
+    /// Runs a store or a fill of this many `blocks`, which may evict only a few more than that.
+    /// Returns its result, and whether it reached the limit. A large block can displace very many
+    /// small ones. The limit ends with a store's first block, so one that reaches it has got
+    /// nothing, and can simply be repeated.
+    pub fn with_eviction_limit<T>(
+        &mut self,
+        blocks: usize,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> (T, bool) {
+        self.evictions_left = blocks + 4 * STEP_BLOCKS;
+        let result = work(self);
+        (result, std::mem::replace(&mut self.evictions_left, usize::MAX) == 0)
+    }
+
     /// Gets ready to add `keys` after `base`, to which the caller gets a reference. Returns each
     /// key's node in eviction's history.
     pub(super) fn prepare_run(
@@ -41,6 +55,7 @@ impl Cache {
         keys: &[Key],
     ) -> (Option<BlockId>, usize) {
         let nodes = self.prepare_run(namespace, base, keys);
+        let engine = self.engine_of_branch(base, keys.len());
 
         let mut tip = base;
         let (mut room_for, mut score) = (None, Score::MAX);
@@ -55,14 +70,19 @@ impl Cache {
                         score = self.scorer.admission_score(node);
                         self.make_room(namespace, alike.count(), score);
                     }
+                    if self.evictions_left == 0 {
+                        return (tip, claimed);
+                    }
                     let block = self.create_block(*key, namespace, tip, node, score);
-                    if block.is_none() {
-                        self.count_declined(keys.len() - claimed, shard, score);
+                    match block {
+                        Some(id) => self.index.set_engine(id, engine),
+                        None => self.count_declined(keys.len() - claimed, shard, score),
                     }
                     block
                 }
             };
             let Some(block) = block else { return (tip, claimed) };
+            self.evictions_left = usize::MAX;
             self.index.get_mut(block).writing.insert(shard);
             tip = Some(block);
         }
@@ -91,7 +111,8 @@ impl Cache {
         self.make_room(namespace, absent, score);
 
         let (mut claimed, mut reached) = (Vec::new(), 0);
-        for key in keys {
+        let has_room = self.evictions_left > 0;
+        for key in keys.iter().take_while(|_| has_room) {
             let block = match self.index.find(key) {
                 Some(existing) => self.join_block(existing, namespace, shard, None),
                 None if self.is_partly_staged(key) => break,
@@ -104,6 +125,7 @@ impl Cache {
                 }
             };
             if let Some(id) = block {
+                self.evictions_left = usize::MAX;
                 let block = self.index.get_mut(id);
                 block.writing.insert(shard);
                 block.history_node = node.unwrap_or(block.history_node);
@@ -125,14 +147,38 @@ impl Cache {
 
     /// Removes a block that only the caller references. The caller then references its parent.
     pub(super) fn remove_block(&mut self, id: BlockId) -> Block {
+        debug_assert!(!self.is_frozen);
         self.note_change(id, false);
         let block = self.index.remove(id, &self.scorer);
         block.slots.iter().for_each(|slot| self.allocator.free(slot));
         for hbm in &mut self.gpus {
             (0..block.slots.len()).for_each(|shard| hbm.forget(id, shard));
         }
-        self.namespaces.remove_block(block.namespace);
+        if self.namespaces.remove_block(block.namespace) {
+            self.index.forget_namespace(block.namespace);
+        }
         block
+    }
+
+    /// Removes a block without references, and then those ancestors that nothing else references
+    /// and whose last use passes `test`. Returns how many it removed, which is at most `limit`.
+    pub(super) fn remove_with_prefix(
+        &mut self,
+        mut id: BlockId,
+        limit: usize,
+        test: impl Fn(u64) -> bool,
+    ) -> usize {
+        self.index.add_ref(id);
+        let mut removed = 1;
+        while let Some(parent) = self.remove_block(id).parent {
+            let block = self.index.get(parent);
+            if removed == limit || block.ref_count() > 1 || !test(block.last_used) {
+                self.index.release(parent);
+                break;
+            }
+            (id, removed) = (parent, removed + 1);
+        }
+        removed
     }
 
     /// Removes the block and then its ancestors, for as long as they pass `test`, which must fail
@@ -242,7 +288,10 @@ impl Cache {
 
     /// Counts blocks that found no room, if the reason was their low score.
     fn count_declined(&mut self, blocks: usize, shard: usize, score: Score) {
-        if shard == 0 && self.index.next_victim(&self.scorer).is_some_and(|(own, _)| own > score) {
+        if shard == 0
+            && self.evictions_left > 0
+            && self.index.next_victim(&self.scorer).is_some_and(|(own, _)| own > score)
+        {
             self.counters.declined_blocks += blocks as u64;
         }
     }
@@ -251,14 +300,18 @@ impl Cache {
     /// until `wanted` bytes are free. Returns whether it evicted any.
     fn evict(&mut self, wanted: u64, score: Score) -> bool {
         let victim = self.index.next_victim(&self.scorer).filter(|&(own, _)| own <= score);
-        let Some((_, mut victim)) = victim else { return false };
+        let Some((_, mut victim)) = victim.filter(|_| self.evictions_left > 0) else {
+            return false;
+        };
+        let is_counted = !self.index.is_hidden(victim);
         self.index.add_ref(victim);
         loop {
             let block = self.remove_block(victim);
-            self.counters.evicted_blocks += 1;
+            self.counters.evicted_blocks += u64::from(is_counted);
+            self.evictions_left -= 1;
             let Some(parent) = block.parent else { return true };
-            if self.allocator.free_bytes() >= wanted || !self.index.is_evicted_with(parent, &block)
-            {
+            let is_done = self.allocator.free_bytes() >= wanted || self.evictions_left == 0;
+            if is_done || !self.index.is_evicted_with(parent, &block) {
                 self.index.release(parent);
                 return true;
             }

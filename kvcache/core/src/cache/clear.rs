@@ -1,26 +1,21 @@
-//! Clearing. A block stops being a hit at once, and its space is freed when its last copy ends.
+//! Clearing. A namespace's blocks stop being hits at once, and are then removed step by step.
 
 use super::Cache;
 use crate::Namespace;
 use crate::ids::BlockId;
-use crate::index::Block;
 
 impl Cache {
     /// Drops the blocks and pins of the namespaces that pass `is_chosen`, and counts those blocks.
+    /// [`Self::reclaim`] frees their space.
     pub fn clear(&mut self, is_chosen: impl Fn(&Namespace) -> bool) -> u64 {
-        let chosen = self.namespaces.iter().filter(|(_, usage)| is_chosen(&usage.namespace));
-        let chosen: Vec<_> = chosen.map(|(id, _)| id).collect();
-        let is_cleared =
-            |block: &Block| !block.is_hidden && chosen.binary_search(&block.namespace).is_ok();
-        let blocks = self.index.iter().filter(|(_, block)| is_cleared(block));
-        let blocks: Vec<_> = blocks.map(|(id, _)| id).collect();
-        for &id in &blocks {
-            self.note_change(id, false);
-            self.hide(id);
+        let chosen = self.namespaces.live().filter(|(_, usage)| is_chosen(&usage.namespace));
+        let chosen: Vec<_> = chosen.map(|(id, usage)| (id, usage.blocks)).collect();
+        for &(id, _) in &chosen {
+            self.namespaces.unlist(id);
+            self.index.hide_namespace(id);
         }
         self.unpin_hidden();
-        self.sweep_hidden();
-        blocks.len() as u64
+        chosen.iter().map(|(_, blocks)| blocks).sum()
     }
 
     /// Makes the block impossible to find, and has it removed once its last reference has gone.
@@ -29,6 +24,17 @@ impl Cache {
             self.index.hide(id);
             self.hidden.push(id);
         }
+    }
+
+    /// Removes up to `limit` blocks of cleared namespaces, and returns how many.
+    pub(super) fn remove_cleared(&mut self, limit: usize) -> usize {
+        let mut removed = 0;
+        while removed < limit
+            && let Some(leaf) = self.index.cleared_leaf()
+        {
+            removed += self.remove_with_prefix(leaf, limit - removed, |_| true);
+        }
+        removed
     }
 
     pub(super) fn sweep_hidden(&mut self) {

@@ -9,7 +9,7 @@ use crate::{ByteSize, Error, Key, PINS_MAX};
 
 #[derive(Debug)]
 pub(super) struct Pin {
-    /// The pin has a reference to each of these.
+    /// The pin has a reference to each of these, which keeps its prefix too.
     pub blocks: Vec<BlockId>,
     pub bytes: u64,
     pub expires: Duration,
@@ -49,7 +49,11 @@ impl Cache {
         let count = blocks.len();
         self.pins.remove(name).into_iter().for_each(|pin| pin.end(&mut self.index));
         if count > 0 {
-            self.add_pin(*name, blocks, expires);
+            let has_pinned_child = |at: usize| {
+                blocks.get(at + 1).is_some_and(|&next| self.index.get(next).parent.is_some())
+            };
+            let tips = (0..count).filter(|&at| !has_pinned_child(at)).map(|at| blocks[at]);
+            self.add_pin(*name, Pin { blocks: tips.collect(), bytes, expires });
         }
         Ok(count)
     }
@@ -59,9 +63,9 @@ impl Cache {
         self.pins.values().map(|pin| pin.bytes).sum()
     }
 
-    pub(super) fn add_pin(&mut self, name: Key, blocks: Vec<BlockId>, expires: Duration) {
-        blocks.iter().for_each(|&id| self.index.add_ref(id));
-        self.pins.insert(name, Pin { bytes: self.footprint_of(&blocks), blocks, expires });
+    pub(super) fn add_pin(&mut self, name: Key, pin: Pin) {
+        pin.blocks.iter().for_each(|&id| self.index.add_ref(id));
+        self.pins.insert(name, pin);
     }
 
     pub(super) fn expire_pins(&mut self, now: Duration) {
@@ -70,7 +74,7 @@ impl Cache {
     }
 
     pub(super) fn unpin_hidden(&mut self) {
-        let is_hidden = |pin: &Pin| pin.blocks.iter().any(|&id| self.index.get(id).is_hidden);
+        let is_hidden = |pin: &Pin| pin.blocks.iter().any(|&id| self.index.is_hidden(id));
         let ended: Vec<_> = self.pins.extract_if(|_, pin| is_hidden(pin)).collect();
         ended.into_iter().for_each(|(_, pin)| pin.end(&mut self.index));
     }

@@ -1,10 +1,11 @@
 //! Quotas. A model that has reached its quota evicts its own blocks, least recently used first.
 
-use super::Cache;
+use super::{Cache, STEP_BLOCKS};
 use crate::{Error, Namespace, QUOTAS_MAX};
 
 impl Cache {
-    /// Limits the DRAM of all namespaces of `model`, now and later, and evicts down to that.
+    /// Limits the DRAM of all namespaces of `model`, now and later. [`Self::reclaim`] evicts down
+    /// to that.
     pub fn set_quota(&mut self, model: &str, bytes: Option<u64>) -> Result<(), Error> {
         let Some(bytes) = bytes else {
             self.quotas.remove(model);
@@ -13,9 +14,7 @@ impl Cache {
         if self.quotas.len() >= QUOTAS_MAX && !self.quotas.contains_key(model) {
             return Err(Error::TooManyQuotas);
         }
-        self.index.sort_by_namespace();
         self.quotas.insert(model.into(), bytes);
-        self.evict_down_to(model, bytes);
         Ok(())
     }
 
@@ -24,21 +23,38 @@ impl Cache {
         let own = self.quotas.iter().filter(|(model, _)| namespace.is_of_model(model));
         let Some((model, &limit)) = own.min_by_key(|&(_, limit)| limit) else { return blocks };
         let (model, each) = (model.clone(), namespace.block_footprint());
+        // A model that is far over a new quota must not work all of that off in one store.
+        let allowed = if self.used_by(&model) > limit { STEP_BLOCKS } else { usize::MAX };
         let wanted = (blocks as u64).min(limit / each) * each;
-        let used = self.evict_down_to(&model, limit - wanted);
-        blocks.min((limit.saturating_sub(used) / each) as usize)
+        self.evict_down_to(&model, limit - wanted, allowed);
+        blocks.min((limit.saturating_sub(self.used_by(&model)) / each) as usize)
     }
 
-    /// Evicts the model's blocks until they take at most `bytes`. Returns the bytes that remain.
-    fn evict_down_to(&mut self, model: &str, bytes: u64) -> u64 {
-        loop {
-            let own = || self.namespaces.iter().filter(|(_, u)| u.namespace.is_of_model(model));
-            let used = own().map(|(_, u)| u.blocks * u.namespace.block_footprint()).sum();
-            let oldest = self.index.oldest_of(own().map(|(id, _)| id));
-            let Some(victim) = oldest.filter(|_| used > bytes) else { return used };
-            self.index.add_ref(victim);
-            self.remove_block(victim).parent.inspect(|&parent| self.index.release(parent));
-            self.counters.evicted_blocks += 1;
+    /// Evicts up to `limit` blocks of the models that exceed their quotas, and returns how many.
+    pub(super) fn enforce_quotas(&mut self, limit: usize) -> usize {
+        self.quotas.clone().into_iter().fold(0, |evicted, (model, bytes)| {
+            evicted + self.evict_down_to(&model, bytes, limit - evicted)
+        })
+    }
+
+    fn used_by(&self, model: &str) -> u64 {
+        let own = self.namespaces.of_model(model);
+        own.map(|(_, usage)| usage.blocks * usage.namespace.block_footprint()).sum()
+    }
+
+    /// Evicts the model's blocks until they take at most `bytes`, or `limit` of them are gone.
+    fn evict_down_to(&mut self, model: &str, bytes: u64, limit: usize) -> usize {
+        let mut evicted = 0;
+        while let excess @ 1.. = self.used_by(model).saturating_sub(bytes)
+            && evicted < limit
+            && let Some(leaf) = self.index.oldest_of(self.namespaces.of_model(model).map(|n| n.0))
+        {
+            let blocks = excess.div_ceil(self.footprint_of(&[leaf])) as usize;
+            let last_used = self.index.get(leaf).last_used;
+            let is_as_old = |used| used == last_used;
+            evicted += self.remove_with_prefix(leaf, blocks.min(limit - evicted), is_as_old);
         }
+        self.counters.evicted_blocks += evicted as u64;
+        evicted
     }
 }

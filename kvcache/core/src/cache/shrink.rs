@@ -1,12 +1,11 @@
 //! Shrinking the pool: segments are closed, and their blocks move into the others.
 
-use super::Cache;
+use super::{Cache, STEP_BLOCKS};
 use crate::eviction::Score;
 use crate::ids::BlockId;
 use crate::{Extent, LeaseId, Namespace};
 
-const STEP_BLOCKS: usize = 4096;
-const STEP_BYTES: u64 = 4 << 20;
+const STEP_BYTES: u64 = 1 << 20;
 
 /// One pass over the pool.
 #[derive(Debug, Default)]

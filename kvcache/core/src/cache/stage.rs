@@ -81,6 +81,7 @@ impl Cache {
                 }
             };
             let Some(id) = id else { break };
+            self.evictions_left = usize::MAX;
             self.index.get_mut(id).writing.insert(shard);
             self.staging.renew(id, now);
             blocks.push(id);
@@ -100,7 +101,7 @@ impl Cache {
     }
 
     pub(super) fn find_staged(&self, key: &Key) -> Option<BlockId> {
-        self.staging.find(key).filter(|&id| !self.index.get(id).is_hidden)
+        self.staging.find(key).filter(|&id| !self.index.is_hidden(id))
     }
 
     /// Whether another rank has staged its shard of this block, so that all ranks must do the same.
@@ -163,7 +164,8 @@ impl Cache {
             };
             // The staging area has one reference. Any other is a lease's, a fill's or a write
             // queue's.
-            if block.ref_count() > 1 || !(is_finished || block.is_hidden || staged.expires <= now) {
+            let is_needed = !(is_finished || self.index.is_hidden(id) || staged.expires <= now);
+            if block.ref_count() > 1 || is_needed {
                 return true;
             }
             self.remove_block(id);

@@ -66,7 +66,7 @@ impl Cache {
 
     /// Returns `None` if the block has been cleared.
     pub fn view(&self, &BlockRef(id): &BlockRef) -> Option<BlockView<'_>> {
-        let block = Some(self.index.get(id)).filter(|block| !block.is_hidden)?;
+        let block = Some(self.index.get(id)).filter(|_| !self.index.is_hidden(id))?;
         let namespace = self.namespaces.get(block.namespace);
         let parent = block.parent.map(|parent| self.index.get(parent).key);
         let parent = parent.or_else(|| self.staging.get(id)?.parent);
@@ -90,16 +90,20 @@ impl Cache {
     pub(super) fn note_completed(&mut self, id: BlockId) {
         self.note_change(id, true);
         let block = self.index.get(id);
-        if let Some(completed) = self.completed.as_mut().filter(|_| !block.is_hidden) {
+        if let Some(completed) = self.completed.as_mut().filter(|_| !self.index.is_hidden(id)) {
             completed.push(block.key);
         }
     }
 
     pub(super) fn note_change(&mut self, id: BlockId, is_present: bool) {
-        let Some(changes) = &mut self.changes else { return };
         let block = self.index.get(id);
-        if block.is_complete() && !block.is_hidden && !block.is_staged {
-            changes.push(Change { key: block.key, is_present });
+        if self.changes.is_none() || !block.is_complete() || block.is_staged {
+            return;
+        }
+        // A cleared block is reported when it is removed, unless it has been stored again by then.
+        let change = Change { key: block.key, is_present };
+        if !self.index.is_hidden(id) || !(is_present || self.has(&change.key)) {
+            self.changes.iter_mut().for_each(|changes| changes.push(change));
         }
     }
 }

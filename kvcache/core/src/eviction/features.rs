@@ -1,5 +1,7 @@
 //! The features of a history node, from which the model predicts when its blocks are reused.
 
+use super::popularity::Popularity;
+
 /// The number of features that the model uses.
 pub(super) const FEATURE_COUNT: usize = 5;
 /// The number of discrete values that each feature can take.
@@ -52,6 +54,9 @@ pub(super) struct Features {
     pub role: Role,
     pub prompt: PromptFeatures,
     pub sample: Option<OpenSample>,
+    pub popularity: Popularity,
+    /// The node has the blocks of a new prompt, and enters the admission window when first stored.
+    pub awaits_window: bool,
 }
 
 impl Features {

@@ -4,6 +4,9 @@
 use super::history::{History, NodeIndex, RadixNode};
 use super::ranking::{Rank, Ranking};
 
+/// After the pool has shrunk, a ghost cache follows it over many lookups.
+const EVICTED_AT_ONCE: usize = 128;
+
 /// What the ghost cache holds of one node.
 #[derive(Clone, Copy, Debug, Default)]
 struct Cached {
@@ -57,16 +60,17 @@ impl GhostCache {
         self.leaves.refresh(count, rank_of);
     }
 
-    /// Evicts from the ends of the lowest-ranked leaves until at most `blocks` are left.
+    /// Evicts from the ends of the lowest-ranked leaves towards a size of `blocks`.
     pub fn evict_to(
         &mut self,
         history: &History,
         blocks: usize,
         rank_of: impl Fn(NodeIndex) -> Rank,
     ) {
-        while self.blocks > blocks
-            && let Some((_, id)) = self.leaves.lowest()
-        {
+        for _ in 0..EVICTED_AT_ONCE {
+            let Some((_, id)) = self.leaves.lowest().filter(|_| self.blocks > blocks) else {
+                return;
+            };
             let excess = self.blocks - blocks;
             if excess < self.cached(id).blocks as usize {
                 self.cached(id).blocks -= excess as u32;

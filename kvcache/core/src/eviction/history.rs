@@ -8,11 +8,11 @@ use std::hash::BuildHasher;
 use std::ops::{Index, IndexMut};
 
 use foldhash::fast::FixedState;
-use hashbrown::HashMap;
 use slab::Slab;
 
 use super::features::Features;
 use crate::Key;
+use crate::tables::SplitMap;
 
 type Fingerprint = u64;
 /// A node's slot in the tree, which is reused once the node is removed.
@@ -65,7 +65,7 @@ impl RadixNode {
 #[derive(Debug, Default)]
 pub(super) struct History {
     nodes: Slab<RadixNode>,
-    by_first_block: HashMap<Fingerprint, NodeIndex>,
+    by_first_block: SplitMap<Fingerprint, NodeIndex>,
     /// The nodes without children, least recently used first.
     leaves: BTreeSet<(u64, NodeIndex)>,
     blocks: usize,

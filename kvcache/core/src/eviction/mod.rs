@@ -16,6 +16,9 @@
 //! - `duel` replays the prompt on two simulated caches (`ghost`), one for each policy. The real
 //!   pool evicts in LRU order unless the learned order has had more hits lately.
 //!
+//! Two rules stand above the scores. `window` keeps the latest new prompts. And blocks that an engine
+//! has too are evicted first, unless they are in that window or `popularity` finds them widely shared.
+//!
 //! The index keeps its evictable blocks in a `Ranking`, by score. Nothing here affects what a hit
 //! returns: a wrong prediction costs only hits. docs/guides/sizing.md has modelled hit rates.
 
@@ -24,8 +27,10 @@ mod features;
 mod ghost;
 mod hazard;
 mod history;
+mod popularity;
 mod ranking;
 mod scorer;
+mod window;
 
 use std::fmt;
 use std::str::FromStr;

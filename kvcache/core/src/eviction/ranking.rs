@@ -50,6 +50,19 @@ impl Ranking {
         self.order.first().copied()
     }
 
+    /// Ranks up to `count` ids again that had the highest score, which lasts only for a time.
+    pub fn refresh_protected(&mut self, count: usize, rank_of: impl Fn(u32) -> Rank) {
+        let first = (Rank { score: Score::MAX, last_used: 0 }, 0);
+        for _ in 0..count {
+            // The oldest loses its protection first.
+            let Some(&(old, id)) = self.order.range(first..).next() else { return };
+            match rank_of(id) {
+                new if new == old => return,
+                new => self.set(id, new),
+            }
+        }
+    }
+
     /// Recomputes the ranks of the next `count` ids, round-robin, so that no one call pays for all.
     pub fn refresh(&mut self, count: usize, rank_of: impl Fn(u32) -> Rank) {
         let mut left = count.min(self.ranks.len());

@@ -6,7 +6,9 @@ use super::duel::{Duel, Ranker, SizeEstimate};
 use super::features::{Features, OpenSample, PromptFeatures, Role};
 use super::hazard::{HazardModel, SAMPLES_MAX};
 use super::history::{History, NodeId, NodeIndex};
+use super::popularity::Popularity;
 use super::ranking::Score;
+use super::window::Window;
 use crate::{Key, Policy};
 
 /// The unit of time. Each lookup advances the clock by at least one tick, so that a burst, or a
@@ -22,12 +24,19 @@ const POOL_BLOCKS_PER_NODE: usize = 4;
 const HISTORY_NODES_MIN: usize = 1 << 15;
 /// How many prompts LRU stays in charge for, after one that the history could not record.
 const LRU_FALLBACK_PROMPTS: u32 = 4096;
+/// A new prompt is admitted whatever its score if it takes at most this fraction of the pool. A
+/// larger one would displace too many blocks that are more likely to hit.
+const NEW_PROMPT_DIVISOR: usize = 8;
+/// After the pool has shrunk, the history follows it over many lookups.
+const TRIMMED_AT_ONCE: usize = 128;
 
 #[derive(Debug)]
 pub(crate) struct Scorer {
     policy: Policy,
     history: History,
     hazard: HazardModel,
+    window: Window,
+    lookups: u64,
     /// One duel for each simulated size of pool. The first has the real pool's size.
     duels: Vec<Duel>,
     /// `None` until a store has shown how large a block is.
@@ -45,6 +54,8 @@ impl Scorer {
             policy,
             history: History::default(),
             hazard: HazardModel::default(),
+            window: Window::default(),
+            lookups: 0,
             duels: vec![Duel::new(policy, 1.0)],
             pool_blocks: None,
             lru_prompts_left: 0,
@@ -90,8 +101,22 @@ impl Scorer {
 
     /// The score of a node's blocks. It is zero once the history has dropped the node.
     pub fn score(&self, node: NodeId) -> Score {
+        let blocks_max = self.pool_blocks.unwrap_or(0) / NEW_PROMPT_DIVISOR;
+        if self.window.blocks_of(node).is_some_and(|blocks| blocks <= blocks_max) {
+            return Score::MAX;
+        }
         let ranker = Ranker { history: &self.history, hazard: &self.hazard, now: self.now };
         self.history.resolve(node).map_or(Score::default(), |id| ranker.rank(self.policy, id).score)
+    }
+
+    /// Whether the node's blocks should stay in the pool even while an engine has them too, for
+    /// the sake of other engines, and of this one after a restart.
+    pub fn keeps_duplicates(&self, node: NodeId) -> bool {
+        let is_popular = |id: NodeIndex| {
+            let pool_blocks = self.pool_blocks.unwrap_or(0);
+            self.history[id].features.popularity.is_high(self.lookups, pool_blocks)
+        };
+        self.window.blocks_of(node).is_some() || self.history.resolve(node).is_some_and(is_popular)
     }
 
     /// The highest score that a store of this node's blocks may evict. Blocks that no lookup asked
@@ -119,6 +144,7 @@ impl Scorer {
             return;
         }
         self.lru_prompts_left = self.lru_prompts_left.saturating_sub(1);
+        self.lookups += 1;
         self.now = (self.now + 1).max((time.as_millis() / TICK.as_millis()) as u64);
         let (mut path, shared) = self.history.match_prefix(keys);
         if let Some(last) = path.last_mut().filter(|last| shared < self.history[**last].len()) {
@@ -139,7 +165,13 @@ impl Scorer {
 
         let (reused, new) = (self.reuse(&path[..reused], prompt), &path[reused..]);
         for &id in new {
-            self.history[id].features = Features { role: Role::New, prompt, sample: None };
+            self.history[id].features = Features {
+                role: Role::New,
+                prompt,
+                sample: None,
+                popularity: Popularity::default().after_use(self.lookups, keys.len()),
+                awaits_window: prompt.turn == 0 || 2 * known <= keys.len(),
+            };
         }
         if self.should_sample() {
             self.sample_one_of(&reused);
@@ -170,6 +202,10 @@ impl Scorer {
                 self.trim_history();
                 break;
             };
+            if std::mem::take(&mut self.history[id].features.awaits_window) {
+                let pool_blocks = self.pool_blocks.unwrap_or(0);
+                self.window.add(self.history.id(id), self.history[id].len(), pool_blocks);
+            }
             nodes.push(self.history.id(id));
             before = Some((id, key));
         }
@@ -193,8 +229,10 @@ impl Scorer {
     /// Records a reuse of the nodes on `path`, and merges each node that has one child into that
     /// child. Returns the path after merging.
     fn reuse(&mut self, path: &[NodeIndex], prompt: PromptFeatures) -> Vec<NodeIndex> {
-        let mut merged = Vec::new();
+        let (mut merged, mut prefix_blocks) = (Vec::new(), 0);
         for &id in path {
+            prefix_blocks += self.history[id].len();
+            self.window.remove(self.history.id(id));
             self.end_sample(id, |_| true);
             if let Some(head) = merged.pop_if(|head| self.history[*head].children == 1) {
                 self.history.merge(head, id);
@@ -204,7 +242,8 @@ impl Scorer {
             let own = node.features.next_turn(self.now - node.last_used());
             let prompt = if node.features.is_shared_prefix() { own } else { prompt };
             let role = Role::Reused { branches: node.children };
-            node.features = Features { role, prompt, sample: None };
+            let popularity = node.features.popularity.after_use(self.lookups, prefix_blocks);
+            node.features = Features { role, prompt, popularity, ..Features::default() };
             self.history.touch(id, self.now);
             merged.push(id);
         }
@@ -266,14 +305,15 @@ impl Scorer {
         }
     }
 
-    /// Drops the least recently used leaves until the history is within its limits.
+    /// Drops the least recently used leaves while the history exceeds its limits.
     fn trim_history(&mut self) {
         let pool = self.pool_blocks.unwrap_or(0);
         let blocks_max = HISTORY_BLOCKS_MIN.max(pool.saturating_mul(HISTORY_IN_POOLS));
         let nodes_max = HISTORY_NODES_MIN.max(pool / POOL_BLOCKS_PER_NODE);
-        while (self.history.block_count() > blocks_max || self.history.node_count() > nodes_max)
-            && let Some(id) = self.history.oldest_leaf()
-        {
+        for _ in 0..TRIMMED_AT_ONCE {
+            let is_too_large =
+                self.history.block_count() > blocks_max || self.history.node_count() > nodes_max;
+            let Some(id) = self.history.oldest_leaf().filter(|_| is_too_large) else { return };
             self.end_sample(id, |_| false);
             let leaf = self.history.remove(id);
             let ranker = Ranker { history: &self.history, hazard: &self.hazard, now: self.now };

@@ -82,6 +82,7 @@ impl<'a> Simulation<'a> {
             40..44 => self.stall(who),
             44..50 => self.check_that_heads_outlast_tails(who),
             50..60 => self.finish_anothers_lease(who),
+            60..80 => self.report_duplicates(who),
             _ if self.clients[who].stalled_until <= self.world.now => self.work(who),
             _ => {}
         }
@@ -186,6 +187,16 @@ impl<'a> Simulation<'a> {
         let client = &mut self.clients[who];
         client.stalled_until = self.world.now + HINT_LIFETIME * self.random.random_range(1..60);
         self.tally.stalls_in_a_copy += u64::from(!self.world.leases_of(client.session).is_empty());
+    }
+
+    /// These claims are random, since no invariant may depend on them.
+    fn report_duplicates(&mut self, who: usize) {
+        let (session, keys) = (self.clients[who].session, self.prompt(self.clients[who].model));
+        match self.random.random_range(0..16) {
+            0..8 => self.world.cache.mark_duplicates(session, &keys),
+            8 => self.world.cache.forget_duplicates(session),
+            blocks => _ = self.world.cache.unmark_duplicates(session, &keys, blocks - 8),
+        }
     }
 
     fn finish_anothers_lease(&mut self, who: usize) {

@@ -33,14 +33,23 @@ impl Step {
 }
 
 /// Grants the blocks that are ready at the cursor, and moves it past them.
-pub(crate) fn next(
+pub(crate) async fn next(
     state: &Arc<State>,
     requester: Requester,
     cursor: &mut Cursor,
 ) -> Result<Step, Error> {
-    let step = match cursor.direction {
-        Direction::Load => load(state, requester, cursor)?,
-        Direction::Store => store(state, requester, cursor)?,
+    let work = |cache: &mut Cache| match cursor.direction {
+        Direction::Load => load(state, cache, requester, cursor),
+        Direction::Store => store(state, cache, requester, cursor),
+    };
+    let step = loop {
+        let (step, has_more_to_evict) = state.cache.lock().with_eviction_limit(cursor.len(), work);
+        let step = step?;
+        let (Step::More(grant) | Step::Last(grant)) = &step;
+        if grant.lease.is_some() || !has_more_to_evict {
+            break step;
+        }
+        tokio::task::yield_now().await;
     };
     let (Step::More(grant) | Step::Last(grant)) = &step;
     cursor.position += grant.skipped + grant.blocks;
@@ -49,10 +58,15 @@ pub(crate) fn next(
 
 /// Leases the leading blocks that are in the pool, or else those that are staged. It also starts to
 /// read the blocks after them into the staging area, unless they are being read already.
-fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
+fn load(
+    state: &Arc<State>,
+    cache: &mut Cache,
+    requester: Requester,
+    cursor: &Cursor,
+) -> Result<Step, Error> {
     let Requester { client, gpu, may_use_tiers } = requester;
     let (namespace, shard, keys) = (&cursor.namespace, cursor.shard, cursor.remaining());
-    let (mut cache, tiers) = (state.cache.lock(), &state.tiers);
+    let tiers = &state.tiers;
     let mut grant = match cursor.is_sparse {
         true => cache.begin_sparse_load(gpu, client, namespace, shard, keys)?,
         false => cache.begin_load_on(gpu, client, namespace, shard, keys)?,
@@ -80,22 +94,32 @@ fn load(state: &Arc<State>, requester: Requester, cursor: &Cursor) -> Result<Ste
 }
 
 /// Leases slots in the pool, or in the staging area if only the lower tiers will keep the blocks.
-fn store(state: &State, requester: Requester, cursor: &Cursor) -> Result<Step, Error> {
+fn store(
+    state: &State,
+    cache: &mut Cache,
+    requester: Requester,
+    cursor: &Cursor,
+) -> Result<Step, Error> {
     let (client, is_sparse) = (requester.client, cursor.is_sparse);
     let (namespace, shard, all_keys) = (&cursor.namespace, cursor.shard, cursor.remaining());
-    let (mut cache, now) = (state.cache.lock(), state.uptime());
+    if cache.is_frozen() {
+        // A takeover is under way, and the new daemon will serve the job.
+        return Ok(Step::more_if(requester.may_use_tiers, Grant::default()));
+    }
+    let now = state.uptime();
     let store_in_pool = |cache: &mut Cache, keys| match is_sparse {
         true => cache.begin_sparse_store(client, namespace, shard, cursor.parent(), keys, now),
         false => cache.begin_store(client, namespace, shard, cursor.parent(), keys, now),
     };
-    let room = requester.may_use_tiers.then(|| write_queue_room(state, &cache, namespace));
+    let goes_to_tiers = requester.may_use_tiers && !cursor.is_write_back;
+    let room = goes_to_tiers.then(|| write_queue_room(state, cache, namespace));
     let Some(room) = room.flatten() else {
-        return store_in_pool(&mut cache, all_keys).map(Step::Last);
+        return store_in_pool(cache, all_keys).map(Step::Last);
     };
     let already_stored = if is_sparse { 0 } else { cache.leading_hits(all_keys) };
     let keys = &all_keys[..all_keys.len().min(already_stored + room)];
     let step = |grant: Grant| Step::more_if(grant.skipped + grant.blocks < all_keys.len(), grant);
-    let grant = store_in_pool(&mut cache, keys)?;
+    let grant = store_in_pool(cache, keys)?;
     if grant.skipped + grant.blocks > 0 || keys.is_empty() {
         return Ok(step(grant));
     }

@@ -39,6 +39,8 @@ pub(crate) struct TierOptions {
     pub search_shared: bool,
     /// Set if another host waits for these blocks to be in the shared tiers.
     pub publish: bool,
+    /// How many leading blocks the engine has itself, if it reports its duplicates.
+    pub engine_blocks: Option<usize>,
 }
 
 pub(crate) enum Answer {
@@ -70,6 +72,16 @@ pub(crate) async fn look_up(state: &Arc<State>, query: &Query<'_>) -> Answer {
     };
     state.stats.lock().time("lookup", started.elapsed());
     answer
+}
+
+/// Whether the engine may put off storing the prompt until it evicts it. A lower tier should have
+/// every block, so with one that is never so.
+pub(crate) fn drops_duplicates(state: &State, query: &Query<'_>) -> bool {
+    query.tiers.as_ref().is_some_and(|options| {
+        options.engine_blocks.is_some()
+            && state.tiers.is_empty()
+            && state.cache.lock().would_drop_duplicates(&options.namespaces[0], query.parts[0].keys)
+    })
 }
 
 /// A lookup that goes below the pool.
@@ -196,16 +208,23 @@ impl<'a> Search<'a> {
         if hit.tokens > 0 {
             *state.tiers.last_hit.lock() = Some(Instant::now());
         }
-        if state.tiers.is_paused() || state.tiers.is_empty() {
+        if state.tiers.is_paused() || state.tiers.is_empty() || self.would_read_duplicates(cache) {
             return;
         }
         for HitPart { namespace, keys, is_sparse } in self.needed(hit) {
-            let fills = match is_sparse {
+            let (fills, _) = cache.with_eviction_limit(keys.len(), |cache| match is_sparse {
                 true => cache.begin_sparse_fill(namespace, keys, now),
                 false => cache.begin_chain_fill(namespace, keys, false, now),
-            };
+            });
             read::start(state, namespace, fills);
         }
+    }
+
+    /// Whether the pool's next block is one that the engine has, and that the pool would not keep.
+    fn would_read_duplicates(&self, cache: &Cache) -> bool {
+        let keys = self.query.parts[0].keys;
+        self.options.engine_blocks.is_some_and(|blocks| blocks > cache.leading_hits(keys))
+            && cache.would_drop_duplicates(&self.options.namespaces[0], keys)
     }
 
     /// The blocks that the hit needs from each part.

@@ -28,7 +28,16 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Does the background work, and never returns.
 pub(crate) async fn run(state: &Arc<State>) {
-    tokio::join!(join_all(state.tiers.iter().map(|tier| run_tier(state, tier))), tick(state));
+    let tiers = join_all(state.tiers.iter().map(|tier| run_tier(state, tier)));
+    tokio::join!(tiers, tick(state), reclaim(state));
+}
+
+/// Removes the blocks that a clear or a quota had to leave, because they were in use.
+async fn reclaim(state: &State) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        state.reclaim().await;
+    }
 }
 
 async fn run_tier(state: &Arc<State>, tier: &LowerTier) {
@@ -53,12 +62,12 @@ async fn tick(state: &State) {
         if std::mem::replace(&mut last_health, local_health()) != last_health {
             state.journal.reset();
         }
-        state.tiers.iter().for_each(|tier| tier.tick(&state.cache));
+        join_all(state.tiers.iter().map(|tier| tier.tick(&state.cache))).await;
         if state.tiers.iter().any(LowerTier::is_hung) {
             state.tiers.hung.notify_waiters();
         }
         state.cache.lock().expire(state.uptime());
-        state.collect_changes();
+        state.collect_changes().await;
     }
 }
 

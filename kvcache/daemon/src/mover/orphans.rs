@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
+use kvcache_core::tables::SplitMap;
 use kvcache_core::{Cache, Key};
 
 const RETRIED_MAX: usize = 1 << 20;
@@ -12,7 +13,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Debug, Default)]
 pub(super) struct Orphans {
     /// A block is retried only once, or a prefix that the tier will not keep would be sent forever.
-    retried: HashSet<Key>,
+    retried: SplitMap<Key, ()>,
     since: Option<Instant>,
 }
 
@@ -31,10 +32,10 @@ impl Orphans {
         declined: &[Key],
         is_in_tier: impl Fn(&Key) -> bool,
     ) -> Retry {
-        if self.retried.len() > RETRIED_MAX {
-            *self = Self::default();
-        }
         if !declined.is_empty() {
+            if self.retried.count() > RETRIED_MAX {
+                *self = Self::default();
+            }
             self.since.get_or_insert_with(Instant::now);
         }
         let (mut again, mut planned, mut given_up) = (Vec::new(), HashSet::new(), 0);
@@ -42,14 +43,14 @@ impl Orphans {
             let mut is_hopeless = false;
             let prefix = cache.prefix_back_to(key, |key| {
                 let is_provided = is_in_tier(key) || planned.contains(key);
-                is_hopeless = !is_provided && self.retried.contains(key);
+                is_hopeless = !is_provided && self.retried.get(key).is_some();
                 is_provided || is_hopeless
             });
             let Some((_, keys)) = prefix else {
                 given_up += 1;
                 continue;
             };
-            self.retried.extend(&keys);
+            keys.iter().for_each(|&key| _ = self.retried.insert(key, ()));
             if is_hopeless {
                 given_up += 1;
             } else {

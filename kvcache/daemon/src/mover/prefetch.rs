@@ -27,17 +27,22 @@ pub(crate) async fn prefetch(state: &Arc<State>, namespace: &Namespace, keys: &[
             tokio::time::sleep(POLL_INTERVAL).await;
             continue;
         }
-        let fills = {
+        let (fills, has_more_to_evict) = {
             let (mut cache, now) = (state.cache.lock(), state.uptime());
             let in_pool = Some(keys.iter().filter(|key| cache.has(key)).count());
             if in_pool <= std::mem::replace(&mut in_pool_before, in_pool) {
                 return;
             }
-            match namespace.model.kind.is_sparse() {
+            cache.with_eviction_limit(keys.len(), |cache| match namespace.model.kind.is_sparse() {
                 true => cache.begin_sparse_fill(namespace, &keys, now),
                 false => cache.begin_chain_fill(namespace, &keys, true, now),
-            }
+            })
         };
+        if fills.is_empty() && has_more_to_evict {
+            in_pool_before = None;
+            tokio::task::yield_now().await;
+            continue;
+        }
         let Some(reading) = read::start(state, namespace, fills) else { return };
         let _ = reading.await;
     }

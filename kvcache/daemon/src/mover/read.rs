@@ -102,7 +102,7 @@ async fn read_one(state: &State, namespace: &Namespace, fill: Fill) -> Ended {
             return (fill, Some(tier.id));
         }
         // The tier may have dropped the block, and the next lookup must not count on it.
-        state.update_listing(tier);
+        state.update_listing(tier).await;
     }
     (fill, None)
 }

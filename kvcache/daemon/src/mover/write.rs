@@ -12,9 +12,7 @@ use crate::state::client::LeaseInfo;
 use crate::state::journal::Medium;
 use crate::state::lower_tier::LowerTier;
 
-/// A batch is small, since a load that starts cannot stop the batch in progress.
-const BATCH_BYTES: u64 = 1 << 20;
-const BATCH_BLOCKS_MAX: usize = 512;
+const BATCH_BLOCKS_MAX: usize = 1024;
 /// Writes yield to loads for at most this long at a time.
 const YIELD_MAX: Duration = Duration::from_millis(500);
 /// Under steady loads, writes yield three times as long as they run.
@@ -47,7 +45,7 @@ pub(super) async fn run(state: &State, tier: &LowerTier) {
     loop {
         yield_budget = YIELD_MAX.min(yield_budget + last_yield.elapsed() * YIELD_RATIO);
         let started = Instant::now();
-        while tier.is_writing() && is_loading(state) && started.elapsed() < yield_budget {
+        while tier.is_writing() && should_yield(state, tier) && started.elapsed() < yield_budget {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         (yield_budget, last_yield) =
@@ -68,12 +66,18 @@ pub(super) async fn run(state: &State, tier: &LowerTier) {
     }
 }
 
+/// Writes yield to reads from any tier. Sending to a shared tier also takes cores that a load from
+/// DRAM could use, while a disk takes its bytes by DMA.
+fn should_yield(state: &State, tier: &LowerTier) -> bool {
+    state.tiers.iter().any(|tier| tier.is_reading() && tier.can_read())
+        || (tier.is_shared() && is_loading(state))
+}
+
 fn is_loading(state: &State) -> bool {
     let is_recent_load = |lease: &LeaseInfo| {
         lease.direction == Direction::Load && lease.granted.elapsed() < LOAD_TIME_MAX
     };
     state.tiers.last_hit.lock().is_some_and(|hit| hit.elapsed() < AFTER_A_HIT)
-        || state.tiers.iter().any(|tier| tier.is_reading() && tier.can_read())
         || state.clients.iter().any(|client| client.leases.values().any(is_recent_load))
 }
 
@@ -104,7 +108,7 @@ impl Writer<'_> {
                 .map(|(key, _)| *key)
                 .collect()
         };
-        state.update_listing(tier);
+        state.update_listing(tier).await;
         if tier.is_shared() {
             let written = keys_with(WriteResult::Written).into_iter();
             state
@@ -137,7 +141,7 @@ fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
         (state.cache.lock(), state.pool.borrow(), tier.write_queue.lock());
     let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
     for count in 0..BATCH_BLOCKS_MAX {
-        if bytes >= BATCH_BYTES && count >= tier.profile.write_depth {
+        if bytes >= tier.profile.write_batch_bytes && count >= tier.profile.write_depth {
             break;
         }
         let Some((key, reference)) = queue.pop(&mut cache) else { break };

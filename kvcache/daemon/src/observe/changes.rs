@@ -25,7 +25,7 @@ pub(crate) async fn report(
         let _ = tokio::time::timeout(SHARED_TIER_TIMEOUT, query).await;
     }
     let is_writing = state.tiers.iter().any(|tier| tier.is_writing());
-    state.collect_changes();
+    state.collect_changes().await;
     let recorded = state.journal.since(cursor.unwrap_or(now));
     let lost = recorded.is_none();
     entries.extend(recorded.unwrap_or_default());
@@ -37,7 +37,7 @@ pub(crate) async fn report(
             entries.push(Entry::new(Medium::Local, Change { key, is_present: is_local }));
         }
     }
-    let keys = entries.iter().flat_map(|entry| entry.key).collect();
+    let keys = Vec::from_iter(entries.iter().map(|entry| entry.key)).into_flattened().into();
     let states = entries.iter().map(|entry| entry.state).collect();
     v1::ChangesResponse { cursor: state.journal.start(), lost, keys, states, is_writing }
 }

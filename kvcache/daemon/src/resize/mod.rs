@@ -15,6 +15,7 @@ use crate::pool::{self, memory_limit};
 use crate::state::State;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const EXTENTS_FREED_AT_ONCE: usize = 1024;
 
 /// The caller must await this to its end.
 pub(crate) async fn resize(state: Arc<State>, size: ByteSize) -> Result<ByteSize, Error> {
@@ -72,6 +73,7 @@ async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> Result<(), Error> 
     check_pins(state, size - remainder)?;
     for (index, segment) in &leaving {
         state.cache.lock().close_segment(*index, segment.memory().size() as u32);
+        tokio::task::yield_now().await;
     }
     let vacated = move_blocks_out(state).await;
 
@@ -80,7 +82,10 @@ async fn shrink(state: &Arc<State>, ready: u64, size: u64) -> Result<(), Error> 
     while state.cache.lock().has_lease_up_to(last_lease) || leaving.iter().any(is_read) {
         tokio::time::sleep(POLL_INTERVAL).await;
     }
-    state.cache.lock().free_vacated(&vacated);
+    for extents in vacated.chunks(EXTENTS_FREED_AT_ONCE) {
+        state.cache.lock().free_vacated(extents);
+        tokio::task::yield_now().await;
+    }
     state.pool.send_modify(|pool| {
         for (index, _) in &leaving {
             pool.segments[*index as usize] = Arc::clone(&placeholder);

@@ -26,6 +26,18 @@ fn check_name(name: &str) -> Result<(), Status> {
     Err(Status::invalid_argument(format!("a model's name has 1 to {MODEL_NAME_BYTES_MAX} bytes")))
 }
 
+/// Also keeps engines from bringing the blocks back out of their own caches, unasked.
+fn clear_dram(state: &State, selection: &Selection) -> u64 {
+    let mut cache = state.cache.lock();
+    for mut client in state.clients.iter_mut() {
+        if client.namespace.as_ref().is_some_and(|own| selection.includes(own)) {
+            client.was_cleared = true;
+            cache.forget_duplicates(*client.key());
+        }
+    }
+    cache.clear(|namespace| selection.includes(namespace))
+}
+
 /// Brings the prefixes into the pool, and returns the namespace and the keys of each.
 async fn prefetch<'a>(
     state: &Arc<State>,
@@ -89,7 +101,7 @@ impl Admin for Service {
             return Err(Status::not_found(format!("there is no model {model:?}")));
         }
         let selection = if all { Selection::All } else { Selection::Namespaces(digests) };
-        let clear_dram = || state.cache.lock().clear(|namespace| selection.includes(namespace));
+        let clear_dram = || clear_dram(state, &selection);
         let (mut in_dram, mut blocks) = (clear_dram(), BTreeMap::new());
         // The slowest tier goes first, since a hit in it would refill the faster ones.
         for tier in
@@ -99,7 +111,7 @@ impl Admin for Service {
                 Status::unavailable(format!("the {} tier is not cleared: {cause}", tier.name()))
             };
             let removed = tier.backend.remove(&selection).await;
-            state.update_listing(tier);
+            state.update_listing(tier).await;
             blocks.insert(tier.name().into(), removed.map_err(failed)?);
             if tier.is_shared() {
                 state.journal.reset();
@@ -107,6 +119,8 @@ impl Admin for Service {
             // A lookup may have brought blocks back into the pool meanwhile.
             in_dram += clear_dram();
         }
+        state.cache.lock().expire(state.uptime());
+        state.reclaim().await;
         blocks.insert("dram".into(), in_dram);
         tracing::info!(
             "cleared {}: {blocks:?}",
@@ -142,6 +156,7 @@ impl Admin for Service {
         let v1::SetQuotaRequest { model, bytes } = request.into_inner();
         check_name(&model)?;
         self.0.cache.lock().set_quota(&model, bytes).map_err(refusal)?;
+        self.0.reclaim().await;
         let quota = bytes.map_or("none".into(), |bytes| ByteSize(bytes).to_string());
         tracing::info!("the quota of {model:?} is now {quota}");
         Ok(Response::new(v1::SetQuotaResponse {}))

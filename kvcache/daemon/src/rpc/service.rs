@@ -30,7 +30,7 @@ fn announce_engine(name: &str, namespace: &Namespace, engine_tokens: u64, dram: 
     if tokens < engine_tokens {
         tracing::warn!(
             "the pool holds fewer tokens ({tokens}) than the own cache of engine {name:?} \
-             ({engine_tokens}), so it will seldom have what the engine lost: raise --dram"
+             ({engine_tokens}), so it can add only a little to that cache: raise --dram"
         );
     }
 }
@@ -49,6 +49,7 @@ impl Service {
                 prefill_tokens_per_second: deeper.prefill_tokens_per_second,
                 search_shared: deeper.search_remote,
                 publish: deeper.publish,
+                engine_blocks: deeper.engine_blocks.map(|blocks| blocks as usize),
             })
         };
         let query = Query { parts, max_tokens, repeated, tiers: deeper.map(options).transpose()? };
@@ -56,7 +57,13 @@ impl Service {
         let remote_unsearched = matches!(answer, Answer::MayGrow(_));
         let (Answer::Final(hit) | Answer::MayGrow(hit)) = answer;
         let blocks = hit.blocks.into_iter().map(|blocks| blocks as u32).collect();
-        Ok(v1::MatchResponse { hit_tokens: hit.tokens, blocks, remote_unsearched })
+        let drops_duplicates = lookup::drops_duplicates(&self.0, &query);
+        Ok(v1::MatchResponse {
+            hit_tokens: hit.tokens,
+            blocks,
+            remote_unsearched,
+            drops_duplicates,
+        })
     }
 
     async fn begin(
@@ -132,6 +139,31 @@ impl KvCache for Service {
 
     async fn transfer(&self, request: Request<v1::TransferRequest>) -> Reply<v1::TransferResponse> {
         transfer::transfer(&self.0, request.get_ref()).await.map(Response::new)
+    }
+
+    async fn duplicates(
+        &self,
+        request: Request<v1::DuplicatesRequest>,
+    ) -> Reply<v1::DuplicatesResponse> {
+        let request = request.get_ref();
+        let ([cached, expiring], client) = (request.parse_prompts()?, request.session);
+        let mut session =
+            self.0.clients.get_mut(&client).ok_or_else(|| refusal(Error::UnknownClient))?;
+        if std::mem::take(&mut session.was_cleared) {
+            return Ok(Response::new(v1::DuplicatesResponse { cleared: true, hit_blocks: vec![] }));
+        }
+        let mut cache = self.0.cache.lock();
+        if request.reset {
+            cache.forget_duplicates(client);
+        }
+        cached.into_iter().for_each(|keys| cache.mark_duplicates(client, keys));
+        let hit_blocks = expiring.into_iter().zip(&request.expiring).map(|(keys, prompt)| {
+            cache.unmark_duplicates(client, keys, prompt.blocks as usize) as u32
+        });
+        Ok(Response::new(v1::DuplicatesResponse {
+            hit_blocks: hit_blocks.collect(),
+            cleared: false,
+        }))
     }
 
     async fn lookup(&self, request: Request<v1::LookupRequest>) -> Reply<v1::LookupResponse> {

@@ -17,6 +17,8 @@ use crate::state::client::{Cursor, LeaseInfo};
 /// How long a call waits for a lower tier. It is short, since a rank's new jobs cannot start
 /// meanwhile.
 const GRANT_WAIT: Duration = Duration::from_millis(5);
+/// A call with many jobs lets others be served after this long.
+const TIME_SLICE: Duration = Duration::from_millis(1);
 /// This limits the keys in all of a session's open cursors to 32 MiB.
 const OPEN_KEYS_MAX: usize = 4 * KEYS_PER_CALL_MAX;
 
@@ -38,21 +40,28 @@ pub(super) async fn transfer(
         // An unknown lease has been ended already.
         let _ = finish(state, client, lease.lease, lease.copied);
     }
-    let gpu = state.gpu(&request.gpu);
-    let answer = |own: &v1::GrantRequest| {
-        let requester = Requester { client, gpu, may_use_tiers: own.tiered };
-        let refused = |status: Status| v1::CursorGrant {
-            refusal: status.message().into(),
-            ..Default::default()
-        };
-        advance(state, requester, own).unwrap_or_else(refused)
-    };
-    let mut grants: Vec<_> = request.requests.iter().map(answer).collect();
+    let mut grants = advance_all(state, request).await;
     if request.wait && !grants.is_empty() && grants.iter().all(must_wait) {
         wait_for_progress(state).await;
-        grants = request.requests.iter().map(answer).collect();
+        grants = advance_all(state, request).await;
     }
     Ok(v1::TransferResponse { grants })
+}
+
+async fn advance_all(state: &Arc<State>, request: &v1::TransferRequest) -> Vec<v1::CursorGrant> {
+    let (client, gpu) = (request.session, state.gpu(&request.gpu));
+    let refused =
+        |status: Status| v1::CursorGrant { refusal: status.message().into(), ..Default::default() };
+    let (mut grants, mut slice_started) = (Vec::new(), Instant::now());
+    for own in &request.requests {
+        if slice_started.elapsed() > TIME_SLICE {
+            tokio::task::yield_now().await;
+            slice_started = Instant::now();
+        }
+        let requester = Requester { client, gpu, may_use_tiers: own.tiered };
+        grants.push(advance(state, requester, own).await.unwrap_or_else(refused));
+    }
+    grants
 }
 
 /// Serves one of the `Begin` calls, as a job whose cursor is not kept.
@@ -64,14 +73,15 @@ pub(super) async fn begin(
 ) -> Result<v1::CursorGrant, Status> {
     let v1::BeginRequest { session, namespace, shard, keys, parent, gpu, tiered, wait } = request;
     let store = direction == Direction::Store;
-    let mut cursor = Cursor::open(&v1::Job { store, sparse, namespace, shard, keys, parent })?;
+    let job = v1::Job { store, sparse, namespace, shard, keys, parent, write_back: false };
+    let mut cursor = Cursor::open(&job)?;
     let requester = Requester { client: session, gpu: state.gpu(&gpu), may_use_tiers: tiered };
-    let answer = grant(state, requester, &mut cursor)?;
+    let answer = grant(state, requester, &mut cursor).await?;
     if !(wait && must_wait(&answer)) {
         return Ok(answer);
     }
     wait_for_progress(state).await;
-    grant(state, requester, &mut cursor)
+    grant(state, requester, &mut cursor).await
 }
 
 pub(super) fn finish(
@@ -82,10 +92,14 @@ pub(super) fn finish(
 ) -> Result<(), Error> {
     let mut cache = state.cache.lock();
     cache.finish(client, lease, copied)?;
-    write::queue_completed(state, &mut cache);
-    drop(cache);
     let info = state.clients.get_mut(&client).and_then(|mut session| session.leases.remove(&lease));
-    if let Some(LeaseInfo { direction, granted }) = info.filter(|_| copied) {
+    match info {
+        Some(LeaseInfo { is_write_back: true, .. }) if !state.tiers.is_empty() => {
+            drop(cache.take_completed());
+        }
+        _ => write::queue_completed(state, &mut cache),
+    }
+    if let Some(LeaseInfo { direction, granted, .. }) = info.filter(|_| copied) {
         let name = if direction == Direction::Load { "load" } else { "store" };
         state.stats.lock().time(name, granted.elapsed());
     }
@@ -93,7 +107,7 @@ pub(super) fn finish(
 }
 
 /// Opens or finds the request's cursor, and keeps it in the session if the job has more to come.
-fn advance(
+async fn advance(
     state: &Arc<State>,
     requester: Requester,
     request: &v1::GrantRequest,
@@ -114,28 +128,29 @@ fn advance(
     };
     let open_keys: usize = session()?.cursors.values().map(Cursor::len).sum();
     let may_use_tiers = requester.may_use_tiers && open_keys + cursor.len() <= OPEN_KEYS_MAX;
-    let answer = grant(state, Requester { may_use_tiers, ..requester }, &mut cursor)?;
+    let answer = grant(state, Requester { may_use_tiers, ..requester }, &mut cursor).await?;
     if answer.grant.as_ref().is_some_and(|grant| grant.more) {
         session()?.cursors.insert(request.cursor, cursor);
     }
     Ok(answer)
 }
 
-fn grant(
+async fn grant(
     state: &Arc<State>,
     requester: Requester,
     cursor: &mut Cursor,
 ) -> Result<v1::CursorGrant, Status> {
     let start = cursor.position as u32;
-    let step = grants::next(state, requester, cursor).map_err(refusal)?;
+    let step = grants::next(state, requester, cursor).await.map_err(refusal)?;
     let more = matches!(step, Step::More(_));
     let (Step::More(mut grant) | Step::Last(mut grant)) = step;
     if let (Some(lease), Some(mut session)) =
         (grant.lease, state.clients.get_mut(&requester.client))
     {
+        let &mut Cursor { direction, is_write_back, .. } = cursor;
         session
             .leases
-            .insert(lease, LeaseInfo { direction: cursor.direction, granted: Instant::now() });
+            .insert(lease, LeaseInfo { direction, is_write_back, granted: Instant::now() });
     }
     let places = std::mem::take(&mut grant.places);
     let grant = Some(v1::BeginResponse { more, ..grant.into() });

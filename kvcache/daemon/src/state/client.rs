@@ -19,6 +19,8 @@ pub(crate) struct ClientInfo {
     /// The GPU whose HBM segments the client has asked for.
     pub gpu: Option<GpuId>,
     pub drops_segments: bool,
+    /// Its namespace has been cleared since it last reported its duplicates.
+    pub was_cleared: bool,
     pub sent: Sent,
     pub socket: Option<Arc<UnixStream>>,
     pub leases: HashMap<LeaseId, LeaseInfo>,
@@ -37,6 +39,7 @@ pub(crate) struct Sent {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LeaseInfo {
     pub direction: Direction,
+    pub is_write_back: bool,
     pub granted: Instant,
 }
 
@@ -45,6 +48,8 @@ pub(crate) struct LeaseInfo {
 pub(crate) struct Cursor {
     pub direction: Direction,
     pub is_sparse: bool,
+    /// The lower tiers were sent these blocks when they were first stored.
+    pub is_write_back: bool,
     pub namespace: Namespace,
     pub shard: usize,
     parent: Key,
@@ -59,6 +64,7 @@ impl Cursor {
         Ok(Self {
             direction: if job.store { Direction::Store } else { Direction::Load },
             is_sparse: job.sparse,
+            is_write_back: job.write_back,
             shard: job.shard as usize,
             keys: parse_keys(&job.keys)?.to_vec(),
             parent: if job.store { job.parse_parent()? } else { namespace.digest },
@@ -72,6 +78,7 @@ impl Cursor {
         v1::Job {
             store: self.direction == Direction::Store,
             sparse: self.is_sparse,
+            write_back: self.is_write_back,
             namespace: Some(self.namespace.clone().into()),
             shard: self.shard as u32,
             keys: self.keys.as_flattened().to_vec().into(),

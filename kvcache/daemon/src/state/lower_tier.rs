@@ -173,14 +173,16 @@ impl LowerTier {
     }
 
     /// Does the tier's regular housekeeping, and logs when it fails or recovers.
-    pub fn tick(&self, cache: &Mutex<Cache>) {
+    pub async fn tick(&self, cache: &Mutex<Cache>) {
         let is_down = !self.can_write() && !self.is_opening();
-        let mut cache = cache.lock();
-        let mut queue = self.write_queue.lock();
-        if is_down || queue.has_waited_too_long() {
-            queue.release_all(&mut cache);
+        let release_some = || {
+            let (mut cache, mut queue) = (cache.lock(), self.write_queue.lock());
+            (is_down || queue.is_behind() || queue.has_waited_too_long())
+                && queue.release_some(&mut cache)
+        };
+        while release_some() {
+            tokio::task::yield_now().await;
         }
-        drop((queue, cache));
         self.wake_writer.notify_one();
         let (fault, name) = (self.health().fault(), self.name());
         let mut activity = self.activity.lock();

@@ -17,6 +17,7 @@ use dashmap::DashMap;
 use kvcache_core::{ByteSize, Cache, Change, ClientId, GpuId, Namespace, Policy};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::task::yield_now;
 
 use self::client::ClientInfo;
 use self::journal::{Journal, Medium};
@@ -27,10 +28,13 @@ use self::tiers::Tiers;
 use crate::pool::Pool;
 use crate::pool::hbm::GpuPool;
 
+const CHANGES_BETWEEN_YIELDS: usize = 2048;
+
 #[derive(Debug)]
 pub(crate) struct State {
     pub pool_epoch: u64,
-    /// This lock is held only to decide, never across I/O.
+    /// This lock is held only to decide, never across I/O. One thread serves all calls, so work
+    /// that grows with the pool must go in steps, and yield between them.
     pub cache: Mutex<Cache>,
     pub pool: watch::Sender<Pool>,
     /// This lock is held while segments are added, retired or handed over.
@@ -105,29 +109,52 @@ impl State {
         self.started.elapsed()
     }
 
-    /// Tells the cache and the journal what a local tier has gained and lost.
-    pub fn update_listing(&self, tier: &LowerTier) {
-        let changes = if tier.is_open() { tier.backend.take_changes() } else { Vec::new() };
-        if changes.is_empty() {
-            return;
+    /// Frees the space of cleared blocks, and evicts down to the quotas.
+    pub async fn reclaim(&self) {
+        while self.cache.lock().reclaim() {
+            self.collect_dram_changes();
+            yield_now().await;
         }
-        let mut cache = self.cache.lock();
-        let listing = cache.listing_mut(tier.id);
-        for change in &changes {
-            match change.is_present {
-                true => listing.insert(change.fingerprint),
-                false => listing.remove(change.fingerprint),
+    }
+
+    /// Tells the cache and the journal what a local tier has gained and lost.
+    pub async fn update_listing(&self, tier: &LowerTier) {
+        let mut applied = 0;
+        while let count @ 1.. = self.apply_next_changes(tier) {
+            applied += count;
+            if applied >= CHANGES_BETWEEN_YIELDS {
+                applied = 0;
+                yield_now().await;
             }
         }
-        let changes = changes.iter().map(|own| Change { key: own.key, is_present: own.is_present });
-        self.journal.record(Medium::Local, changes);
     }
 
     /// Brings every listing and the journal up to date.
-    pub fn collect_changes(&self) {
+    pub async fn collect_changes(&self) {
+        for tier in self.tiers.iter() {
+            self.update_listing(tier).await;
+        }
+        self.collect_dram_changes();
+    }
+
+    fn collect_dram_changes(&self) {
         if self.journal.is_kept() {
             self.journal.record(Medium::Dram, self.cache.lock().take_changes());
         }
-        self.tiers.iter().for_each(|tier| self.update_listing(tier));
+    }
+
+    /// Returns how many changes there were.
+    fn apply_next_changes(&self, tier: &LowerTier) -> usize {
+        let changes = if tier.is_open() { tier.backend.take_changes() } else { Vec::new() };
+        for change in &changes {
+            match change.is_present {
+                true => self.cache.lock().listing_mut(tier.id).insert(change.fingerprint),
+                false => self.cache.lock().listing_mut(tier.id).remove(change.fingerprint),
+            }
+        }
+        let journaled =
+            changes.iter().map(|own| Change { key: own.key, is_present: own.is_present });
+        self.journal.record(Medium::Local, journaled);
+        changes.len()
     }
 }

@@ -4,18 +4,21 @@
 //! Once the tier falls behind, the references are released, and a block is written only if it is
 //! still there when its turn comes.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use kvcache_core::tables::SplitMap;
 use kvcache_core::{BlockRef, Cache, Key};
 
 const REFERENCE_LIFETIME: Duration = Duration::from_secs(5);
 const BLOCKS_MAX: u64 = 1 << 20;
+const RELEASED_AT_ONCE: usize = 4096;
 
 #[derive(Debug)]
 struct Referenced {
     key: Key,
-    block: BlockRef,
+    /// This is `None` for a block that came after the tier fell behind.
+    block: Option<BlockRef>,
     bytes: u64,
     since: Instant,
 }
@@ -29,7 +32,7 @@ pub(crate) struct WriteQueue {
     /// The number of blocks that the writer has taken, and has yet to finish.
     in_flight: u64,
     /// The keys of all of the above, so that no block is queued twice.
-    members: HashSet<Key>,
+    members: SplitMap<Key, ()>,
 }
 
 impl WriteQueue {
@@ -38,7 +41,7 @@ impl WriteQueue {
     }
 
     pub fn contains(&self, key: &Key) -> bool {
-        self.members.contains(key)
+        self.members.get(key).is_some()
     }
 
     pub fn is_behind(&self) -> bool {
@@ -59,13 +62,16 @@ impl WriteQueue {
         let (taken, dropped) = keys.split_at(room.min(keys.len()));
         let now = Instant::now();
         for &key in taken {
-            if !self.members.insert(key) {
+            if self.members.insert(key, ()).is_some() {
                 continue;
             }
-            if self.is_behind() {
+            if !self.is_behind() {
+                let entry = self.reference(cache, key, now);
+                self.referenced.extend(entry);
+            } else if self.referenced.is_empty() {
                 self.unreferenced.push_back(key);
-            } else if let Some(entry) = self.reference(cache, key, now) {
-                self.referenced.push_back(entry);
+            } else {
+                self.referenced.push_back(Referenced { key, block: None, bytes: 0, since: now });
             }
         }
         dropped.len() as u64
@@ -75,7 +81,7 @@ impl WriteQueue {
     pub fn push_front(&mut self, cache: &mut Cache, keys: &[Key]) {
         let now = Instant::now();
         for &key in keys.iter().rev() {
-            self.members.insert(key);
+            self.members.insert(key, ());
             if self.is_behind() {
                 self.unreferenced.push_front(key);
             } else if let Some(entry) = self.reference(cache, key, now) {
@@ -86,9 +92,11 @@ impl WriteQueue {
 
     /// Puts back blocks whose write has failed. The tier then counts as behind.
     pub fn retry(&mut self, cache: &mut Cache, keys: &[Key]) {
-        self.release_all(cache);
-        self.members.extend(keys);
-        keys.iter().rev().for_each(|&key| self.unreferenced.push_front(key));
+        for &key in keys.iter().rev() {
+            self.members.insert(key, ());
+            self.unreferenced.push_front(key);
+        }
+        self.release_some(cache);
     }
 
     /// Takes the next key, with a reference unless its block has been evicted. The caller must pass
@@ -99,7 +107,7 @@ impl WriteQueue {
             None => {
                 let Referenced { key, block, bytes, .. } = self.referenced.pop_front()?;
                 self.referenced_bytes -= bytes;
-                (key, Some(block))
+                (key, block.or_else(|| cache.acquire(&key)))
             }
         };
         self.in_flight += 1;
@@ -111,12 +119,16 @@ impl WriteQueue {
         self.members.remove(key);
     }
 
-    pub fn release_all(&mut self, cache: &mut Cache) {
-        for Referenced { key, block, .. } in self.referenced.drain(..) {
-            cache.release(block);
+    /// Releases the oldest references, after which the tier counts as behind. Returns whether any
+    /// are left.
+    pub fn release_some(&mut self, cache: &mut Cache) -> bool {
+        let count = self.referenced.len().min(RELEASED_AT_ONCE);
+        for Referenced { key, block, bytes, .. } in self.referenced.drain(..count) {
+            block.into_iter().for_each(|block| cache.release(block));
+            self.referenced_bytes -= bytes;
             self.unreferenced.push_back(key);
         }
-        self.referenced_bytes = 0;
+        !self.referenced.is_empty()
     }
 
     fn reference(&mut self, cache: &mut Cache, key: Key, since: Instant) -> Option<Referenced> {
@@ -126,6 +138,6 @@ impl WriteQueue {
         };
         let bytes = cache.footprint(&block);
         self.referenced_bytes += bytes;
-        Some(Referenced { key, block, bytes, since })
+        Some(Referenced { key, block: Some(block), bytes, since })
     }
 }

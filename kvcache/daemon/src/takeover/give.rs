@@ -7,10 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use kvcache_core::Export;
 use tokio::net::UnixListener;
 use tokio::sync::OwnedMutexGuard;
 
-use super::wire::{self, Contents, Offer, PREPARED, SERVING};
+use super::wire::{self, Contents, Offer, PREPARED, SEND_BLOCKS, SERVING};
 use crate::daemon::Daemon;
 use crate::observe::status;
 use crate::sockets;
@@ -23,13 +24,15 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const STUCK_AFTER: Duration = Duration::from_secs(3);
 const SHRINK_TIMEOUT: Duration = Duration::from_secs(60);
 const TIERS_TIMEOUT: Duration = Duration::from_secs(10);
-/// This is short, since nothing is served while the new daemon restores the index.
+/// This is short, since nothing is stored while the new daemon restores the index.
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(1);
 const RESTORE_TIMEOUT_PER_BLOCK: Duration = Duration::from_micros(4);
 
 /// A new daemon that is prepared. Meanwhile the pool cannot be resized, and the tiers are paused.
 pub(crate) struct Successor {
     peer: UnixStream,
+    /// This is set if the successor has the blocks already. The cache is then frozen.
+    export: Option<Export>,
     _size_lock: OwnedMutexGuard<()>,
 }
 
@@ -44,6 +47,7 @@ pub(crate) async fn next_successor(daemon: &Daemon, listener: &UnixListener) -> 
 }
 
 fn carry_on(state: &State, error: &io::Error) {
+    state.cache.lock().thaw();
     state.tiers.resume();
     tracing::warn!("a takeover has failed, and this daemon carries on: {}", wire::cause(error));
 }
@@ -56,19 +60,46 @@ async fn prepare(daemon: &Daemon, peer: tokio::net::UnixStream) -> io::Result<Su
         io::Error::other(refusal)
     })?;
     let (offer, files) = offer(daemon)?;
-    let (prepared, outcome) = tokio::sync::oneshot::channel();
-    let exchange = move || {
+    let (peer, answer) = on_a_thread(move || {
         peer.set_nonblocking(false)?;
         set_timeout(&peer, PREPARE_TIMEOUT)?;
         wire::send(&peer, &offer, files.iter().map(AsFd::as_fd))?;
-        wire::expect(&peer, PREPARED).map(|()| peer)
-    };
-    // This is a plain thread, since a shutdown would wait for one of the runtime's.
-    std::thread::Builder::new().spawn(move || prepared.send(exchange()))?;
-    let peer = outcome.await.map_err(io::Error::other)??;
-    let paused = tokio::time::timeout(TIERS_TIMEOUT, daemon.state.tiers.pause()).await;
+        wire::expect_one_of(&peer, &[PREPARED, SEND_BLOCKS]).map(|answer| (peer, answer))
+    })
+    .await?;
+    let state = &daemon.state;
+    let paused = tokio::time::timeout(TIERS_TIMEOUT, state.tiers.pause()).await;
     paused.map_err(|_| io::Error::other("a lower tier does not finish its transfers"))?;
-    Ok(Successor { peer, _size_lock: size_lock })
+    state.reclaim().await;
+    let blocks = state.cache.lock().usage().blocks as u32;
+    set_timeout(&peer, RESTORE_TIMEOUT + RESTORE_TIMEOUT_PER_BLOCK * blocks)?;
+    let export = match answer {
+        SEND_BLOCKS => Some(send_blocks(state, peer.try_clone()?).await?),
+        _ => None,
+    };
+    Ok(Successor { peer, export, _size_lock: size_lock })
+}
+
+/// Returns once the successor has built its index.
+async fn send_blocks(state: &State, peer: UnixStream) -> io::Result<Export> {
+    let mut export = state.cache.lock().freeze();
+    while state.cache.lock().export_blocks(&mut export) {
+        tokio::task::yield_now().await;
+    }
+    on_a_thread(move || {
+        wire::send(&peer, &export.take_blocks(), [])?;
+        wire::expect(&peer, PREPARED).map(|()| export)
+    })
+    .await
+}
+
+/// This uses a plain thread, since a shutdown would wait for one of the runtime's.
+async fn on_a_thread<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let (done, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || drop(done.send(work())))?;
+    result.await.map_err(io::Error::other)?
 }
 
 /// Waits for the pool to stop growing or shrinking. A stuck client can keep a shrink from ending.
@@ -122,6 +153,7 @@ fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
         has_http: http.is_some(),
         http_token_digest: http.and_then(|(_, token)| token).map_or(vec![], |t| t.digest().into()),
         blocks: usage.blocks as u32,
+        can_send_blocks: true,
         ..Offer::default()
     };
     state.tiers.iter().for_each(|tier| offer.add_tier(&tier.settings));
@@ -130,10 +162,10 @@ fn offer(daemon: &Daemon) -> io::Result<(Offer, Vec<OwnedFd>)> {
 
 /// Blocks the serving thread, so that nothing changes. Returns whether the successor now serves, in
 /// which case no task of this daemon may run again.
-pub(crate) fn hand_over(state: &State, Successor { peer, _size_lock }: Successor) -> bool {
+pub(crate) fn hand_over(state: &State, Successor { peer, export, _size_lock }: Successor) -> bool {
     let status = status::report(state);
-    let blocks = status.tiers.get("dram").map_or(0, |dram| dram.blocks as u32);
-    let cache = state.cache.lock();
+    let mut cache = state.cache.lock();
+    let export = export.unwrap_or_else(|| cache.freeze());
     let (mut sessions, mut sockets) = (Vec::new(), Vec::new());
     for client in &state.clients {
         sockets.extend(client.socket.clone());
@@ -159,16 +191,16 @@ pub(crate) fn hand_over(state: &State, Successor { peer, _size_lock }: Successor
         .tiers
         .iter()
         .map(|tier| (tier.name().into(), tier.write_queue.lock().keys().flatten().collect()));
-    let (snapshot, unwritten) = (Some(cache.snapshot(state.uptime())), unwritten.collect());
+    let (snapshot, unwritten) = (Some(cache.snapshot(export, state.uptime())), unwritten.collect());
     let contents = Contents { cache: snapshot, sessions, status: Some(status), unwritten };
-    let outcome = set_timeout(&peer, RESTORE_TIMEOUT + RESTORE_TIMEOUT_PER_BLOCK * blocks)
-        .and_then(|()| wire::send(&peer, &contents, sockets.iter().map(|socket| socket.as_fd())))
+    let outcome = wire::send(&peer, &contents, sockets.iter().map(|socket| socket.as_fd()))
         .and_then(|()| wire::expect(&peer, SERVING));
     // After the shutdown the successor's send fails, so both daemons agree on whether it arrived.
     let outcome = outcome.or_else(|error| {
         peer.shutdown(Shutdown::Read).and_then(|()| wire::expect(&peer, SERVING)).map_err(|_| error)
     });
     if let Err(error) = outcome {
+        drop(cache);
         carry_on(state, &error);
         return false;
     }

@@ -6,11 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvcache_core::{ByteSize, KEY_BYTES};
+use kvcache_core::{ByteSize, KEY_BYTES, Snapshot};
 use kvcache_proto::{socket_path, v1};
 use kvcache_transfer::Segment;
 
-use super::wire::{self, Contents, Offer, PREPARED, SERVING};
+use super::wire::{self, Contents, Offer, PREPARED, SEND_BLOCKS, SERVING};
 use crate::daemon::Daemon;
 use crate::error::Error;
 use crate::observe::http::Http;
@@ -62,9 +62,17 @@ pub(crate) fn take_over(settings: &Settings, changes: Takeover) -> Result<Option
         return Err(Error::Takeover(format!("the running daemon, {}, is too new", offer.release)));
     }
     let mut daemon = prepare(settings, changes, &offer, &peer)?;
+    if offer.can_send_blocks {
+        (&peer).write_all(&[SEND_BLOCKS]).map_err(failed)?;
+        restore_blocks(&daemon.state, Some(&wire::receive(&peer).map_err(failed)?))?;
+    }
     (&peer).write_all(&[PREPARED]).map_err(failed)?;
 
-    let (contents, started) = (wire::receive(&peer).map_err(failed)?, Instant::now());
+    let contents: Contents = wire::receive(&peer).map_err(failed)?;
+    let started = Instant::now();
+    if !offer.can_send_blocks {
+        restore_blocks(&daemon.state, contents.cache.as_ref())?;
+    }
     restore(&daemon.state, contents, &peer)?;
     (&peer).write_all(&[SERVING]).map_err(failed)?;
     daemon.sockets.set_owned(true);
@@ -121,7 +129,6 @@ fn prepare(
         let bytes = if offer.retired.contains(&index) { 0 } else { segment.memory().size() };
         state.cache.lock().add_segment_on(bytes as u32, segment.node());
     }
-    state.cache.lock().prepare_to_restore(offer.blocks as usize);
     Ok(Daemon { state: state.into(), sockets, http, new_size: None })
 }
 
@@ -140,6 +147,11 @@ fn choose_http(
         (wanted, Some(old)) if old.local_addr().ok() == wanted => Ok(Some(Http::adopt(old, token))),
         (wanted, _) => wanted.map(|address| Http::bind(address, token)).transpose(),
     }
+}
+
+fn restore_blocks(state: &State, saved: Option<&Snapshot>) -> Result<(), Error> {
+    let restore = |saved| state.cache.lock().restore_blocks(saved, state.uptime());
+    saved.and_then(restore).ok_or(unreadable("index"))
 }
 
 /// The sessions' tasks do not run until the daemon serves.

@@ -16,6 +16,8 @@ use prost::Message;
 /// This rises only with a change that an older daemon would misread.
 pub const VERSION: u32 = 1;
 pub const PREPARED: u8 = b'P';
+/// In place of the first `PREPARED`, this asks for a `Snapshot` of the blocks alone.
+pub const SEND_BLOCKS: u8 = b'B';
 pub const SERVING: u8 = b'S';
 
 /// The first message. Descriptors follow it: the three listeners, the HTTP listener if there is
@@ -55,6 +57,9 @@ pub struct Offer {
     /// Why the daemon cannot hand over now. Nothing else is then set, and nothing follows.
     #[prost(string)]
     pub refusal: String,
+    /// The daemon understands `SEND_BLOCKS`.
+    #[prost(bool)]
+    pub can_send_blocks: bool,
 }
 
 #[derive(Message)]
@@ -192,10 +197,16 @@ pub fn receive_file(peer: &UnixStream) -> io::Result<OwnedFd> {
     Ok(receive_segment(peer.as_fd())?.ok_or(io::ErrorKind::UnexpectedEof)?.file)
 }
 
-pub fn expect(mut peer: &UnixStream, wanted: u8) -> io::Result<()> {
+pub fn expect(peer: &UnixStream, wanted: u8) -> io::Result<()> {
+    expect_one_of(peer, &[wanted]).map(drop)
+}
+
+pub fn expect_one_of(mut peer: &UnixStream, wanted: &[u8]) -> io::Result<u8> {
     let mut byte = [0];
     peer.read_exact(&mut byte)?;
-    if byte == [wanted] { Ok(()) } else { Err(io::Error::other("it is not a kvcache daemon")) }
+    Some(byte[0])
+        .filter(|byte| wanted.contains(byte))
+        .ok_or(io::Error::other("it is not a kvcache daemon"))
 }
 
 /// Why the other side is no longer there, in words.

@@ -10,6 +10,7 @@ use super::arrivals::Arrivals;
 use super::offload::{Offload, StoreProgress, Transfer};
 use super::pages::{Allocation, Pages};
 use super::stats::{Prediction, Stats};
+use super::write_back::WriteBack;
 use crate::workload::{Block, Request};
 use crate::{BLOCK_TOKENS, Scenario, Setting, pool};
 
@@ -51,6 +52,8 @@ struct Engine<'a> {
     arrivals: Arrivals<'a>,
     pages: Pages,
     offload: Option<Offload<'a>>,
+    /// The connector writes back only the blocks of models that have full attention alone.
+    write_back: Option<WriteBack<'a>>,
     waiting: VecDeque<Sequence<'a>>,
     /// Requests with a load in flight, in the order in which the loads end.
     loading: VecDeque<(Transfer, Sequence<'a>)>,
@@ -71,6 +74,8 @@ impl<'a> Engine<'a> {
             arrivals: Arrivals::new(&workload.requests, speeds.prefill),
             pages: Pages::new(setting.engine_tokens, page_tokens, workload.distinct_blocks),
             offload: Offload::new(scenario, setting),
+            write_back: (!scenario.model.is_hybrid())
+                .then(|| WriteBack::new(setting.engine_tokens)),
             waiting: VecDeque::new(),
             loading: VecDeque::new(),
             followers: HashMap::new(),
@@ -163,6 +168,7 @@ impl<'a> Engine<'a> {
         let (transfer, sequence) =
             self.loading.pop_front_if(|(load, _)| load.done_at <= self.now)?;
         self.offload.iter_mut().for_each(|offload| offload.finish(&transfer));
+        self.mark_duplicates(&sequence.request.blocks[..sequence.full_blocks(sequence.computed)]);
         let followers = self.followers.remove(&sequence.request.blocks[sequence.allocation.blocks]);
         for follower in followers.into_iter().flatten().rev() {
             self.waiting.push_front(follower);
@@ -195,6 +201,17 @@ impl<'a> Engine<'a> {
             });
             let [hbm, dram, disk] = transfer.as_ref().map_or([0; 3], |transfer| transfer.blocks);
             sequence.computed = (local + hbm + dram + disk) as u64 * BLOCK_TOKENS;
+            if let Some((write_back, offload)) = self.write_back.as_mut().zip(self.offload.as_ref())
+            {
+                write_back.note_demand(sequence.tokens() - local as u64 * BLOCK_TOKENS);
+                if write_back.has_slack(&self.pages) {
+                    offload.defer_stores(
+                        &sequence.keys,
+                        local + hbm + dram + disk,
+                        &mut sequence.stored,
+                    );
+                }
+            }
             if !std::mem::replace(&mut sequence.was_admitted, true) {
                 self.stats.prompt_tokens += sequence.request.prompt_tokens;
                 let totals = self.stats.hit_blocks.iter_mut();
@@ -240,14 +257,24 @@ impl<'a> Engine<'a> {
         }
         let ended =
             |sequence: &mut Sequence| sequence.generated >= sequence.request.output_tokens.max(1);
-        for sequence in self.running.extract_if(.., ended) {
+        for sequence in Vec::from_iter(self.running.extract_if(.., ended)) {
             self.pages.release(sequence.allocation, &sequence.request.blocks);
+            self.mark_duplicates(&sequence.request.blocks);
             self.stats.requests += 1;
             self.stats.output_tokens += sequence.generated;
             if self.arrivals.finish(sequence.index, self.now) {
                 self.stats = Stats::starting_at(self.now);
                 self.offload.iter_mut().for_each(Offload::reset_stats);
             }
+        }
+        if let Some((write_back, offload)) = self.write_back.as_mut().zip(self.offload.as_mut()) {
+            write_back.run(&self.pages, offload, self.now);
+        }
+    }
+
+    fn mark_duplicates(&mut self, blocks: &'a [Block]) {
+        if let Some((write_back, offload)) = self.write_back.as_mut().zip(self.offload.as_mut()) {
+            write_back.mark(blocks, &self.pages, offload);
         }
     }
 

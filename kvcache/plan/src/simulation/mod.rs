@@ -5,6 +5,7 @@ mod engine;
 mod offload;
 mod pages;
 mod stats;
+mod write_back;
 
 pub(crate) use self::engine::predict;
 pub use self::stats::{HitRates, Prediction, Ttft};

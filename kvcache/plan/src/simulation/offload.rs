@@ -7,6 +7,8 @@ use crate::{BLOCK_TOKENS, Scenario, Setting};
 
 /// Like the connector, the model stops storing a request after this many incomplete stores.
 const STORE_ATTEMPTS: u32 = 3;
+/// This is as in the connector's `write_back.py`.
+const MISSING_TO_EXPIRING_MAX: usize = 9;
 
 /// How far one request's blocks have been stored in one tier.
 #[derive(Clone, Copy, Debug, Default)]
@@ -104,6 +106,37 @@ impl<'a> Offload<'a> {
     pub fn store(&mut self, computed: &[Key], progress: &mut StoreProgress, now: f64) {
         let written = store_in(&mut self.dram, computed, &mut progress.dram, now);
         self.disk.as_mut().map(|disk| store_in(disk, computed, &mut progress.disk, now));
+        self.count_stored(written);
+    }
+
+    /// Gives up a request's stores to DRAM if they would mostly bring back dropped duplicates.
+    pub fn defer_stores(&self, keys: &[Key], cached: usize, progress: &mut StoreProgress) {
+        if cached.saturating_sub(progress.dram.blocks) > keys.len() - cached
+            && self.dram.would_drop_duplicates(keys)
+        {
+            progress.dram.failures = STORE_ATTEMPTS;
+        }
+    }
+
+    pub fn mark_duplicates(&mut self, keys: &[Key]) {
+        self.dram.mark_duplicates(keys);
+    }
+
+    pub fn unmark_duplicates(&mut self, keys: &[Key], blocks: usize) {
+        self.dram.unmark_duplicates(keys, blocks);
+    }
+
+    /// Stores a prompt again whose last `expiring` blocks the engine will soon evict, unless those
+    /// are few beside the prefix that DRAM would have to take with them.
+    pub fn write_back(&mut self, keys: &[Key], expiring: usize, now: f64) {
+        let hit = self.dram.unmark_duplicates(keys, expiring);
+        if (1..=expiring * MISSING_TO_EXPIRING_MAX).contains(&(keys.len() - hit)) {
+            let written = self.dram.store(keys, hit, now).written_blocks;
+            self.count_stored(written);
+        }
+    }
+
+    fn count_stored(&mut self, written: usize) {
         let Scenario { model, speeds, .. } = self.scenario;
         let bytes =
             (written as u64 * BLOCK_TOKENS) as f64 * model.kv_bytes_per_token_per_gpu as f64;

@@ -111,7 +111,25 @@ impl Pages {
         }
     }
 
-    fn available(&self) -> u64 {
+    /// The cached blocks that the next `tokens` of allocations would evict, in that order.
+    pub fn next_evicted(&self, tokens: u64) -> impl Iterator<Item = Block> {
+        let newer = |&block: &Block| Some(self.entries[block as usize].newer);
+        let blocks = tokens.saturating_sub(self.free_tokens).div_ceil(BLOCK_TOKENS);
+        let oldest_first = std::iter::successors(newer(&self.sentinel()), newer);
+        oldest_first.take(blocks.min(self.idle_blocks) as usize)
+    }
+
+    /// How many of a cached prompt's last blocks were released together.
+    pub fn last_run(&self, blocks: &[Block]) -> usize {
+        let is_next = |pair: &&[Block]| {
+            let child = self.entries[pair[1] as usize];
+            child.ref_count == 0 && child.newer == pair[0]
+        };
+        1 + blocks.windows(2).rev().take_while(is_next).count()
+    }
+
+    /// The room that no request uses, in tokens.
+    pub fn available(&self) -> u64 {
         self.free_tokens + self.idle_blocks * BLOCK_TOKENS
     }
 

@@ -79,6 +79,15 @@ fn each_tier_hits_once_it_holds_the_working_set() {
 }
 
 #[test]
+fn a_pool_adds_to_the_engines_own_cache() {
+    // Each cache holds ten of the sixteen prompts, and the first of ten passes cannot hit.
+    let scenario = requests((0..160).map(|turn| turn % 16), 10.0, 1);
+    let points = predict(&scenario, blocks(201), with_dram(&[200])).unwrap();
+    assert_eq!(points[0].prediction.hit_rate.total, 0.0);
+    assert_near(points[1].prediction.hit_rate.total, 0.9, 0.001);
+}
+
+#[test]
 fn a_burst_queues_and_a_shared_prefix_is_computed_once() {
     let ttft = |scenario: Scenario| {
         predict(&scenario, blocks(400), with_dram(&[0])).unwrap()[0].prediction.ttft_seconds.p95

@@ -5,8 +5,9 @@
 //! the end of a prompt is evicted before its start.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
@@ -84,8 +85,8 @@ pub struct Catalog {
     /// The size of all files.
     pub allocated_bytes: u64,
     pub evicted_blocks: u64,
-    /// The blocks gained and lost since the daemon last took this list.
-    pub changes: Vec<Change>,
+    /// The blocks gained and lost that the daemon has yet to take.
+    changes: VecDeque<Change>,
 }
 
 impl Catalog {
@@ -113,7 +114,7 @@ impl Catalog {
 
     /// Lists the stored blocks, and starts the changes afresh from there.
     pub fn start_listing(&mut self) -> Listing {
-        self.changes = Vec::new();
+        self.changes = VecDeque::new();
         let blocks = self.partitions.iter().map(|(_, partition)| partition.stored.len()).sum();
         let mut listing = Listing::with_capacity(blocks);
         for (_, SegmentState { segment, slots, .. }) in &self.segments {
@@ -122,6 +123,14 @@ impl Catalog {
             }
         }
         listing
+    }
+
+    pub fn take_changes(&mut self, count: usize) -> Vec<Change> {
+        let taken = self.changes.drain(..count.min(self.changes.len())).collect();
+        if self.changes.is_empty() {
+            self.changes.shrink_to(count);
+        }
+        taken
     }
 
     pub fn segments(&self) -> impl Iterator<Item = (SegmentId, &SegmentFile)> {
@@ -164,23 +173,31 @@ impl Catalog {
         partition
     }
 
-    /// Returns the number in the segment's file names, and how many blocks it had.
-    pub fn remove_segment(&mut self, id: SegmentId) -> (u64, u64) {
-        let (partition, count) =
-            (self.contents(id).partition, self.contents(id).segment.header.slots);
-        let mut blocks = 0;
-        for slot in (0..count).map(|number| Slot { segment: id, number }) {
+    pub fn slot_count(&self, id: SegmentId) -> u32 {
+        self.contents(id).segment.header.slots
+    }
+
+    /// Empties these slots of a segment for good, and returns how many blocks they had.
+    pub fn retire_slots(&mut self, id: SegmentId, numbers: Range<u32>) -> u64 {
+        let (partition, mut blocks) = (self.contents(id).partition, 0);
+        for slot in numbers.map(|number| Slot { segment: id, number }) {
             blocks += u64::from(self.at(slot).0 == State::Stored);
             self.empty(slot);
             self.partitions[partition].free.remove(&slot);
         }
+        blocks
+    }
+
+    /// All its slots must have been retired. Returns the number in the segment's file names.
+    pub fn remove_segment(&mut self, id: SegmentId) -> u64 {
+        let partition = self.contents(id).partition;
         let segment = self.segments.remove(id as usize).segment;
         self.allocated_bytes -= segment.header.footprint();
         self.dirty_pages.retain(|&(segment, _)| segment != id);
         if !self.segments.iter().any(|(_, other)| other.partition == partition) {
             self.partitions.remove(partition);
         }
-        (segment.number, blocks)
+        segment.number
     }
 
     /// The segment outside `partition` whose blocks are the least recently used on average, but
@@ -342,7 +359,7 @@ impl Catalog {
     fn note_change(&mut self, slot: Slot, is_present: bool) {
         let key = self.at(slot).1.key;
         let fingerprint = self.contents(slot.segment).segment.header.namespace.fingerprint(&key);
-        self.changes.push(Change { key, fingerprint, is_present });
+        self.changes.push_back(Change { key, fingerprint, is_present });
         self.mark_dirty(slot);
     }
 

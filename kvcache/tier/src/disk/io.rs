@@ -14,7 +14,6 @@ use slab::Slab;
 
 use super::format::PAGE_BYTES;
 use super::segment::SegmentFile;
-use crate::support::lower_priority;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -46,12 +45,7 @@ impl Queue {
         let uses_io_uring = ring.is_some();
         let spawn = |work: Box<dyn FnOnce() + Send>| {
             let name = if direction == Direction::Read { "kvcache-read" } else { "kvcache-write" };
-            std::thread::Builder::new().name(name.into()).spawn(move || {
-                if direction == Direction::Write {
-                    lower_priority();
-                }
-                work();
-            })
+            std::thread::Builder::new().name(name.into()).spawn(work)
         };
         if let Some(ring) = ring {
             spawn(Box::new(move || run_ring(ring, direction, depth, &queued)))?;

@@ -33,8 +33,11 @@ use crate::tier::{
 };
 
 const READ_DEPTH: usize = 32;
-/// This is small, so that a read never finds many writes ahead of it.
-const WRITE_DEPTH: usize = 4;
+const WRITE_DEPTH: usize = 32;
+/// On a busy host each thread that handles a batch must wait for a core, so batches are large. But
+/// a read that starts may find a whole batch ahead of it.
+const WRITE_BATCH_BYTES: u64 = 16 << 20;
+const CHANGES_AT_ONCE: usize = 2048;
 const QUEUED_TOUCHES_MAX: usize = 256;
 /// How long the old daemon may take to unlock the directory after a takeover.
 const UNLOCK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -150,6 +153,7 @@ impl Tier for DiskTier {
             scope: Scope::Local,
             eviction: Eviction::ByLastUse,
             write_depth: WRITE_DEPTH,
+            write_batch_bytes: WRITE_BATCH_BYTES,
             keys_per_query: usize::MAX,
         }
     }
@@ -198,7 +202,7 @@ impl Tier for DiskTier {
     }
 
     fn take_changes(&self) -> Vec<Change> {
-        let take = |disk: &OpenDisk| std::mem::take(&mut disk.shared.catalog.lock().changes);
+        let take = |disk: &OpenDisk| disk.shared.catalog.lock().take_changes(CHANGES_AT_ONCE);
         self.disk.get().map(take).unwrap_or_default()
     }
 

@@ -26,7 +26,7 @@ const BLOCK_BYTES_MAX: u64 = 1 << 30;
 /// A full tier has about this many segments. Disk space moves between namespaces in that unit.
 const SEGMENTS: u64 = 256;
 const SEGMENT_BYTES_MIN: u64 = 4 << 20;
-/// This limits how long adding or removing a segment holds the catalog's lock.
+/// This limits how long adding a segment holds the catalog's lock.
 const SEGMENT_SLOTS_MAX: u64 = 1 << 16;
 const KEYS_UNDER_ONE_LOCK: usize = 256;
 const PAGES_UNDER_ONE_LOCK: usize = 32;
@@ -220,7 +220,15 @@ impl DiskWriter {
     }
 
     fn remove_segment(&mut self, segment: SegmentId) -> io::Result<u64> {
-        let (number, blocks) = self.shared.catalog.lock().remove_segment(segment);
+        let mut catalog = self.shared.catalog.lock();
+        let (count, mut blocks) = (catalog.slot_count(segment), 0);
+        for first in (0..count).step_by(KEYS_UNDER_ONE_LOCK) {
+            blocks +=
+                catalog.retire_slots(segment, first..count.min(first + KEYS_UNDER_ONE_LOCK as u32));
+            parking_lot::MutexGuard::bump(&mut catalog);
+        }
+        let number = catalog.remove_segment(segment);
+        drop(catalog);
         self.folder.remove_segment(number).map(|()| blocks)
     }
 

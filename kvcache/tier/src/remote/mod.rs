@@ -18,7 +18,7 @@ pub use self::address::{Address, AddressError, PASSWORD_VARIABLE};
 use self::guard::{Direction, GuardedClient};
 use self::store::{ROOT, Store, StoreResult, Tuning};
 use self::threads::Threads;
-use crate::support::{checksum_seed, lower_priority};
+use crate::support::checksum_seed;
 use crate::tier::{
     Block, Eviction, Health, Profile, ReadResult, Scope, Selection, Tier, Usage, WriteResult,
 };
@@ -31,6 +31,8 @@ const SLOWEST_BYTES_PER_SECOND: f64 = 20e6;
 const PIPELINE_BYTES: usize = 512 << 10;
 const SEARCHES_AT_ONCE: usize = 8;
 const THREADS_MAX: usize = 8;
+/// A batch is small, since a load that starts cannot stop the batch in progress.
+const WRITE_BATCH_BYTES: u64 = 1 << 20;
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,17 +95,16 @@ impl RemoteTier {
             let store = Box::new(new_store(connections).map_err(|error| unusable(&error))?);
             Ok(GuardedClient::new(store, address.clone(), direction, connections, timeout))
         };
-        let threads = |name, count, on_start| {
-            Threads::start(name, count, on_start).map_err(|error| unusable(&error.to_string()))
-        };
+        let threads =
+            |name, count| Threads::start(name, count).map_err(|error| unusable(&error.to_string()));
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
         let tier = Self {
             searches: client(Direction::Read, SEARCHES_AT_ONCE, timeout)?,
             touches: client(Direction::Read, 1, 2 * timeout)?,
             reads: client(Direction::Read, connections, timeout)?,
             writes: client(Direction::Write, connections.div_ceil(2), 2 * timeout)?,
-            foreground: threads("kvcache-get", cores, || ())?,
-            background: threads("kvcache-put", cores.div_ceil(2), lower_priority)?,
+            foreground: threads("kvcache-get", cores)?,
+            background: threads("kvcache-put", cores.div_ceil(2))?,
             address: address.clone(),
             tuning,
             connections,
@@ -199,6 +200,7 @@ impl Tier for RemoteTier {
             scope: Scope::Shared,
             eviction: self.tuning.eviction,
             write_depth: self.connections.div_ceil(2),
+            write_batch_bytes: WRITE_BATCH_BYTES,
             keys_per_query: self.tuning.keys_per_query,
         }
     }

@@ -14,9 +14,9 @@ impl Drop for Threads {
 }
 
 impl Threads {
-    pub fn start(name: &str, count: usize, on_start: fn()) -> io::Result<Self> {
+    pub fn start(name: &str, count: usize) -> io::Result<Self> {
         let mut builder = Builder::new_multi_thread();
-        builder.enable_all().worker_threads(count).thread_name(name).on_thread_start(on_start);
+        builder.enable_all().worker_threads(count).thread_name(name);
         Ok(Self(Some(builder.build()?)))
     }
 
