@@ -16,14 +16,25 @@ from benches.common.errors import BenchError
 from benches.common.sampling import Samples
 from benches.micro import lookup
 from benches.serving import reload, throughput
-from harness import isolation
+from harness import isolation, small_models
 from harness.engine import EngineError
 from harness.native import NativeError
 from harness.process import ProcessError
 
 _MODULE = "benches.side_by_side"
-_ARMS = {"reload": reload.ARMS, "throughput": throughput.ARMS, "lookup": lookup.ARMS}
-_FIGURES = {"reload": reload.figures, "throughput": throughput.figures, "lookup": lookup.figures}
+_LIGHT = "reload-light"
+_ARMS = {
+    "reload": reload.ARMS,
+    _LIGHT: reload.ARMS,
+    "throughput": throughput.ARMS,
+    "lookup": lookup.ARMS,
+}
+_FIGURES = {
+    "reload": reload.figures,
+    _LIGHT: reload.figures,
+    "throughput": throughput.figures,
+    "lookup": lookup.figures,
+}
 
 Plan = Mapping[str, Sequence[str]]
 """The arms of each experiment to run."""
@@ -159,14 +170,18 @@ def _run(
     # vLLM's scheduler spins while it waits. With no core left for it, a third of short requests
     # stall for 100 ms or more in every arm. Throughput leaves none, so that stores must compete.
     cores = host.hardware()["cores"]
-    threads = max(1, cores - 1) if experiment == "reload" else cores
+    threads = cores if experiment == "throughput" else max(1, cores - 1)
+    model = arms.MODEL
+    if experiment == _LIGHT:
+        model = str(small_models.write(folder / "model", reload.LIGHT_SHAPE))
     with contextlib.ExitStack() as stack:
         running = {
-            name: stack.enter_context(arms.start(name, dtype, threads, folder)) for name in names
+            name: stack.enter_context(arms.start(name, dtype, threads, folder, model))
+            for name in names
         }
-        if experiment == "reload":
-            return reload.run(running, rounds or reload.SAMPLES)
-        return throughput.run(running, rounds or throughput.SAMPLES)
+        if experiment == "throughput":
+            return throughput.run(running, rounds or throughput.SAMPLES)
+        return reload.run(running, rounds or reload.SAMPLES)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
 """Loads and stores under vLLM's real schedulers, with a real daemon."""
 
+import queue
+from types import SimpleNamespace
+
 import pytest
 from vllm.v1.request import RequestStatus
 
 from harness.daemon import connector_config
+from kvcache_connector.vllm.compat.engine_core import MethodWrappers
+from kvcache_connector.vllm.scheduler import step_after_load
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers
 from tests.support import eventually, fresh_prompt, frozen
 from tests.turmoil import replayed_fraction, run_turmoil
@@ -308,3 +313,14 @@ def test_counts_equal_those_of_a_miss_a_half_hit_and_a_full_hit(daemon, simulate
     status = daemon.status()
     assert (status["looked_up_blocks"], status["hit_blocks"]) == (20, 12)
     assert status["saved_seconds"] == pytest.approx(saved, abs=1e-3)
+
+
+@pytest.mark.parametrize(("has_run", "loaded", "steps"), [(0, {"a"}, 2), (1, {"a"}, 1), (0, (), 1)])
+def test_only_an_empty_step_that_ended_a_load_is_followed_at_once(has_run, loaded, steps):
+    results = [({0: "first"}, has_run), ({0: "second"}, True)]
+    core = SimpleNamespace(step=iter(results).__next__, output_queue=queue.SimpleQueue())
+    core.scheduler = SimpleNamespace(finished_recving_kv_req_ids=loaded)
+    step_after_load.install(core, MethodWrappers())
+    assert core.step() == results[steps - 1]
+    sent = [core.output_queue.get() for _ in range(core.output_queue.qsize())]
+    assert sent == [(0, "first")] * (steps - 1)

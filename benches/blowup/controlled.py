@@ -71,7 +71,7 @@ def findings(section: Section) -> Findings:
     found = Findings([case_table(section, (_SINGLE, *cases))])
     warm, reloaded = ttfts(KVCACHE, _WARM), ttfts(KVCACHE, _DRAM)
     for arm in section.arms:
-        target = {"at_most": 1.1} if arm == KVCACHE else {}
+        target = {"at_most": 1.05} if arm == KVCACHE else {}
         found.ratio(f"{arm}: {_DRAM} / {_WARM}", ttfts(arm, _DRAM), ttfts(arm, _WARM), **target)
     for arm in section.arms:
         if arm not in (ENGINE, HOLD):

@@ -50,12 +50,12 @@ BACKENDS: dict[str, Callable[[Path], contextlib.AbstractContextManager[Backend]]
 
 
 @contextlib.contextmanager
-def start(name: str, dtype: str, threads: int, folder: Path) -> Iterator[Arm]:
+def start(name: str, dtype: str, threads: int, folder: Path, model: str = MODEL) -> Iterator[Arm]:
     log = folder / f"vllm-{name}.log"
     args = [*_ENGINE_ARGS, "--dtype", dtype]
     with BACKENDS[name](folder) as backend:
         env = {**backend.env, "OMP_NUM_THREADS": str(threads)}
-        with Engine(MODEL, log, args=args, connector=backend.connector, env=env) as vllm:
+        with Engine(model, log, args=args, connector=backend.connector, env=env) as vllm:
             yield Arm(vllm, backend)
 
 

@@ -6,21 +6,24 @@ from collections.abc import Iterator, Mapping
 from tqdm import tqdm
 
 from benches.common import stats
-from benches.common.arms import Arm, random_prompt
+from benches.common.arms import Arm
 from benches.common.errors import BenchError
 from benches.common.report import Figure
 from benches.common.sampling import Sample, Samples, alternate, wait_for_quiet
 from benches.serving.contiguous_copy import ContiguousCopy
+from harness import small_models
 from harness.daemon import Daemon
 from harness.engine import Completion, Engine
 
 ARMS = ("kvcache", "lmcache", "mooncake", "none")
 SAMPLES = 40
+LIGHT_SHAPE = small_models.Shape(layers=30, heads=3, context=8192, hidden=192)
+"""It has SmolLM2's KV, and a much shorter forward pass, whose noise hides less of a reload."""
 
 # The prompt is a whole number of blocks in every system, plus the last token, which vLLM always
 # computes.
 _CACHED_TOKENS = 4096
-_PROMPT = random_prompt(random.Random(0), _CACHED_TOKENS + 1)
+_PROMPT = random.Random(0).choices(range(1, small_models.VOCABULARY), k=_CACHED_TOKENS + 1)
 _STORE_ATTEMPTS = 5
 
 _LOCAL = "local_cache_hit"

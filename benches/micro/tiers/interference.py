@@ -36,14 +36,17 @@ def run(folder: Path, tier: str, rounds: int) -> Samples:
             driver.hit(hit)
             if arm == "writing":
                 driver.store(driver.chain(turn + 1))
-            queued, started, seconds = driver.tier(tier)["queued_blocks"], time.monotonic(), []
+            before, started, seconds = driver.tier(tier)["stored_bytes"], time.monotonic(), []
             for _ in range(_HITS):
                 time.sleep(_PAUSE_S)
                 seconds.append(driver.hit(hit))
-            left = driver.tier(tier)["queued_blocks"]
-            if arm == "writing" and not 0 < left < queued:
-                raise BenchError(f"the backlog went from {queued} blocks to {left} during the hits")
-            written = (queued - left) * _BLOCK_BYTES / (time.monotonic() - started)
-            return {"seconds": statistics.median(seconds), "write_rate": written}
+            after = driver.tier(tier)
+            written, left = after["stored_bytes"] - before, after["queued_blocks"]
+            if arm == "writing" and not (written and left):
+                raise BenchError(
+                    f"{written} bytes were written during the hits, and {left} blocks wait"
+                )
+            rate = written / (time.monotonic() - started)
+            return {"seconds": statistics.median(seconds), "write_rate": rate}
 
         return alternate(f"hits beside {tier} writes", ["idle", "writing"], rounds, measure)

@@ -79,7 +79,7 @@ const WORKS: [(&str, Work); 9] = [
     ("filling the pool", Round::fill),
     ("evicting", Round::evict),
     ("evicting for large blocks", Round::store_large_blocks),
-    ("pins and status", Round::pin),
+    ("pins", Round::pin),
     ("takeover", |round| round.daemon.take_over(&round.launcher)),
     ("quota", Round::halve_quota),
     ("resize", Round::shrink_and_grow),
@@ -136,7 +136,12 @@ impl Round {
 
     fn fill(&mut self) -> anyhow::Result<()> {
         let used = self.daemon.tier("dram")?.used_bytes;
-        self.store((self.pool_bytes() - used) as usize / BLOCK_BYTES)
+        self.store((self.pool_bytes() - used) as usize / BLOCK_BYTES)?;
+        // Blocks that wait for the disk cannot be evicted.
+        while self.daemon.tier("disk").is_ok_and(|disk| disk.queued_blocks > 0) {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
     }
 
     fn evict(&mut self) -> anyhow::Result<()> {

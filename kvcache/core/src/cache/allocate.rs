@@ -41,7 +41,10 @@ impl Cache {
         let parent =
             base.map(|base| self.index.get(base)).map(|block| (block.history_node, &block.key));
         let nodes = self.scorer.record_store(parent, keys);
-        self.index.rank(&self.scorer, RANKS_REFRESHED);
+        // The first rank of an engine has done this for the others.
+        if keys.first().is_some_and(|key| self.index.find(key).is_none()) {
+            self.index.rank(&self.scorer, RANKS_REFRESHED);
+        }
         nodes
     }
 
