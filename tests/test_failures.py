@@ -39,6 +39,7 @@ def test_a_new_cause_of_an_outage_is_logged_once(simulate, monkeypatch, warnings
     client = mock.Mock()
     client.check_attached.side_effect = _native.DaemonError("no daemon")
     client.search.return_value.wait.side_effect = _native.DaemonError("another version")
+    client.duplicates.return_value = client.search.return_value
     monkeypatch.setattr(_native, "Client", lambda *_: client)
     engine, prompt = simulate(), fresh_prompt(4 * BLOCK + 1)
     assert [engine.serve(prompt) for _ in range(3)] == [0, 0, 0]

@@ -8,7 +8,7 @@ import pytest
 
 from harness.daemon import Daemon
 from harness.process import installed_program
-from tests.simulation import BLOCK, OLDEST, PAGE_BYTES, both_schedulers
+from tests.simulation import BLOCK, LOADING, OLDEST, PAGE_BYTES, both_schedulers
 from tests.support import eventually, fresh_prompt, frozen, idle_status
 from tests.turmoil import replayed_fraction, run_turmoil
 
@@ -124,12 +124,15 @@ def test_a_burst_never_waits_for_write_backs_and_the_margin_then_covers_it(start
     assert hits[8:] == [3 * PROMPT_BLOCKS * BLOCK] * 8
 
 
-def test_what_must_not_be_stored_is_never_written_back(start_pool, simulate):
+def test_what_must_not_be_stored_is_never_written_back(start_pool, simulate, tmp_path, stack):
     daemon = start_pool(blocks=4 * PAGES)
     engine, (private, cleared) = simulate(pages=PAGES + 1).attached(), prompts(2)
     send(engine, cleared)
     command = [installed_program("kvcache"), "clear", "--all", "--socket", daemon.socket]
     subprocess.run(command, check=True, capture_output=True)
+    successor = Daemon(daemon.socket, f"{4 * PAGES * PAGE_BYTES}B", tmp_path / "log", args=["--takeover"])
+    stack.enter_context(successor)
+    eventually(lambda: daemon.returncode == 0)
     send(engine, fresh_prompt(BLOCK + 1))
     send(engine, private, params={"kvcache_store": False})
     hit_share(engine, prompts(12), 1)
@@ -178,6 +181,19 @@ def test_a_frozen_daemon_or_a_reset_leaves_no_page_pinned(start_pool, simulate):
     with frozen(daemon):
         assert send(engine, fresh_prompt(4 * BLOCK)) == 0
     engine.forget()
+
+
+def test_a_pause_during_a_load_comes_to_rest(start_pool, simulate):
+    start_pool()
+    engine, cycle = simulate(pages=PAGES + 1).attached(), prompts(16)
+    hit_share(engine, cycle, 2)
+    request = engine.announce(cycle[0])
+    engine.step()
+    assert request.status == LOADING
+    engine.pause()
+    engine.resume_scheduler()
+    engine.drain()
+    assert engine.skipped(request) == PROMPT_BLOCKS * BLOCK
 
 
 @both_schedulers

@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
         type=flags.number(int, 2_000, 4_000_000),
         help="the long prompt (default: 100000)",
     )
-    add("--rounds", type=_count, help="of kvcache's cold bursts (default: 6)")
+    add("--rounds", type=flags.number(int, 0, 1_000), help="of kvcache's cold bursts (default: 6)")
     add("--warm-rounds", type=_count, help="of the other cases (default: 12)")
     add("--overflow", type=_factors, help="working sets, in engine pools (default: 0.5,2,4)")
     add("--overflow-passes", type=_count, default=1, help="by an engine alone at 4x (default: 1)")

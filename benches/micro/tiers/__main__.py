@@ -58,8 +58,8 @@ def _run(args: argparse.Namespace, experiment: str) -> None:
             samples = busy_host.run(own, args.rounds)
         idle = samples.pop("idle")["rate"]
         _show("disk writes on an idle host", stats.median([rate / 1e9 for rate in idle]), " GB/s")
-        for arm, rates in samples.items():
-            ratio = stats.paired_ratio(rates["rate"], idle)
+        for arm, beside in samples.items():
+            ratio = stats.paired_ratio(beside["rate"], idle)
             _show(f"disk writes beside {arm}", ratio, "x", at_least=0.4)
     if experiment == "restart":
         with folder() as own:

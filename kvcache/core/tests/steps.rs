@@ -67,6 +67,23 @@ fn a_clear_takes_effect_at_once_and_spares_what_is_stored_meanwhile() {
 }
 
 #[test]
+fn a_clear_during_an_export_is_finished_in_steps_by_the_new_cache() {
+    let ((mut old, _, prompts), mut new) = (full(), empty());
+    let mut export = old.freeze();
+    old.export_blocks(&mut export);
+    old.clear(|_| true);
+    let snapshot = old.snapshot(export, NOW);
+    new.restore_blocks(&snapshot, NOW).unwrap();
+    new.restore(snapshot, NOW).unwrap();
+    assert!(prompts.iter().all(|keys| new.leading_hits(keys) == 0));
+    in_steps(&mut new, |cache| {
+        cache.expire(NOW);
+        cache.reclaim()
+    });
+    assert_eq!(new.usage().blocks, 0);
+}
+
+#[test]
 fn a_quota_is_reached_in_steps_even_while_the_model_stores() {
     let (mut cache, model, prompts) = full();
     cache.set_quota("model-1", Some(u64::from(BLOCKS) * 16)).unwrap();

@@ -30,7 +30,7 @@ def find_in_front(pool: Any, page_ids: Container[int], count: int) -> list[int]:
 
 
 def move_forward(pool: Any, pages: Sequence[Any], before: Container[int], count: int) -> None:
-    """Moves free `pages` to just before the first page of `before`, or else behind `count` pages."""
+    """Moves free `pages` to just before the first page of `before`, or behind `count` pages."""
     queue = pool.free_block_queue
     for page in pages:
         queue.remove(page)

@@ -27,7 +27,7 @@ class Run:
 
     parent: Run | None
     start: int
-    keys: bytes
+    joined_keys: bytes
     pages: list[Any]
     hashes: list[Any]
 
@@ -39,7 +39,7 @@ class Run:
         return self.pages[offset].block_hash is self.hashes[offset]
 
     def prompt_keys(self) -> bytes:
-        return b"".join(run.keys for run in self._from_root())
+        return b"".join(run.joined_keys for run in self._from_root())
 
     def cached_pages(self) -> list[Any]:
         """The pages of the prompt that ends with this run, up to the first that vLLM has reused."""
@@ -141,7 +141,7 @@ class CachedPrompts:
             return None
 
         def differs(offset: int) -> bool:
-            key = run.keys[offset * KEY_BYTES : (offset + 1) * KEY_BYTES]
+            key = run.joined_keys[offset * KEY_BYTES : (offset + 1) * KEY_BYTES]
             is_same_page = run.pages[offset] is pages[start + offset] and run.is_cached(offset)
             return not (is_same_page and keys.startswith(key, (start + offset) * KEY_BYTES))
 
@@ -151,8 +151,8 @@ class CachedPrompts:
             return run if shared else None
         # The run's own object keeps the tail, since its children and `_ends` refer to that.
         cut = shared * KEY_BYTES
-        head = Run(parent, start, run.keys[:cut], run.pages[:shared], run.hashes[:shared])
-        run.parent, run.start, run.keys = head, head.stop, run.keys[cut:]
+        head = Run(parent, start, run.joined_keys[:cut], run.pages[:shared], run.hashes[:shared])
+        run.parent, run.start, run.joined_keys = head, head.stop, run.joined_keys[cut:]
         del run.pages[:shared], run.hashes[:shared]
         self._by_first_page[head.pages[0].block_id] = head
         if run.is_cached(0):

@@ -328,7 +328,8 @@ class ConnectorScheduler:
         if self._write_back is not None:
             self._write_back.find_expiring(sum(scheduled.values()))
             # An engine that only waits for loads should leave the link and the cores to them.
-            if scheduled or not self._loading():
+            # But in a pause those requests stay where they are, until this work is done.
+            if scheduled or not self._loading() or self._is_paused_or_asleep():
                 jobs.write_backs = self._write_back.plan(self._pages_needed)
         if jobs.loads or jobs.stores or jobs.write_backs:
             jobs.parts = self._parts

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::Cache;
 use super::pins::Pin;
 use super::snapshot::{
-    HIDDEN, SPARSE, STAGED_FROM_TIER, STAGED_TO_TIER, SavedGpu, SavedNamespace, Snapshot, USES,
-    mask_if,
+    CLEARED, HIDDEN, SPARSE, STAGED_FROM_TIER, STAGED_TO_TIER, SavedGpu, SavedNamespace, Snapshot,
+    USES, mask_if,
 };
 use crate::allocator::Slot;
 use crate::hbm::{HbmUsage, Replica};
@@ -121,7 +121,7 @@ impl Cache {
             if flags & SPARSE != 0 {
                 self.index.mark_sparse(id);
             }
-            if flags & HIDDEN != 0 {
+            if flags & (HIDDEN | CLEARED) == HIDDEN {
                 self.hide(id);
             } else if is_staged {
                 self.staging.list(key, id);

@@ -24,6 +24,8 @@ pub(super) const SPARSE: u32 = 1;
 pub(super) const HIDDEN: u32 = 2;
 pub(super) const STAGED_FROM_TIER: u32 = 4;
 pub(super) const STAGED_TO_TIER: u32 = 8;
+/// The block is hidden only because its whole namespace has been cleared.
+pub(super) const CLEARED: u32 = 16;
 pub(super) const USES: [Use; 3] = [Use::Read, Use::Promote, Use::Bypass];
 
 /// Each block is a row across the columns, and other records refer to it by that row's number.
@@ -214,7 +216,10 @@ impl Cache {
                 Direction::ToTier => STAGED_TO_TIER,
             });
             let is_hidden = self.index.is_hidden(id);
-            let flags = u32::from(block.is_sparse) * SPARSE + u32::from(is_hidden) * HIDDEN;
+            let is_cleared = is_hidden && !block.is_hidden && !block.is_staged;
+            let flags = u32::from(block.is_sparse) * SPARSE
+                + u32::from(is_hidden) * HIDDEN
+                + u32::from(is_cleared) * CLEARED;
             export.rows[id as usize] = saved.flags.len() as u32;
             export.keys.extend_from_slice(&mask_if(block.is_staged, &block.key));
             export.being_written.extend(Some(id).filter(|_| block.writing.len() > 0));

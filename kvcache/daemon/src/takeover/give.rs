@@ -175,6 +175,7 @@ pub(crate) fn hand_over(state: &State, Successor { peer, export, _size_lock }: S
             namespace: client.namespace.clone().map(Into::into),
             gpu: client.gpu.map(|gpu| gpu as u32),
             drops_segments: client.drops_segments,
+            was_cleared: client.was_cleared,
             sent_dram: client.sent.dram as u32,
             sent_hbm: client.sent.hbm as u32,
             sent_retired: client.sent.retired as u32,

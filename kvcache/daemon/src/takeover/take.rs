@@ -174,6 +174,7 @@ fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<
             namespace: namespace.map_err(|_| unreadable("clients"))?,
             gpu: saved.gpu.map(|gpu| gpu as usize).filter(|&gpu| gpu < state.gpus.len()),
             drops_segments: saved.drops_segments,
+            was_cleared: saved.was_cleared,
             sent: Sent { dram, hbm, retired },
             ..ClientInfo::default()
         };

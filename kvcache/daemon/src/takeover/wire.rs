@@ -125,6 +125,8 @@ pub struct Session {
     pub sent_retired: u32,
     #[prost(message, repeated)]
     pub cursors: Vec<Cursor>,
+    #[prost(bool)]
+    pub was_cleared: bool,
 }
 
 #[derive(Message)]
