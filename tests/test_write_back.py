@@ -130,7 +130,9 @@ def test_what_must_not_be_stored_is_never_written_back(start_pool, simulate, tmp
     send(engine, cleared)
     command = [installed_program("kvcache"), "clear", "--all", "--socket", daemon.socket]
     subprocess.run(command, check=True, capture_output=True)
-    successor = Daemon(daemon.socket, f"{4 * PAGES * PAGE_BYTES}B", tmp_path / "log", args=["--takeover"])
+    successor = Daemon(
+        daemon.socket, f"{4 * PAGES * PAGE_BYTES}B", tmp_path / "log", args=["--takeover"]
+    )
     stack.enter_context(successor)
     eventually(lambda: daemon.returncode == 0)
     send(engine, fresh_prompt(BLOCK + 1))
