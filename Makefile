@@ -65,6 +65,7 @@ test-upgrade: setup
 # docs/reference/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup
 	$(BIN)/python -m pip install --quiet --no-deps $(NIXL)
+	$(BIN)/python -m pip install --quiet 'runai-model-streamer[azure,gcs,s3]==0.17.0'
 	$(BIN)/pytest tests/models
 
 # docs/reference/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.

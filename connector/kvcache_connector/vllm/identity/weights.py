@@ -1,4 +1,4 @@
-"""Finds the files that vLLM read its weights from, and identifies them by their content."""
+"""Finds where vLLM read its weights from, on this host or in a bucket, and identifies them."""
 
 import time
 from pathlib import Path
@@ -11,10 +11,13 @@ from vllm.config import VllmConfig
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.fingerprint import Checkpoint
 from kvcache_connector.vllm import engine_config
+from kvcache_connector.vllm.identity.bucket import BucketModel
 
+_STREAMERS = ("runai_streamer", "runai_streamer_sharded")
+_SCHEMES = ("s3://", "gs://", "az://")
 _LOADERS_OF_MODEL_FILES = (
     *("auto", "hf", "mistral", "npcache", "pt", "safetensors", "sharded_state", "gguf"),
-    *("bitsandbytes", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("bitsandbytes", "fastsafetensors", "instanttensor", *_STREAMERS),
 )
 _ENTRY_FILES = (
     *("model.safetensors", "model.safetensors.index.json", "consolidated.safetensors"),
@@ -46,7 +49,10 @@ def _fingerprint(config: VllmConfig, model: Any, load: Any) -> str:
     if load.load_format == "dummy":
         return "dummy"
     try:
-        path, is_immutable = _locate(config, model, load)
+        location = _locate(config, model, load)
+        if isinstance(location, BucketModel):
+            return location.digest(engine_started_ns(config), memo_folder())
+        path, is_immutable = location
         checkpoint = Checkpoint.scan(path)
         if not is_immutable and checkpoint.changed_since(engine_started_ns(config)):
             raise NotCacheable(f"the files in {str(path)!r} have changed since vLLM started")
@@ -67,11 +73,21 @@ def memo_folder() -> Path:
     return Path(envs.VLLM_CACHE_ROOT) / "kvcache" / "fingerprints"
 
 
-def _locate(config: VllmConfig, model: Any, load: Any) -> _Location:
-    if load.load_format not in _LOADERS_OF_MODEL_FILES or model.model_weights:
-        raise NotCacheable(f"the weights do not come from local files (loader {load.load_format})")
+def _locate(config: VllmConfig, model: Any, load: Any) -> _Location | BucketModel:
+    if load.load_format not in _LOADERS_OF_MODEL_FILES:
+        raise NotCacheable(f"the loader {load.load_format} does not read the model's own files")
     if getattr(config, "model_share_config", None) is not None:
         raise NotCacheable("the weights may come from another engine instead of local files")
+    if is_sharded := load.load_format in ("sharded_state", "runai_streamer_sharded"):
+        pattern = (load.model_loader_extra_config or {}).get("pattern")
+        if pattern and ("/" in pattern or not pattern.endswith(".safetensors")):
+            raise NotCacheable(f"the shards {pattern!r} are not the model's own safetensors files")
+    if url := model.model_weights:
+        # vLLM copies a bucket's config into this folder, unless it was given one from elsewhere.
+        is_pulled = Path(model.model).parent.name == "model_streamer"
+        if not (is_pulled and url.startswith(_SCHEMES) and load.load_format in _STREAMERS):
+            raise NotCacheable(f"the weights in {url!r} are not streamed together with the model")
+        return BucketModel(url, Path(model.model), is_sharded)
     if (local := Path(model.model)).exists():
         return _Location(local, is_immutable=False)
     # This takes the commit that vLLM loaded, since another process may have moved the branch.
