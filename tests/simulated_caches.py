@@ -10,6 +10,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from kvcache_connector.vllm.compat.versions import OLD_INTERFACE
 
 HAS_MANAGERS = hasattr(specs, "ManagerConfig")
+HAS_REPLAY = hasattr(getattr(specs, "KVCacheGroup", specs.KVCacheSpec), "prefix_replay_tokens")
 BLOCK = 32
 LAYERS = ("first", "second")
 LAYER_BYTES = BLOCK * 8
@@ -22,14 +23,22 @@ class Cache:
     block: int = BLOCK
     dtype: torch.dtype = torch.float32
     window: int = 0
+    chunk: int = 0
+    """A token attends only to those in the same chunk of this many tokens."""
+    compression: int = 1
+    """How many tokens make one state."""
+    is_replayed: bool = False
+    """vLLM keeps this window out of its prefix cache, and computes it again after a hit."""
+    is_ring: bool = False
+    """It is one page for each request, with the tokens of a state that is not yet complete."""
     is_recurrent: bool = False
     checkpoints: bool = False
     """A prefill writes the state at its last boundary, without ending a chunk there."""
     is_mla: bool = False
     has_indexer: bool = False
     """The second layer is sparse MLA's index, which has a spec of its own."""
-    is_draft: bool = False
-    """A token's KV depends on the next token too."""
+    lookahead: int = 0
+    """A token's KV depends on this many later tokens too, as in a draft layer."""
     layers: int = len(LAYERS)
     stage: int | None = None
     """The one pipeline stage that has such layers."""
@@ -44,7 +53,8 @@ FULL = Cache()
 WINDOW = Cache(window=2 * BLOCK + 5)
 STATE = Cache(is_recurrent=True)
 MLA = Cache(is_mla=True)
-DRAFT = Cache(is_draft=True)
+DRAFT = Cache(lookahead=1)
+CHUNKED = Cache(chunk=4 * BLOCK)
 
 
 def layer_name(group, layer):
@@ -65,7 +75,7 @@ def describe(caches, pages, config, stage=None):
 
 
 def _group(cache, names, config, in_worker):
-    shape = {"block_size": cache.block, "num_kv_heads": BLOCK // cache.block}
+    shape = {"block_size": cache.block, "num_kv_heads": BLOCK * cache.compression // cache.block}
     shape |= {"head_size": 4 // cache.dtype.itemsize, "dtype": cache.dtype}
     manager, policy, kind = managers.FullAttentionManager, {}, "FullAttentionSpec"
     if cache.is_recurrent:
@@ -75,9 +85,16 @@ def _group(cache, names, config, in_worker):
     elif cache.window:
         manager, kind = managers.SlidingWindowManager, "SlidingWindowSpec"
         policy = {"sliding_window": cache.window}
-    elif cache.is_mla:
-        kind = "MLAAttentionSpec"
+        policy |= {"bounded_replay": True} if cache.is_replayed else {}
+    elif cache.chunk:
+        manager, kind = managers.ChunkedLocalAttentionManager, "ChunkedLocalAttentionSpec"
+        policy = {"attention_chunk_size": cache.chunk}
+    elif cache.is_ring:
+        manager, kind = managers.CircularBufferManager, "CircularBufferSpec"
+    if cache.is_mla:
+        kind = "SlidingWindowMLASpec" if cache.window and not HAS_MANAGERS else "MLAAttentionSpec"
         shape |= {"head_size": 2} | _if_taken(specs.MLAAttentionSpec, max_tp_shards=1)
+        shape |= {"tokens_per_state": cache.compression} if cache.compression > 1 else {}
     make = getattr(specs, kind, specs.AttentionSpec)
     spec = cache.spec or make(**shape, **({} if HAS_MANAGERS else policy))
     by_layer = dict.fromkeys(names, spec)
@@ -89,7 +106,9 @@ def _group(cache, names, config, in_worker):
         return specs.KVCacheGroupSpec(names, spec)
     allocation = specs.ManagerConfig(manager, manager.Params(**policy))
     of_all_stages = _if_taken(specs.KVCacheGroup, unprojected_specs=(spec,))
-    return specs.KVCacheGroup(by_layer, allocation, cache.block, **of_all_stages)
+    return specs.KVCacheGroup(
+        by_layer, allocation, cache.block, dcp_sharded=spec.dcp_sharded, **of_all_stages
+    )
 
 
 def _if_taken(kind, **fields):

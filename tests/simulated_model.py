@@ -19,7 +19,9 @@ UNKNOWN_DRAFT = -1
 
 
 class SimulatedModel:
-    def __init__(self, caches, pages, ranks, stages, pages_outermost):
+    def __init__(self, caches, pages, ranks, stages, pages_outermost, split=1):
+        """`split` is the number of ranks over which decode context parallelism deals tokens."""
+        self._split = split
         self.weights = 0
         self.computed = collections.Counter()
         self.tensors = torch.zeros(ranks, len(LAYERS), pages, BLOCK, dtype=torch.int64)
@@ -30,6 +32,8 @@ class SimulatedModel:
         self._marks = [self._mark(group, cache) for group, cache in enumerate(caches)]
         self._sequences = {}
         self._state_places = {}
+        self._own_from = {}
+        """For each run and group, the first token whose KV the run has yet to write for good."""
         self._acceptance = random.Random(0)
 
     def _mark(self, group, cache):
@@ -60,25 +64,56 @@ class SimulatedModel:
         seen = hashes[:known] + list(itertools.accumulate(drafts, _mix, initial=hashes[known]))
         sampled = [] if request.is_prefill_chunk else _sample(hashes, known, drafts)
         accepted = known + max(0, len(sampled) - 1)
+        run = request_id, request.num_preemptions
+        replayed = getattr(request, "replay_start", 0)
+        hit = replayed and replayed + max(c.window for c in self._caches if c.is_replayed)
         for group, table in enumerate(manager.get_block_ids(request_id)):
             if self._caches[group].is_recurrent:
                 recurrent = manager.coordinator.single_type_managers[group]
                 self._recur(group, table, request, range(start, accepted), known, recurrent)
-            elif self._caches[group].is_draft:
+            elif self._caches[group].is_ring:
+                self._use_ring(group, table[0], hashes, range(start, accepted))
+            elif self._caches[group].is_replayed:
+                first = self._own_from.setdefault((*run, group), start)
+                self._attend(group, table, start, seen[1:], first)
+            elif self._caches[group].lookahead > 1:
+                self._attend_ahead(group, table, run, hashes, range(start, accepted))
+            elif self._caches[group].lookahead:
                 self._attend(group, table, start, hashes[2 : accepted + 2] + seen[accepted + 1 :])
             else:
-                self._attend(group, table, start, seen[1:])
+                # A replay reads the hit's last tokens, and must not write them again.
+                self._attend(group, table, max(start, hit), seen[1:])
         self.computed[request_id] += count
         return sampled
 
-    def _attend(self, group, table, start, values):
+    def _attend(self, group, table, start, values, first=0):
         cache = self._caches[group]
-        first = max(0, start - cache.window + 1) if cache.window else 0
-        positions, read = torch.arange(first, len(values)), start - first
-        expected = torch.tensor(values[first:]) + self._marks[group][0]
-        pages, slots = torch.tensor(table)[positions // cache.block], positions % cache.block
+        first = max(first, start - cache.window + 1) if cache.window else first
+        first = start - start % cache.chunk if cache.chunk else first
+        # A slot is written with the last of its tokens. Split over ranks, it has one on each.
+        stride = cache.compression * self._split
+        slots = torch.arange(first // stride, len(values) // stride)
+        read, per_page = start // stride - first // stride, cache.block // cache.compression
+        earlier = torch.arange(len(self._stage_of))[:, None, None] % self._split
+        expected = torch.tensor(values)[(slots + 1) * stride - 1 - earlier] + self._marks[group][0]
+        pages, slots = torch.tensor(table)[slots // per_page], slots % per_page
         self._check(group, self.tensors[:, :, pages[:read], slots[:read]], expected[..., :read])
         self._write(pages[read:], slots[read:], expected[..., read:])
+
+    def _attend_ahead(self, group, table, run, hashes, step):
+        """Where a later token is unknown the KV is a guess, which a later step corrects."""
+        final = hashes[1 + self._caches[group].lookahead :][: step.stop]
+        start = self._own_from.get((*run, group), step.start)
+        self._attend(group, table, start, final + [0] * (step.stop - len(final)))
+        self._own_from[(*run, group)] = max(start, len(final))
+
+    def _use_ring(self, group, page, hashes, step):
+        """Only a step that starts within a state reads the ring."""
+        if step.start % max(cache.compression for cache in self._caches):
+            self._check(
+                group, self.tensors[:, :, page, :1], hashes[step.start] + self._marks[group][0]
+            )
+        self.tensors[:, :, page, :1] = hashes[step.stop] + self._marks[group][0]
 
     def _recur(self, group, table, request, step, known, manager):
         """The running state is in the page of the step's last token, and moves on with it."""

@@ -32,12 +32,14 @@ from vllm.v1.structured_output import StructuredOutputManager
 from harness.daemon import connector_config
 from kvcache_connector import KVCacheConnector, _native
 from kvcache_connector.client.jobs import KEY_BYTES
+from kvcache_connector.client.lookups import NoAnswer
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
 from kvcache_connector.vllm.identity import facts
 from tests.simulated_caches import BLOCK, LAYER_BYTES, LAYERS, Cache, describe, layer_name
 from tests.simulated_model import UNKNOWN_DRAFT, SimulatedModel
 from tests.simulated_workers import Executor
+from tests.support import eventually
 
 PAGE_BYTES = LAYER_BYTES * len(LAYERS)
 """The size of one rank's page."""
@@ -135,12 +137,18 @@ class Simulation(SimulatedModel):
         match_unit=None,
         adjust=None,
         extra_tensors=None,
+        sockets=None,
+        split=1,
     ):
-        """`ranks` counts those of all pipeline `stages`. `adjust` may change the config."""
+        """`ranks` counts those of all pipeline `stages`. `adjust` may change the config.
+
+        `sockets` gives each rank's daemon. `split` is the size of decode context parallelism.
+        """
         if adjust is not None:
             adjust(config)
         caches = caches or [Cache(spec=spec)]
-        super().__init__(caches, pages, ranks, stages, pages_outermost)
+        super().__init__(caches, pages, ranks, stages, pages_outermost, split)
+        config.parallel_config.decode_context_parallel_size = split
         config.parallel_config.tensor_parallel_size = ranks // stages
         config.parallel_config.pipeline_parallel_size = stages
         config.scheduler_config.async_scheduling = run_ahead
@@ -153,7 +161,7 @@ class Simulation(SimulatedModel):
         self._in_flight = collections.deque()
         self._aggregator = KVOutputAggregator(ranks)
         self._natives, self._late = [], []
-        self._extra_tensors = extra_tensors or {}
+        self._extra_tensors, self._sockets = extra_tensors or {}, sockets
         self.workers = [
             self._start_worker(config, pages, rank, delays[rank] if delays else None)
             for rank in range(ranks)
@@ -165,9 +173,10 @@ class Simulation(SimulatedModel):
             self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({})
 
     def _start_scheduler(self, config, pages, run_ahead, match_unit):
-        sizes = [cache.block for cache in self._caches]
-        match_unit = match_unit or math.gcd(*sizes)
+        sizes = [cache.block for cache in self._caches if not (cache.is_ring or cache.is_replayed)]
         config.cache_config.num_gpu_blocks, config.cache_config.block_size = pages, min(sizes)
+        sizes = [size * self._split for size in sizes]
+        match_unit = match_unit or math.gcd(*sizes)
         ahead = [getattr(config, "num_hash_lookahead_tokens", 0)]
         ahead = ahead if any(ahead) else []
         self._hasher = get_request_block_hasher(match_unit, sha256, *ahead)
@@ -187,7 +196,9 @@ class Simulation(SimulatedModel):
         kv_cache = describe(self._caches, pages, config, stage)
         is_shared = config.kv_transfer_config.kv_connector == "MultiConnector"
         kind = MultiConnector if is_shared else KVCacheConnector
-        connector = kind(config, KVConnectorRole.WORKER, kv_cache)
+        own_socket = {"socket": str(self._sockets[rank])} if self._sockets else {}
+        with mock.patch.dict(config.kv_transfer_config.kv_connector_extra_config, own_socket):
+            connector = kind(config, KVConnectorRole.WORKER, kv_cache)
         tensors = {
             layer_name(group, layer): self._registered(self.tensors[rank, layer])
             for group, cache in enumerate(self._caches)
@@ -248,8 +259,8 @@ class Simulation(SimulatedModel):
         connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
         (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
         connector.on_new_request(request := self.add(tokens, max_tokens))  # 0.19 would not.
-        lookup = connector._scheduler._requests[request.request_id].lookup
-        assert lookup is None or lookup.wait(15) is not None
+        if lookup := connector._scheduler._requests[request.request_id].lookup:
+            eventually(lambda: lookup.poll() is not NoAnswer.PENDING)
         return request
 
     def abort(self, request):

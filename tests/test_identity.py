@@ -115,7 +115,7 @@ def test_an_unknown_kind_of_cache_is_served_uncached(daemon, simulate, warnings)
     spec = getattr(kv_cache_interface, name)(
         **shape, **{"attention_chunk_size": 512} if OLDEST else {}
     )
-    assert_uncached(simulate(spec=spec), warnings, name)
+    assert_uncached(simulate(spec=spec), warnings, "a sliding window" if OLDEST else name)
 
 
 def test_a_tensor_in_no_group_is_served_uncached(daemon, simulate, warnings):

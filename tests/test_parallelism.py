@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from kvcache_connector.vllm.worker import worker
 from tests.simulated_caches import FULL, MLA, STATE, WINDOW
 from tests.simulation import BLOCK, OLDEST, PAGE_BYTES, both_schedulers, refused_on_oldest
 from tests.support import eventually, fresh_prompt
@@ -97,8 +96,31 @@ def test_data_parallel_replicas_share_and_never_wait_for_copies(daemon, simulate
     assert OLDEST or second.scheduler.schedule().kv_connector_metadata.timeout_s == 0
 
 
-def test_ranks_on_several_hosts_are_served_uncached(daemon, simulate, warnings, monkeypatch):
-    monkeypatch.setattr(worker, "_host", iter("ab").__next__)
-    engine = simulate(ranks=2)
-    assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
-    assert "on several hosts" in warnings[0]
+@both_schedulers
+@pytest.mark.parametrize("cache", [FULL, MLA], ids=["full attention", "MLA"])
+def test_ranks_that_split_the_tokens_each_store_their_own(daemon, simulate, cache, run_ahead):
+    engine = simulate(caches=[cache], ranks=2, split=2, run_ahead=run_ahead).attached()
+    prompt = fresh_prompt(HIT + BLOCK + 5)
+    assert [engine.serve(prompt), engine.serve(prompt)] == [0, HIT]
+    assert moved_pages(daemon) == (2 * 2, 2 * 2)
+    engine.weights += 1
+    with pytest.raises(AssertionError, match="wrong KV"):
+        engine.serve(prompt)
+
+
+@pytest.mark.parametrize("lost", range(3))
+def test_a_block_that_lacks_one_ranks_tokens_ends_the_hit(daemon, simulate, lost):
+    engine = simulate(caches=[MLA], ranks=2, split=2, delays=[0, 0]).attached()
+    prompt = fresh_prompt(6 * BLOCK + 5)
+    engine.lose_store(lost, rank=1)
+    assert [engine.serve(prompt) / BLOCK for _ in range(3)] == [0, 2 * lost, 6]
+
+
+def test_other_ways_to_split_the_tokens_do_not_share(daemon, simulate):
+    for split, interleave in ((1, 1), (2, 1), (4, 1), (2, 4)):
+
+        def adjust(config, interleave=interleave):
+            config.parallel_config.cp_kv_cache_interleave_size = interleave
+
+        engine = simulate(caches=[MLA], ranks=4, split=split, adjust=adjust).attached()
+        assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, HIT]

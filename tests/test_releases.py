@@ -12,7 +12,7 @@ import pydantic
 import pytest
 import vllm
 from vllm import envs
-from vllm.config import ParallelConfig
+from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.block_pool import BlockPool
@@ -205,9 +205,9 @@ def test_a_group_that_uses_an_unknown_field_is_refused(
 def test_a_setting_that_is_read_at_start_and_is_gone_turns_caching_off(
     daemon, simulate, monkeypatch, warnings
 ):
-    engine = simulate(adjust=lambda _: monkeypatch.delattr(ParallelConfig, "nnodes_within_dp"))
+    engine = simulate(adjust=lambda _: monkeypatch.delattr(ModelConfig, "architecture"))
     assert [engine.serve(PROMPT), engine.serve(PROMPT)] == [0, 0]
-    assert "nnodes_within_dp" in warnings[0]
+    assert "architecture" in warnings[0]
 
 
 def without_a_hook(patch):

@@ -10,7 +10,7 @@ from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.identity.contents import Contents
 from kvcache_connector.vllm.identity.keys import KeyFactory
 from tests.conftest import SHAPE
-from tests.simulated_caches import DRAFT, FULL, STATE, WINDOW
+from tests.simulated_caches import DRAFT, FULL, STATE, WINDOW, Cache
 from tests.simulation import (
     BLOCK,
     PAGE_BYTES,
@@ -24,12 +24,14 @@ from tests.support import fresh_prompt
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 4}}
 
 
-def drafting_by(method, draft_config):
+def drafting_by(method, draft_config, modules=1):
     """Sets the method of speculation without vLLM's checks, which would load the draft's code."""
 
     def adjust(config):
         speculation = config.speculative_config
         speculation.method, speculation.draft_model_config = method, draft_config.model_config
+        if modules > 1:
+            draft_config.model_config.hf_config.num_nextn_predict_layers = modules
         if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
             config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 
@@ -38,8 +40,8 @@ def drafting_by(method, draft_config):
 
 @pytest.fixture
 def speculate(simulate, model, socket):
-    def start(method="eagle", draft=model, **options):
-        adjust = drafting_by(method, make_config(draft, socket))
+    def start(method="eagle", draft=model, modules=1, **options):
+        adjust = drafting_by(method, make_config(draft, socket), modules)
         engine = simulate(engine_args=NGRAM, adjust=adjust, **options)
         engine.speculates = True
         return engine
@@ -96,6 +98,48 @@ def test_a_draft_layers_block_is_a_hit_only_before_the_same_token(daemon, specul
     requests = [engine.complete([*prompt, token]) for token in (1, 1, 2, 2, 1)]
     assert [engine.cached_tokens(request) / BLOCK for request in requests] == [0, 4, 3, 4, 4]
     assert engine.serve([prompt[0] + 1, *prompt[1:], 1]) == 0
+
+
+@pytest.fixture
+def with_four_modules(speculate):
+    def start(*other_caches, **options):
+        caches = [Cache(lookahead=4), *other_caches]
+        return speculate("mtp", modules=4, caches=caches, **options).attached()
+
+    return start
+
+
+@refused_on_oldest
+def test_a_block_of_several_modules_is_a_hit_only_before_the_same_tokens(daemon, with_four_modules):
+    engine, prompt = with_four_modules(), fresh_prompt(4 * BLOCK)
+    tails = [[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 1, 2], [1, 1, 1, 2], [2, 1, 1, 1], [1, 1, 1]]
+    requests = [engine.complete(prompt + tail) for tail in tails]
+    assert [engine.cached_tokens(request) / BLOCK for request in requests] == [0, 4, 4, 3, 3, 3]
+    assert [engine.cached_tokens(engine.complete([1, 2], 2 * BLOCK)) for _ in range(2)] == [0, 0]
+    engine.weights += 1
+    with pytest.raises(AssertionError, match="wrong KV"):
+        engine.serve(prompt)
+
+
+@refused_on_oldest
+@both_schedulers
+def test_several_modules_store_no_kv_that_a_later_step_corrects(
+    daemon, with_four_modules, run_ahead
+):
+    engine = with_four_modules(WINDOW, run_ahead=run_ahead)
+    for prompt_tokens in range(2 * BLOCK - 2, 2 * BLOCK + 6):
+        first = engine.add(fresh_prompt(prompt_tokens), max_tokens=BLOCK)
+        engine.drain()
+        turn = engine.complete([*first.all_token_ids, 1, 2, 3, 4, 5])
+        assert engine.cached_tokens(turn) == (first.num_tokens - 4) // BLOCK * BLOCK
+
+
+@refused_on_oldest
+@pytest.mark.parametrize("lost", range(3))
+def test_a_missing_block_of_several_modules_shortens_the_hit(daemon, with_four_modules, lost):
+    engine, prompt = with_four_modules(delays=[0]), fresh_prompt(3 * BLOCK + 5)
+    engine.lose_store(lost)
+    assert [engine.cached_tokens(engine.complete(prompt)) / BLOCK for _ in range(3)] == [0, lost, 3]
 
 
 def test_followers_do_not_queue_for_the_block_that_vllm_drops(daemon, speculate):

@@ -49,7 +49,7 @@ class Client:
     def check_attached(self, timeout: float) -> None: ...
     def search(
         self,
-        parts: Sequence[tuple[KeyChain, int | None]],
+        parts: Sequence[tuple[KeyChain | bytes, int | None]],
         namespaces: Sequence[Namespace],
         max_tokens: int,
         repeated: bool,
@@ -57,6 +57,7 @@ class Client:
         publish: bool = False,
         resumes: bool = False,
         engine_blocks: int | None = None,
+        chunked: Sequence[int] = (),
     ) -> Match: ...
     def duplicates(
         self, reset: bool, cached: Sequence[bytes], expiring: Sequence[tuple[bytes, int]]

@@ -82,16 +82,18 @@ impl v1::Part {
             block_tokens: NonZeroU32::new(self.block_tokens)
                 .ok_or(Status::invalid_argument("a part's block_tokens is zero"))?,
             reach_tokens: NonZeroU64::new(self.reach_tokens),
+            is_chunked: self.chunked,
         })
     }
 }
 
 impl From<PromptPart<'_>> for v1::Part {
-    fn from(PromptPart { keys, block_tokens, reach_tokens }: PromptPart) -> Self {
+    fn from(PromptPart { keys, block_tokens, reach_tokens, is_chunked }: PromptPart) -> Self {
         Self {
             keys: keys.as_flattened().to_vec().into(),
             block_tokens: block_tokens.get(),
             reach_tokens: reach_tokens.map_or(0, NonZeroU64::get),
+            chunked: is_chunked,
         }
     }
 }

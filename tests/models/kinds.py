@@ -80,8 +80,8 @@ def _in_one_group(kind):
     return replace(kind, specs=_FULL).using(disable_hybrid_kv_cache_manager=True)
 
 
-def _windowed(name):
-    kind = _generated(name, "SlidingWindowSpec", *_FULL)
+def _windowed(name, spec="SlidingWindowSpec"):
+    kind = _generated(name, spec, *_FULL)
     return kind.not_on_oldest("on vLLM 0.19 a model with several KV groups is left uncached")
 
 
@@ -100,6 +100,7 @@ _LLAMA = Kind(_llama)
 # With the CPU's own rotary kernel an MLA model's prefill and decode disagree, connector or not.
 _PLAIN_ROTARY = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 _DEEPSEEK = _generated("deepseek_v3", "MLAAttentionSpec").using(**_PLAIN_ROTARY).not_on_oldest()
+_LLAMA_4 = _windowed("llama4_text", "ChunkedLocalAttentionSpec")
 # Its blocks are 160 tokens on some CPUs, and eight of those pass the default length.
 _QWEN = _generated("qwen3_next", "MambaSpec", *_FULL).using(max_model_len=2048, **_BF16)
 
@@ -120,6 +121,8 @@ KINDS = {
     "gpt_oss": _windowed("gpt_oss").using(**_BF16),
     "gpt_oss_pp2": _pipelined(_windowed("gpt_oss").using(**_BF16)),
     "gpt_oss_one_group": _in_one_group(_generated("gpt_oss")).using(**_BF16),
+    "llama4": _LLAMA_4,
+    "llama4_tp2": _LLAMA_4.using(tensor_parallel_size=2),
     "qwen3_next": _QWEN.not_on_oldest(),
     "mamba_hybrid": _generated("granitemoehybrid", "MambaSpec", *_FULL).not_on_oldest(),
     "mamba": _generated("mamba2", "MambaSpec").using(mamba_block_size=32).not_on_oldest(),

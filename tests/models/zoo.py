@@ -45,6 +45,16 @@ KINDS = {
         "num_experts_per_tok": 2,
         "max_position_embeddings": 131072,
     },
+    # Each fourth layer has full attention and no rotary embedding, as in the published models.
+    "llama4_text": {
+        "num_hidden_layers": 4,
+        "attention_chunk_size": 96,
+        "head_dim": 64,
+        "intermediate_size_mlp": 128,
+        "num_local_experts": 2,
+        "moe_layers": [],
+        "interleave_moe_layer_step": 8,
+    },
     "qwen3_next": {
         "num_hidden_layers": 3,
         "layer_types": [_LINEAR, _LINEAR, _FULL],

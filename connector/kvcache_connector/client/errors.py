@@ -3,3 +3,8 @@
 
 class NotCacheable(Exception):
     """Its message gives the reason, worded so that it can follow "not cached: "."""
+
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        """`remedy` says which flag would have it cached, if one would."""
+        super().__init__(reason)
+        self.remedy = remedy

@@ -12,4 +12,6 @@ def warn_once(message: str) -> None:
 
 
 def warn_caching_is_off(reason: object) -> None:
+    if remedy := getattr(reason, "remedy", None):
+        reason = f"{reason}; {remedy}"
     logger.warning("kvcache: CACHING IS OFF for this model: %s", reason, stacklevel=2)

@@ -25,12 +25,12 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger, warn_caching_is_off
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import engine_core, layouts, versions
-from kvcache_connector.vllm.identity import namespace, weights
-from kvcache_connector.vllm.messages import StepJobs, StoreReport
+from kvcache_connector.vllm.identity import weights
+from kvcache_connector.vllm.messages import StepJobs, StepReport
 from kvcache_connector.vllm.metrics import ConnectorStats, PromMetrics
+from kvcache_connector.vllm.scheduler import startup
 from kvcache_connector.vllm.scheduler.scheduler import ConnectorScheduler
 from kvcache_connector.vllm.settings import Settings
-from kvcache_connector.vllm.worker import rpc
 from kvcache_connector.vllm.worker.worker import ConnectorWorker
 
 # A MultiConnector looks up the class that reads a child's stats by the child's name alone.
@@ -52,7 +52,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.parse(self._kv_transfer_config.kv_connector_extra_config)
         self._scheduler: ConnectorScheduler | None = None
         self._worker: ConnectorWorker | None = None
-        self._refusal = "vLLM did not register its KV cache with the connector"
+        self._refusal = NotCacheable("vLLM did not register its KV cache with the connector")
         self._wrappers = engine_core.MethodWrappers()
         self._has_started = False
         self._exception_before_step: BaseException | None = None
@@ -115,12 +115,13 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
                     config, self._settings, kv_caches, self._kv_cache_config
                 )
         except NotCacheable as reason:
-            self._refusal = str(reason)
+            # A new error, since the traceback of this one would keep the tensors alive.
+            self._refusal = NotCacheable(str(reason), reason.remedy)
 
     def worker_side(self) -> ConnectorWorker:
         """Gives the scheduler's RPCs this worker. Raises NotCacheable if caching is off."""
         if self._worker is None:
-            raise NotCacheable(self._refusal)
+            raise self._refusal
         return self._worker
 
     def bind_connector_metadata(self, connector_metadata: StepJobs) -> None:
@@ -169,8 +170,8 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_pages() if self._worker else set()
 
-    def build_connector_worker_meta(self) -> StoreReport | None:
-        return self._worker.take_store_report() if self._worker else None
+    def build_connector_worker_meta(self) -> StepReport | None:
+        return self._worker.take_report() if self._worker else None
 
     # In the scheduler.
 
@@ -207,7 +208,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         report = connector_output.kv_connector_worker_meta
         if self._scheduler is not None and report is not None:
-            self._scheduler.stores_reported(report)
+            self._scheduler.workers_reported(report)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
@@ -248,11 +249,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         try:
             with engine_core.refusing_changed_internals(), on_all_process_cores():
                 core = engine_core.find()
-                ranks = core.model_executor.collective_rpc(rpc.describe)
-                ranks = sorted(ranks, key=lambda info: info.rank)
-                parts = namespace.build_parts(config, ranks, settings.weights_id)
+                engine = startup.find_parts(config, settings, core)
                 has_others = core.scheduler.connector is not self
-                side = ConnectorScheduler(config, settings, parts, core, has_others)
+                side = ConnectorScheduler(config, settings, engine, core, has_others)
                 side.attach(self._wrappers)
                 self._scheduler = side
         except NotCacheable as reason:
@@ -260,8 +259,9 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
             warn_caching_is_off(reason)
             return
         logger.info("kvcache: %s", settings)
-        for kind, space, _, _ in parts:
+        for kind, space, _, _, host in engine.parts:
             size = sum(space.shard_bytes)
             amount = f"{size // space.block_tokens} bytes per token"
             amount = f"{size} bytes each" if kind.is_recurrent else amount
+            amount += f" on the host of rank {host}" if engine.spans_hosts else ""
             logger.info("kvcache: %s in namespace %s, %s", kind, space.digest.hex()[:12], amount)

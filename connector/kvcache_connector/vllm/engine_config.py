@@ -11,7 +11,6 @@ from kvcache_connector.vllm.compat import versions
 
 _SPECULATION_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
 _SPECULATION_WITH_KV = ("draft_model", "eagle", "eagle3", "mtp")
-SEVERAL_HOSTS = "the engine's ranks are on several hosts, and a daemon serves one"
 
 
 def check_supported(config: VllmConfig) -> None:
@@ -19,22 +18,29 @@ def check_supported(config: VllmConfig) -> None:
     versions.check_release(config)
     if (runner := config.model_config.runner_type) != "generate":
         raise NotCacheable(f"only generative models are supported, not the {runner} runner")
-    for kind in ("prefill_context", "decode_context"):
-        if getattr(config.parallel_config, f"{kind}_parallel_size") > 1:
-            raise NotCacheable(f"{kind.replace('_', ' ')} parallelism is not supported")
     parallel, scheduling = config.parallel_config, config.scheduler_config
+    if parallel.prefill_context_parallel_size > 1:
+        raise NotCacheable(
+            "prefill context parallelism is not supported",
+            "leave out --prefill-context-parallel-size",
+        )
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise NotCacheable("each rank has a scheduler of its own, and they could disagree on a hit")
-    if parallel.nnodes_within_dp > 1:
-        raise NotCacheable(SEVERAL_HOSTS)
+        raise NotCacheable(
+            "each rank has a scheduler of its own, and they could disagree on a hit",
+            "use --distributed-executor-backend mp or ray",
+        )
     # vLLM can then take back a chunk that it has scheduled, and keep its pages as if computed.
     if scheduling.policy == "priority" and scheduling.long_prefill_token_threshold > 0:
-        raise NotCacheable("priority scheduling with long_prefill_token_threshold is not supported")
-    if (speculation := config.speculative_config) is not None:
-        if speculation.method not in (*_SPECULATION_WITHOUT_KV, *_SPECULATION_WITH_KV):
-            raise NotCacheable(f"speculative decoding with {speculation.method} is not supported")
-        if versions.lookahead_tokens(config) > 1:
-            raise NotCacheable("speculative decoding with several MTP modules is not supported")
+        raise NotCacheable(
+            "priority scheduling with long_prefill_token_threshold is not supported",
+            "add --long-prefill-token-threshold 0, or use --scheduling-policy fcfs",
+        )
+    methods = (*_SPECULATION_WITHOUT_KV, *_SPECULATION_WITH_KV)
+    if (speculation := config.speculative_config) is not None and speculation.method not in methods:
+        raise NotCacheable(
+            f"speculative decoding with {speculation.method} is not supported",
+            f"give --speculative-config one of the methods {', '.join(methods)}",
+        )
     layers = config.compilation_config.static_forward_context.values()
     is_prefix_lm = any("PrefixLM" in type(layer).__name__ for layer in layers)
     if is_prefix_lm or getattr(config.attention_config, "use_non_causal", False):
@@ -75,6 +81,11 @@ def writes_draft_kv(config: VllmConfig, rank: int) -> bool:
 
 def engine_name(config: VllmConfig) -> str:
     return f"vllm-{str(config.kv_transfer_config.engine_id)[:8]}"
+
+
+def is_data_parallel(config: VllmConfig) -> bool:
+    """Such engines may step in lockstep, so one that waits holds up the others."""
+    return bool(config.parallel_config.data_parallel_size > 1)
 
 
 def runs_in_callers_process() -> bool:

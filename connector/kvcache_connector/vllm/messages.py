@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorMetadata,
@@ -11,6 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvcache_connector.client.jobs import Load, Store
+from kvcache_connector.client.lookups import Hit, Query
 from kvcache_connector.client.parts import Part, RankGroup
 
 
@@ -18,14 +19,21 @@ from kvcache_connector.client.parts import Part, RankGroup
 class RankInfo:
     """What a worker tells the scheduler once, at start."""
 
-    refusal: str | None = None
-    """Why this rank cannot be cached."""
-    groups: list[RankGroup] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    groups: list[RankGroup]
+    facts: dict[str, Any]
     """What the namespace must cover, and only a worker can see."""
-    numa_node: int | None = None
-    host: str = ""
-    rank: int = 0
+    numa_node: int | None
+    host: str
+    """It is the same for ranks that reach the same daemon."""
+    rank: int
+
+
+class RelayedQuery(NamedTuple):
+    """A lookup that a rank makes for the scheduler, in the daemon of its own host."""
+
+    id: int
+    rank: int
+    query: Query
 
 
 @dataclass
@@ -38,6 +46,7 @@ class StepJobs(KVConnectorMetadata):
     stores: list[Store] = field(default_factory=list)
     write_backs: list[Store] = field(default_factory=list)
     """Their pages were filled in earlier steps, so they start at once. No step waits for them."""
+    lookups: list[RelayedQuery] = field(default_factory=list)
     timeout_s: float = 0
     """How long a worker may wait for its copies at the end of the step."""
     is_last: bool = False
@@ -46,7 +55,7 @@ class StepJobs(KVConnectorMetadata):
 
 
 @dataclass
-class StoreReport(KVConnectorWorkerMetadata):
+class StepReport(KVConnectorWorkerMetadata):
     """What the workers send back after a step. vLLM merges the reports of all ranks."""
 
     ranks_done: Counter[int] = field(default_factory=Counter)
@@ -58,12 +67,15 @@ class StoreReport(KVConnectorWorkerMetadata):
     """These two are as above, for write-backs, which have their own ids."""
     weights_are_updated: bool = False
     """A worker then refuses jobs until the scheduler has had the weights checked."""
+    lookups: dict[int, Hit | None] = field(default_factory=dict)
+    """The answers to relayed queries, by their ids. None marks one that failed."""
 
-    def aggregate(self, other: "StoreReport") -> "StoreReport":
-        return StoreReport(
+    def aggregate(self, other: "StepReport") -> "StepReport":
+        return StepReport(
             self.ranks_done + other.ranks_done,
             self.incomplete | other.incomplete,
             self.write_backs_done + other.write_backs_done,
             self.incomplete_write_backs | other.incomplete_write_backs,
             self.weights_are_updated or other.weights_are_updated,
+            self.lookups | other.lookups,
         )

@@ -12,8 +12,6 @@ from kvcache_connector import _native
 
 DEFAULT_TIMEOUT_MS = 70
 FIRST_ATTACH_TIMEOUT_S = 1.0
-INLINE_WAIT_S = 0.002
-"""How long the scheduler blocks for a lookup or a hash. Most end sooner, which saves a step."""
 ROLES = ("both", "prefill", "decode")
 """The values of `phase`: what an engine does when prefill and decode are disaggregated."""
 _WHERE = "kvcache: kv_connector_extra_config"

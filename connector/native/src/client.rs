@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::keys::{KeyChain, Namespace, split_keys};
+use crate::keys::{Keys, Namespace, split_keys};
 
 pyo3::create_exception!(_native, DaemonError, PyException, "The daemon cannot be used just now.");
 
@@ -46,12 +46,13 @@ impl Client {
     }
 
     /// Looks a prompt up in every tier. Each part is given as its keys and, if it is sparse, the
-    /// number of a hit's last tokens that it needs.
-    #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false, engine_blocks = None))]
+    /// number of a hit's last tokens that it needs. `chunked` lists the parts for which that number
+    /// is the length of a chunk.
+    #[pyo3(signature = (parts, namespaces, max_tokens, repeated, prefill_tokens_per_second = 0.0, publish = false, resumes = false, engine_blocks = None, chunked = Vec::new()))]
     #[expect(clippy::too_many_arguments, reason = "they are the arguments in Python")]
     fn search(
         &self,
-        parts: Vec<(PyRef<'_, KeyChain>, Option<NonZeroU64>)>,
+        parts: Vec<(Keys<'_>, Option<NonZeroU64>)>,
         namespaces: Vec<PyRef<'_, Namespace>>,
         max_tokens: u64,
         repeated: bool,
@@ -59,14 +60,19 @@ impl Client {
         publish: bool,
         resumes: bool,
         engine_blocks: Option<u32>,
-    ) -> Match {
-        let parts = parts.iter().map(|(chain, reach_tokens)| PromptPart {
-            keys: chain.chain.keys(),
-            block_tokens: chain.block_tokens,
-            reach_tokens: *reach_tokens,
-        });
-        Match(self.0.search(&Search {
-            parts: &Vec::from_iter(parts),
+        chunked: Vec<usize>,
+    ) -> PyResult<Match> {
+        let mut wanted = Vec::new();
+        for ((keys, reach_tokens), namespace) in parts.iter().zip(&namespaces) {
+            wanted.push(PromptPart {
+                keys: keys.as_slice()?,
+                block_tokens: namespace.0.block_tokens.try_into()?,
+                reach_tokens: *reach_tokens,
+                is_chunked: chunked.contains(&wanted.len()),
+            });
+        }
+        Ok(Match(self.0.search(&Search {
+            parts: &wanted,
             namespaces: &Vec::from_iter(namespaces.iter().map(|namespace| namespace.0.clone())),
             max_tokens: Some(max_tokens),
             repeated,
@@ -74,7 +80,7 @@ impl Client {
             publish,
             resumes,
             engine_blocks,
-        }))
+        })))
     }
 
     /// Each expiring prompt is given as its keys, and the number of its last blocks that expire.
@@ -103,7 +109,7 @@ impl Client {
         namespace: &Namespace,
         locate: &[u8],
     ) -> PyResult<PendingChanges> {
-        Ok(PendingChanges(self.0.changes(cursor, &namespace.0, &split_keys(locate)?)))
+        Ok(PendingChanges(self.0.changes(cursor, &namespace.0, split_keys(locate)?)))
     }
 
     fn report(&self, loaded_tokens: u64, saved_seconds: f64) {

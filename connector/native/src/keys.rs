@@ -47,8 +47,7 @@ fn parse_extras(extras: Vec<NamedExtra>) -> PyResult<Vec<Extra>> {
 #[pyclass]
 pub struct KeyChain {
     namespace: Key,
-    pub block_tokens: NonZeroU32,
-    pub chain: kvcache_core::KeyChain,
+    chain: kvcache_core::KeyChain,
 }
 
 #[pymethods]
@@ -58,7 +57,7 @@ impl KeyChain {
     fn new(digest: Key, block_tokens: NonZeroU32, extras: Vec<NamedExtra>) -> PyResult<Self> {
         let extras = parse_extras(extras)?;
         let chain = kvcache_core::KeyChain::new(digest, block_tokens.try_into()?, extras);
-        Ok(Self { namespace: digest, block_tokens, chain })
+        Ok(Self { namespace: digest, chain })
     }
 
     #[pyo3(signature = (tokens, extras = Vec::new()))]
@@ -101,9 +100,25 @@ impl KeyChain {
     }
 }
 
-pub fn split_keys(joined: &[u8]) -> PyResult<Vec<Key>> {
+/// A prompt's keys, as their chain or joined. Only joined keys can be sent to another process.
+#[derive(FromPyObject)]
+pub enum Keys<'py> {
+    Chain(PyRef<'py, KeyChain>),
+    Joined(Bound<'py, PyBytes>),
+}
+
+impl Keys<'_> {
+    pub fn as_slice(&self) -> PyResult<&[Key]> {
+        match self {
+            Self::Chain(own) => Ok(own.chain.keys()),
+            Self::Joined(bytes) => split_keys(bytes.as_bytes()),
+        }
+    }
+}
+
+pub fn split_keys(joined: &[u8]) -> PyResult<&[Key]> {
     match joined.as_chunks() {
-        (keys, []) => Ok(keys.to_vec()),
+        (keys, []) => Ok(keys),
         _ => Err(PyValueError::new_err(format!("each key has {KEY_BYTES} bytes"))),
     }
 }

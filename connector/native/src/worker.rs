@@ -187,7 +187,7 @@ impl Worker {
                 namespace: namespace.0.clone(),
                 part: Arc::clone(&part.0),
                 parent: parent.unwrap_or(namespace.0.digest),
-                keys: split_keys(keys.as_bytes())?,
+                keys: split_keys(keys.as_bytes())?.to_vec(),
                 pages,
                 is_write_back,
                 after: after.map(|fence| Arc::clone(&fence.0)),

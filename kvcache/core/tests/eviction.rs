@@ -136,7 +136,7 @@ fn a_working_set_that_has_ended_is_evicted() {
 }
 
 fn part(keys: &[Key], reach: u64) -> PromptPart<'_> {
-    PromptPart { keys, block_tokens: NonZeroU32::MIN, reach_tokens: NonZeroU64::new(reach) }
+    PromptPart { reach_tokens: NonZeroU64::new(reach), ..PromptPart::chain(keys, NonZeroU32::MIN) }
 }
 
 #[test]

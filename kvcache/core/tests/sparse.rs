@@ -24,7 +24,7 @@ fn cache(blocks: u32) -> Cache {
 
 fn wanted(keys: &[Key], block_tokens: u32, reach: u64) -> PromptPart<'_> {
     let block_tokens = NonZeroU32::new(block_tokens).unwrap();
-    PromptPart { keys, block_tokens, reach_tokens: NonZeroU64::new(reach) }
+    PromptPart { reach_tokens: NonZeroU64::new(reach), ..PromptPart::chain(keys, block_tokens) }
 }
 
 fn begin(cache: &mut Cache, model: &Namespace, shard: usize, keys: &[Key]) -> Grant {
@@ -110,9 +110,9 @@ fn a_match_keeps_its_window_for_a_moment_and_a_lease_until_it_ends() {
     assert_eq!(store_chain(&mut cache, &other, &flood, HINT_LIFETIME), 2);
 }
 
-/// A block's tokens, the reach, and the blocks that are missing.
-fn sparse_part() -> impl Strategy<Value = (u32, u64, BTreeSet<usize>)> {
-    (1..4u32, 1..9u64, prop::collection::btree_set(0..36usize, 0..9))
+/// A block's tokens, the reach, the blocks that are missing, and whether the part is chunked.
+fn sparse_part() -> impl Strategy<Value = (u32, u64, BTreeSet<usize>, bool)> {
+    (1..4u32, 1..9u64, prop::collection::btree_set(0..36usize, 0..9), any::<bool>())
 }
 
 proptest! {
@@ -132,7 +132,7 @@ proptest! {
         let chain = keys(&full, 0..18);
         store_chain(&mut cache, &full, &chain[..chain_blocks], START);
         let mut all_keys = Vec::new();
-        for (id, (size, _, missing)) in (1..).zip(&sparse) {
+        for (id, (size, _, missing, _)) in (1..).zip(&sparse) {
             let model = namespace(id, &[64]);
             let blocks = keys(&model, 0..36 / size);
             let kept = (0..blocks.len()).filter(|i| !missing.contains(i)).map(|i| blocks[i]);
@@ -140,11 +140,14 @@ proptest! {
             all_keys.push(blocks);
         }
         let mut parts = vec![wanted(&chain, 2, 0)];
-        parts.extend(all_keys.iter().zip(&sparse).map(|(keys, p)| wanted(keys, p.0, p.1)));
+        for (keys, &(size, reach, _, is_chunked)) in all_keys.iter().zip(&sparse) {
+            parts.push(PromptPart { is_chunked, ..wanted(keys, size, reach) });
+        }
 
-        let serves = |tokens: u64| sparse.iter().all(|&(size, reach, ref missing)| {
+        let serves = |tokens: u64| sparse.iter().all(|&(size, reach, ref missing, is_chunked)| {
             let has = |token| !missing.contains(&((token / u64::from(size)) as usize));
-            tokens.is_multiple_of(size.into()) && (tokens.saturating_sub(reach)..tokens).all(has)
+            let first = if is_chunked { tokens / reach * reach } else { tokens.saturating_sub(reach) };
+            tokens.is_multiple_of(size.into()) && (first..tokens).all(has)
         });
         let ends = (0..=max_tokens.min(2 * chain_blocks as u64)).filter(|t| t % 2 == 0);
         let expected = ends.rev().find(|&tokens| serves(tokens));

@@ -1,24 +1,23 @@
-"""Reads vLLM's KV groups, and refuses every kind of cache that the connector does not know.
+"""Reads what one rank holds of vLLM's KV groups, and refuses pages that a copy might not restore.
 
 Up to 0.34 the class of a group's spec says how its pages are kept. Later releases give each group
-a manager with parameters, and a spec describes only the bytes.
+a manager with parameters, and a spec describes only the bytes. `cache_kinds.py` asks the managers
+what a hit needs.
 """
 
 import dataclasses
 from typing import Any, NamedTuple
 
 from kvcache_connector.client.errors import NotCacheable
-from kvcache_connector.client.parts import CacheKind
-from kvcache_connector.vllm.compat import versions
 
 # Specs are matched by exact name, since a subclass has rules of its own.
-_MANAGERS_OF_SPECS = {
-    "FullAttentionSpec": "FullAttentionManager",
-    "MLAAttentionSpec": "FullAttentionManager",
-    "SlidingWindowSpec": "SlidingWindowManager",
-    "MambaSpec": "MambaManager",
-}
-_SPECS = (*_MANAGERS_OF_SPECS, "AttentionSpec")
+_FULL_ATTENTION_SPECS = ("FullAttentionSpec", "MLAAttentionSpec")
+_KNOWN_SPECS = (
+    *_FULL_ATTENTION_SPECS,
+    *("AttentionSpec", "SlidingWindowSpec", "SlidingWindowMLASpec", "ChunkedLocalAttentionSpec"),
+    "MambaSpec",
+)
+_MLA_SPECS = ("MLAAttentionSpec", "SlidingWindowMLASpec", "SelfAddressedMLASpec")
 _GROUP_FIELDS = (
     *("layer_names", "kv_cache_spec", "kv_cache_specs", "unprojected_specs", "manager_config"),
     *("block_size", "dcp_sharded", "is_eagle_group", "host_resident", "enable_kv_transfer"),
@@ -26,90 +25,89 @@ _GROUP_FIELDS = (
 _MANAGER_PARAMETERS = (
     *("sliding_window", "extra_retained_tokens", "same_step_hits", "enable_prefix_caching"),
     *("num_speculative_blocks", "num_prefill_checkpoint_blocks", "prefill_checkpoint_alignment"),
-    "prefill_chunk_alignment",
+    *("prefill_chunk_alignment", "attention_chunk_size", "bounded_replay", "rebuilt_by_replay"),
 )
 
 
 class KVGroup(NamedTuple):
     """Layers that share a table of pages."""
 
-    kind: CacheKind
     specs: dict[str, Any]
     """vLLM's description of the cache of each of this rank's layers, by the layer's name."""
+    is_reusable: bool
+    """Otherwise a hit in vLLM's own cache brings none of its pages, as with a ring buffer."""
+    is_full_attention: bool
     is_replicated: bool
-    """Every tensor-parallel rank has the same bytes, as under MLA."""
+    """Every tensor-parallel rank has the same bytes, as under MLA, unless they split the tokens."""
+    may_split_tokens: bool
+    """Decode context parallelism would deal its tokens out to the ranks."""
+
+    def unknown_layers(self) -> dict[str, Any]:
+        """The specs that are taken on trust, since they describe only bytes."""
+        return {name: s for name, s in self.specs.items() if type(s).__name__ not in _KNOWN_SPECS}
 
 
 def read(kv_cache: Any) -> list[KVGroup]:
     """Raises NotCacheable. One rank's refusal is enough, so each checks only its own layers."""
-    found = [_group(group) for group in kv_cache.kv_cache_groups]
-    if not found:
+    if not kv_cache.kv_cache_groups:
         raise NotCacheable("the model has no KV cache")
-    if versions.OLD_INTERFACE and (len(found) > 1 or found[0].kind.is_sparse):
-        raise NotCacheable(
-            "vLLM 0.19 cannot recover from a failed load of several KV groups, a sliding window or "
-            "a recurrent state; --disable-hybrid-kv-cache-manager makes one group of a model that "
-            "mixes windows with full attention"
-        )
-    return found
+    return [_group(group) for group in kv_cache.kv_cache_groups]
+
+
+def every_spec(group: Any) -> list[Any]:
+    """In the scheduler, vLLM may keep only one spec of a group whose layers differ."""
+    if hasattr(group, "manager_config"):
+        return list(group.kv_cache_specs.values())
+    shared = group.kv_cache_spec
+    return list(getattr(shared, "kv_cache_specs", {}).values()) or [shared]
+
+
+def policy(group: Any) -> Any:
+    """The object whose fields say how the group's pages are kept."""
+    if hasattr(group, "manager_config"):
+        return group.manager_config.params
+    return every_spec(group)[0]
+
+
+def is_reusable(group: Any) -> bool:
+    return bool(getattr(getattr(group, "kv_cache_spec", group), "prefix_cacheable", True))
 
 
 def _group(group: Any) -> KVGroup:
     if has_manager := hasattr(group, "manager_config"):
         specs = group.kv_cache_specs
-        every_spec = list(specs.values())
-        manager, policy = group.manager_cls.__name__, group.manager_config.params
-        block_tokens, reusable = group.block_size, group.prefix_cacheable
-        keeps_states = getattr(policy, "enable_prefix_caching", False)
+        is_full_attention = group.manager_cls.__name__ == "FullAttentionManager"
+        _check_fields(policy(group), _MANAGER_PARAMETERS, group.manager_cls.__name__)
     else:
-        shared = group.kv_cache_spec
-        by_layer = getattr(shared, "kv_cache_specs", {})
-        specs = {name: by_layer.get(name, shared) for name in group.layer_names}
-        every_spec = list(by_layer.values()) or [shared]
-        policy = every_spec[0]
-        manager = _MANAGERS_OF_SPECS.get(type(policy).__name__, "")
-        block_tokens, reusable = shared.block_size, getattr(shared, "prefix_cacheable", True)
-        keeps_states = getattr(policy, "mamba_cache_mode", None) == "align"
-    for spec in every_spec:
-        _check_spec(spec)
-    is_withheld = getattr(group, "host_resident", False) or not reusable
-    if is_withheld or not getattr(group, "enable_kv_transfer", True):
+        by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+        specs = {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+        is_full_attention = type(policy(group)).__name__ in _FULL_ATTENTION_SPECS
+    if getattr(group, "host_resident", False) or not getattr(group, "enable_kv_transfer", True):
         raise NotCacheable("vLLM keeps a KV group of this model from connectors")
-    kind = _kind(manager, policy, block_tokens, keeps_states)
     _check_fields(group, _GROUP_FIELDS, "a KV group")
-    if has_manager:
-        _check_fields(policy, _MANAGER_PARAMETERS, manager)
+    for spec in every_spec(group) if is_reusable(group) else ():
+        _check_spec(spec, has_manager)
     # The releases without managers never shard an MLA cache, and have no `max_tp_shards`.
     default_shards = None if has_manager else 1
     is_replicated = all(
-        type(spec).__name__ == "MLAAttentionSpec"
-        and getattr(spec, "max_tp_shards", default_shards) == 1
+        type(spec).__name__ in _MLA_SPECS and getattr(spec, "max_tp_shards", default_shards) == 1
         for spec in specs.values()
     )
-    return KVGroup(kind, specs, is_replicated)
+    may_split_tokens = any(getattr(spec, "dcp_sharded", True) for spec in specs.values())
+    return KVGroup(specs, is_reusable(group), is_full_attention, is_replicated, may_split_tokens)
 
 
-def _kind(manager: str, policy: Any, block_tokens: int, keeps_states: bool) -> CacheKind:
-    if manager == "FullAttentionManager":
-        return CacheKind(block_tokens)
-    if manager == "SlidingWindowManager":
-        window = policy.sliding_window - 1 + getattr(policy, "extra_retained_tokens", 0)
-        return CacheKind(block_tokens, max(window, 1))
-    if manager != "MambaManager":
-        raise NotCacheable(f"the kind of cache that {manager} keeps is not supported")
-    if not keeps_states:
-        raise NotCacheable("a recurrent model leaves no state without --enable-prefix-caching")
-    return CacheKind(block_tokens, 1, is_recurrent=True)
-
-
-def _check_spec(spec: Any) -> None:
-    if (name := type(spec).__name__) not in _SPECS:
+def _check_spec(spec: Any, has_manager: bool) -> None:
+    name = type(spec).__name__
+    is_plain_bytes = has_manager and spec.has_layer_views and name != "HiddenStateCacheSpec"
+    if not (name in _KNOWN_SPECS or is_plain_bytes):
         raise NotCacheable(f"the kind of cache {name} is not supported")
     if getattr(spec, "non_causal", False):
         raise NotCacheable("attention is not causal, so a prefix's KV depends on what follows")
-    compressed = name != "MambaSpec" and getattr(spec, "tokens_per_state", 1) != 1
-    if compressed or getattr(spec, "model_version", None):
-        raise NotCacheable("a cache that compresses several tokens into one is not supported")
+    # A compressed state is written when its last token is, so a block must end where one does.
+    tokens = getattr(spec, "tokens_per_state", 1)
+    if tokens > 0 and (tokens < 1 or spec.block_size % tokens):
+        raise NotCacheable(f"a block of {spec.block_size} tokens has states of {tokens} tokens")
 
 
 def _check_fields(value: Any, known: tuple[str, ...], what: str) -> None:

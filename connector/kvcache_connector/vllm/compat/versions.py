@@ -27,28 +27,46 @@ NEEDS_WORKER_STATS = OLD_INTERFACE
 """It asks the scheduler's side for stats only in a step in which a worker has sent some."""
 POLLS_FOR_TRANSFERS = hasattr(base.KVConnectorBase_V1, "supports_transfer_polling")
 
+_UPGRADE = "use vLLM 0.30 or later"
+
 
 def check_release(config: VllmConfig) -> None:
     """Raises NotCacheable if this vLLM cannot serve this configuration from a connector."""
     model, aux_output = config.model_config, getattr(config, "aux_output_config", None)
     if model.enable_return_routed_experts if aux_output is None else aux_output.enabled:
-        raise NotCacheable("the experts that a token was routed to are not part of its KV")
+        raise NotCacheable(
+            "the experts that a token was routed to are not part of its KV",
+            "leave out --enable-return-routed-experts",
+        )
     if not OLD_INTERFACE:
         if model.is_diffusion:
             raise NotCacheable("a diffusion model rewrites its KV")
         if config.cache_config.use_replayssm:
-            raise NotCacheable("use_replayssm keeps recurrent state outside the pages")
+            raise NotCacheable(
+                "use_replayssm keeps recurrent state outside the pages", "leave out --use-replayssm"
+            )
         if custom := getattr(config.speculative_config, "custom_method", None):
             raise NotCacheable(f"speculative decoding with {custom} is not supported")
         return
     if config.parallel_config.pipeline_parallel_size > 1:
-        raise NotCacheable("vLLM 0.19 does not tell a connector about each pipeline stage")
+        raise NotCacheable(
+            "vLLM 0.19 does not tell a connector about each pipeline stage", _UPGRADE
+        )
     if model.enable_sleep_mode:
-        raise NotCacheable("vLLM 0.19 does not reset a connector in sleep, when weights may change")
+        raise NotCacheable(
+            "vLLM 0.19 does not reset a connector in sleep, when weights may change",
+            f"leave out --enable-sleep-mode, or {_UPGRADE}",
+        )
     if config.scheduler_config.policy == "priority":
-        raise NotCacheable("in vLLM 0.19 a load could block a request of higher priority for good")
+        raise NotCacheable(
+            "in vLLM 0.19 a load could block a request of higher priority for good",
+            f"use --scheduling-policy fcfs, or {_UPGRADE}",
+        )
     if config.cache_config.calculate_kv_scales:
-        raise NotCacheable("calculate_kv_scales makes KV depend on the engine's first request")
+        raise NotCacheable(
+            "calculate_kv_scales makes KV depend on the engine's first request",
+            "leave out --calculate-kv-scales",
+        )
 
 
 def paged_tensors(tensors: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -78,6 +96,11 @@ def lookahead_tokens(config: VllmConfig) -> int:
         return 0
     has_several_modules = not OLD_INTERFACE and speculation.use_multi_module_mtp()
     return int(speculation.num_speculative_tokens) if has_several_modules else 1
+
+
+def replayed_tokens(scheduler: Any) -> int:
+    """How many of any hit's last tokens vLLM computes again, to rebuild a window that it drops."""
+    return int(getattr(scheduler, "prefix_replay_tokens", 0))
 
 
 def must_compute_everything(request: Request) -> bool:

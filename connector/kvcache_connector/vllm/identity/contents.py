@@ -9,9 +9,9 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.lookups import INLINE_WAIT_S
 from kvcache_connector.vllm.identity import media
 from kvcache_connector.vllm.identity.adapters import Adapter, AdapterRegistry
-from kvcache_connector.vllm.settings import INLINE_WAIT_S
 
 _TIMEOUT_S = 1.0
 

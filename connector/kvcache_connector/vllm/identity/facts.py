@@ -38,6 +38,10 @@ _LORA_SETTINGS = (
     *("enable_mixed_moe_lora_format", "enable_moe_shared_loras"),
     *("enable_embedding_modules", "max_expert_lora_rank"),
 )
+_TOKEN_SPLIT_SETTINGS = (
+    *("decode_context_parallel_size", "cp_kv_cache_interleave_size"),
+    "dcp_kv_cache_interleave_size",
+)
 # These must exist. They are properties, so a renamed one would not show up as an unknown setting.
 _DERIVED = ("architecture", "convert_type")
 # These say where a model's config came from, which does not change KV.
@@ -91,6 +95,7 @@ def of_rank(
     """The attention backends are included, since they can order equal shapes differently."""
     layers = config.compilation_config.static_forward_context
     return {
+        **_token_split(config),
         "backends": sorted(
             backend.full_cls_name() for backend in get_current_attn_backends(config)
         ),
@@ -109,6 +114,15 @@ def of_rank(
         ],
         "groups": [{name: _spec_facts(spec) for name, spec in specs.items()} for specs in groups],
     }
+
+
+def _token_split(config: VllmConfig) -> dict[str, Any]:
+    """Which of a block's tokens each rank has under decode context parallelism."""
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size == 1:
+        return {}
+    draft = _pick(config.speculative_config, ("draft_decode_context_parallel_size",))
+    return {"token_split": _pick(parallel, _TOKEN_SPLIT_SETTINGS) | draft}
 
 
 def _spec_facts(spec: Any) -> dict[str, Any]:

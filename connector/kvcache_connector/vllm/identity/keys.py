@@ -72,6 +72,8 @@ class KeyFactory:
         common = list(self._extras_of_all_blocks(request, contents))
         if request.resumable:
             raise NotCacheable("streaming input can rewrite a request's tokens")
+        if request.num_tokens < self._lookahead:
+            raise NotCacheable("its prompt has fewer tokens than the model has MTP modules")
         # The prompt's own list is used where it has all the tokens, which saves a long copy.
         is_plain_prompt = request.prompt_embeds is None and request.num_output_tokens == 0
         tokens = request.prompt_token_ids if is_plain_prompt else None

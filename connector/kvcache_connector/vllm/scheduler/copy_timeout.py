@@ -21,7 +21,7 @@ class CopyTimeout:
     def __init__(self, config: VllmConfig, stores: StorePlanner) -> None:
         self._stores = stores
         self._in_callers_process = engine_config.runs_in_callers_process()
-        self._is_data_parallel = config.parallel_config.data_parallel_size > 1
+        self._is_data_parallel = engine_config.is_data_parallel(config)
 
     def seconds(
         self, requests: Mapping[str, RequestState], scheduled: Mapping[str, int], is_last: bool

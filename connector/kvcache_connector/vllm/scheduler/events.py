@@ -17,6 +17,7 @@ from kvcache_connector.client.log import warn_once
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.scheduler.event_blocks import STORAGE, EventBlock, announce
 from kvcache_connector.vllm.scheduler.request import RequestState
+from kvcache_connector.vllm.scheduler.startup import EngineParts
 
 _BLOCKS_MAX = 1 << 18
 # These two bound the work in one step of the engine.
@@ -55,14 +56,14 @@ class KVEvents:
         cls,
         config: VllmConfig,
         client: _native.Client,
-        part: Part,
+        engine: EngineParts,
         hash_tokens: int,
         writes_back: bool,
     ) -> "KVEvents | None":
         if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
             return None
-        if part.kind.is_sparse:
-            warn_once("no KV events are published for a model without full attention")
+        if (part := engine.parts[0]).kind.is_sparse or part.host != engine.own_host:
+            warn_once("no KV events are published, since no layer on this host has full attention")
             return None
         return cls(client, part, hash_tokens, writes_back)
 

@@ -41,7 +41,7 @@ class LoadPlanner:
         for index, part in enumerate(self._parts):
             size = part.kind.block_tokens
             stop = tokens.stop // size
-            start, pages = state.held_pages(part.groups, tokens.start // size, stop)
+            start, pages = state.held_pages(part, tokens.start // size, stop)
             block_keys = keys.chains[index].keys(start, stop)
             self._planned.append(Load(request_id, block_keys, pages, index, keys.adapter_files))
             written += pages

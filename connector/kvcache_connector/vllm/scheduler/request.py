@@ -26,10 +26,14 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from kvcache_connector import _native
+from kvcache_connector.client.lookups import DaemonLookup, Hit
+from kvcache_connector.client.parts import CacheKind, Part
 from kvcache_connector.vllm.identity.contents import PendingContents
 from kvcache_connector.vllm.identity.keys import RequestKeys
 from kvcache_connector.vllm.scheduler.options import RequestOptions
+from kvcache_connector.vllm.scheduler.other_hosts import JointLookup
+
+Lookup = DaemonLookup | JointLookup
 
 
 class Phase(enum.Enum):
@@ -57,17 +61,6 @@ WITHOUT_KEYS = (Phase.IDENTIFYING, Phase.UNCACHED)
 WITH_LOAD = (Phase.LOADING, Phase.LOAD_FAILED)
 
 
-class Hit(NamedTuple):
-    """The daemon's answer to a lookup."""
-
-    tokens: int
-    """How many leading tokens all parts can serve."""
-    stored_blocks: list[int]
-    """For each part, how many leading blocks need no store."""
-    drops_duplicates: bool
-    """The pool is full, and would soon drop this prompt's blocks while vLLM has them too."""
-
-
 class CachedTokens(NamedTuple):
     """The tokens of a prompt that were not computed, by where they came from."""
 
@@ -91,7 +84,7 @@ class PrefillProgress(NamedTuple):
 
 
 class PageRun(NamedTuple):
-    """The pages of consecutive blocks. Each block has one page of each KV group in its part."""
+    """The pages of consecutive blocks. Each block has its pages of each KV group in turn."""
 
     first_block: int
     pages: list[int]
@@ -109,8 +102,10 @@ class RequestState:
         self.has_stale_keys = False
         """Its keys no longer describe its KV, so it neither loads nor stores."""
 
-        self.lookup: _native.Match | None = None
+        self.lookup: Lookup | None = None
         """The lookup that is in flight."""
+        self.blocks_so_far: list[int] | None = None
+        """The `stored_blocks` that this lookup gave ahead of its answer."""
         self.looked_up_at = 0.0
         self.looked_up_blocks = 0
         self.hit_tokens = 0
@@ -200,17 +195,24 @@ class RequestState:
 
     # Events that leave the phase as it is.
 
-    def lookup_sent(self, lookup: _native.Match | None) -> None:
+    def lookup_sent(self, lookup: Lookup | None) -> None:
         """`lookup` is None if the request has no whole block to ask about."""
-        self.lookup, self.looked_up_at = lookup, time.monotonic()
+        self.lookup, self.looked_up_at, self.blocks_so_far = lookup, time.monotonic(), None
         self.looked_up_blocks = len(self.keys.chains[0])
 
     def lookup_progressed(self, hit: Hit) -> None:
-        self.hit_tokens, self.stored_blocks, self.drops_duplicates = hit
-        self.prefix_blocks = hit.stored_blocks[0]
+        self.hit_tokens, self.blocks_so_far, self.drops_duplicates = hit
+        self.prefix_blocks, self.stored_blocks = hit.stored_blocks[0], list(hit.stored_blocks)
 
     def lookup_answered(self, hit: Hit) -> None:
+        assumed, planned = self.blocks_so_far, self.stored_blocks
         self.lookup_progressed(hit)
+        if assumed is not None and planned is not None:
+            # The stores that were planned meanwhile stand, unless they assumed a missing block.
+            self.stored_blocks = [
+                max(found, stored) if found >= start else found
+                for found, start, stored in zip(hit.stored_blocks, assumed, planned, strict=True)
+            ]
         self.lookup = None
 
     def lookup_failed(self) -> None:
@@ -268,15 +270,29 @@ class RequestState:
 
     # Queries.
 
-    def held_pages(self, groups: Sequence[int], start: int, stop: int) -> PageRun:
+    def held_pages(self, part: Part, start: int, stop: int) -> PageRun:
         """The pages of blocks `start` to `stop`, less those that a sliding window has freed."""
-        tables = [self.block_tables[group] for group in groups]
+        tables = [self.block_tables[group] for group in part.groups]
+        if part.kind.page_tokens is not None:
+            return _held_last_pages(tables, part.kind, range(start, stop))
         for table in tables:
             start = bisect.bisect_left(table, True, start, max(start, stop), key=_is_held)
         if len(tables) == 1:
             return PageRun(start, [page.block_id for page in tables[0][start:stop]])
         blocks = zip(*(table[start:stop] for table in tables), strict=True)
         return PageRun(start, [page.block_id for block in blocks for page in block])
+
+
+def _held_last_pages(tables: Sequence[Sequence[Any]], kind: CacheKind, blocks: range) -> PageRun:
+    """The run of a kind whose block holds the last of the pages that it spans."""
+
+    def pages_of(block: int) -> list[Any]:
+        end = (block + 1) * kind.pages_spanned
+        return [page for table in tables for page in table[end - kind.pages_held : end]]
+
+    freed = bisect.bisect_left(blocks, True, key=lambda block: all(map(_is_held, pages_of(block))))
+    pages = [page.block_id for block in blocks[freed:] for page in pages_of(block)]
+    return PageRun(blocks.start + freed, pages)
 
 
 def _is_held(page: Any) -> bool:

@@ -13,34 +13,33 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from kvcache_connector import _native
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger, warn_once
-from kvcache_connector.client.parts import Part
+from kvcache_connector.client.lookups import INLINE_WAIT_S, NoAnswer
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
 from kvcache_connector.vllm.compat.engine_core import MethodWrappers
 from kvcache_connector.vllm.identity.contents import ContentHasher
 from kvcache_connector.vllm.identity.keys import KeyFactory
-from kvcache_connector.vllm.messages import StepJobs, StoreReport
+from kvcache_connector.vllm.messages import StepJobs, StepReport
 from kvcache_connector.vllm.scheduler import failure_policy, step_after_load
 from kvcache_connector.vllm.scheduler.copy_timeout import CopyTimeout
 from kvcache_connector.vllm.scheduler.events import KVEvents
 from kvcache_connector.vllm.scheduler.load_admission import LoadAdmission
 from kvcache_connector.vllm.scheduler.loads import LoadPlanner
-from kvcache_connector.vllm.scheduler.lookups import LookupClient, NoAnswer
+from kvcache_connector.vllm.scheduler.lookups import LookupClient
 from kvcache_connector.vllm.scheduler.options import RequestOptions, is_prefilled_elsewhere
 from kvcache_connector.vllm.scheduler.recurrent_states import Checkpoints
 from kvcache_connector.vllm.scheduler.request import (
     WITH_LOAD,
     WITHOUT_KEYS,
     CachedTokens,
-    Hit,
     Phase,
     RequestState,
 )
 from kvcache_connector.vllm.scheduler.resets import PageReleaser
 from kvcache_connector.vllm.scheduler.shared_prefills import SharedPrefills
+from kvcache_connector.vllm.scheduler.startup import EngineParts
 from kvcache_connector.vllm.scheduler.stats import Stats
 from kvcache_connector.vllm.scheduler.stores import StorePlanner
 from kvcache_connector.vllm.scheduler.weight_checks import WeightChecks
@@ -59,14 +58,18 @@ class ConnectorScheduler:
         self,
         config: VllmConfig,
         settings: Settings,
-        parts: Sequence[Part],
+        engine: EngineParts,
         core: Any,
         has_other_connectors: bool,
     ) -> None:
         """`core` is vLLM's `EngineCore`."""
         self._requests: dict[str, RequestState] = {}
 
-        pool, first = core.scheduler.kv_cache_manager.block_pool, parts[0]
+        pool, parts, first = (
+            core.scheduler.kv_cache_manager.block_pool,
+            engine.parts,
+            engine.parts[0],
+        )
         self._settings, self._parts, self._core, self._pool = settings, parts, core, pool
         self.has_other_connectors = has_other_connectors
         self._is_paused_or_asleep = core.is_sleeping
@@ -75,6 +78,8 @@ class ConnectorScheduler:
         self._hit_unit = math.lcm(*self._block_sizes)
         self._has_sparse_part = any(part.kind.is_sparse for part in parts)
         self._lookahead = versions.lookahead_tokens(config)
+        self._replayed_tokens = versions.replayed_tokens(core.scheduler)
+        self._spans_hosts = engine.spans_hosts
         self._in_callers_process = engine_config.runs_in_callers_process()
         self._may_load = config.kv_transfer_config.is_kv_consumer
         self._may_store = config.kv_transfer_config.is_kv_producer
@@ -84,24 +89,22 @@ class ConnectorScheduler:
                 "kvcache: with a draft model, an in-process engine loads but never stores"
             )
             self._may_store = False
-        self._is_data_parallel = config.parallel_config.data_parallel_size > 1
+        self._is_data_parallel = engine_config.is_data_parallel(config)
         self._steps_in_flight = config.parallel_config.pipeline_parallel_size + 1
         self._steps_without_stores = 0
 
-        client = _native.Client(
-            settings.socket,
-            engine_config.engine_name(config),
-            first.namespace.to_native(),
-            len(pool.blocks) * first.kind.block_tokens // len(first.groups),
+        own = next((part for part in parts if part.host == engine.own_host), first)
+        client = own.new_client(
+            settings.socket, engine_config.engine_name(config), len(pool.blocks)
         )
         has_own_cache = config.cache_config.enable_prefix_caching
         self.stats = Stats(client)
-        writes_back = WriteBack.is_supported(config, parts, pool)
-        self.events = KVEvents.if_enabled(config, client, first, pool.hash_block_size, writes_back)
+        writes_back = not engine.spans_hosts and WriteBack.is_supported(config, parts, pool)
+        self.events = KVEvents.if_enabled(config, client, engine, pool.hash_block_size, writes_back)
         self._contents = ContentHasher(config)
         namespaces = [part.namespace for part in parts]
         self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
-        self._lookups = LookupClient(client, parts, settings.lookup_timeout_ms, self.stats)
+        self._lookups = LookupClient(client, engine, settings.lookup_timeout_ms, self.stats)
         self._loads = LoadPlanner(parts, has_own_cache)
         self._stores = StorePlanner(config, parts, pool)
         is_storing = self._stores.is_in_flight
@@ -136,6 +139,8 @@ class ConnectorScheduler:
         if state.phase is not Phase.IDENTIFYING:
             return state
         try:
+            if self._spans_hosts and request.lora_request is not None:
+                raise NotCacheable("its adapter's files may differ between the engine's hosts")
             pending = state.pending_contents or self._contents.start(request)
             if (contents := self._contents.poll(pending)) is None:
                 state.wait_for_contents(pending)
@@ -166,13 +171,14 @@ class ConnectorScheduler:
         """Takes in what the daemon has answered. Returns False while the lookup is in flight."""
         if (lookup := state.lookup) is None:
             return True
-        answer = self._lookups.poll(lookup, state.looked_up_at)
+        answer = lookup.poll()
         if answer is NoAnswer.FAILED:
+            self.stats.add(failed_lookups=1)
             state.lookup_failed()
         elif answer is not NoAnswer.PENDING:
             state.lookup_answered(answer)
-        elif state.stored_blocks is None and (local_tiers := lookup.so_far()):
-            state.lookup_progressed(Hit(*local_tiers))  # Stores need not wait for the remote tier.
+        elif state.stored_blocks is None and (so_far := lookup.so_far()):
+            state.lookup_progressed(so_far)  # Stores need not wait for the remote tier or a host.
         return state.lookup is None
 
     # 2. Its turn comes, and vLLM asks how much can be loaded.
@@ -200,8 +206,7 @@ class ConnectorScheduler:
             return 0
         if self._prefills is not None and self._prefills.is_being_computed(state):
             return None
-        # The engine must compute one token, to have logits to sample from.
-        limit = (request.num_tokens - 1) // self._hit_unit * self._hit_unit
+        limit = self._final_tokens(request) // self._hit_unit * self._hit_unit
         # Under EAGLE vLLM drops the last block of its own hit, which is not worth a load.
         dropped = self._hit_unit if self._lookahead and local_tokens else 0
         if local_tokens + dropped >= limit or not self._may_load or state.has_stale_keys:
@@ -218,11 +223,15 @@ class ConnectorScheduler:
             # The prompt diverges from stored ones here. A state saved here lets the next one hit.
             versions.keep_state_at(request, min(self._longest_match(state), limit))
         hit = min(state.hit_tokens, limit)
-        if hit <= local_tokens or not self._validate_keys(state):
+        if hit <= max(local_tokens, self._replayed_tokens) or not self._validate_keys(state):
             return 0
         if self._admission is not None and not self._admission.allows_load(state):
             return None
         return int(hit - local_tokens)
+
+    def _final_tokens(self, request: Request) -> int:
+        """The last token must give logits, and a draft layer may read several tokens ahead."""
+        return int(request.num_tokens - max(1, self._lookahead))
 
     def _resolve_lookup(self, state: RequestState, limit: int) -> None:
         """Leaves the request ALLOCATING if its hit is settled, and otherwise LOOKING_UP."""
@@ -232,12 +241,16 @@ class ConnectorScheduler:
             if is_old or state.looked_up_blocks < len(state.keys.chains[0]):
                 self._send_lookup(state)
         # An ALLOCATING request is never deferred, or the requests behind it would take its pages.
-        if self._collect_lookup(state) or state.phase is Phase.ALLOCATING:
+        self._collect_lookup(state)
+        if state.lookup is None or state.phase is Phase.ALLOCATING:
             if self._awaits_prefill_engine(state, limit):
                 state.defer()
             else:
                 state.offer_hit()
-        elif self._lookups.gives_up_on(state):
+        elif state.options.role != "decode" and not state.lookup.may_exceed(state.local_tokens):
+            state.offer_miss()
+        elif state.lookup.is_overdue():
+            self.stats.add(failed_lookups=1)
             state.offer_miss()
         else:
             state.defer()
@@ -278,6 +291,8 @@ class ConnectorScheduler:
             tokens = range(state.local_tokens, state.local_tokens + tokens_to_load)
             state.start_load(tokens, self._loads.plan(state, tokens))
             return
+        if state.phase is not Phase.LOADING and state.local_tokens <= self._replayed_tokens:
+            state.local_hit_found(0)  # vLLM ignores a hit that it would compute again in full.
         loaded = self._end_load(state) if state.phase in WITH_LOAD else 0
         self.stats.note_admitted(request, request.num_tokens - state.local_tokens - loaded)
         state.admit(loaded)
@@ -292,7 +307,8 @@ class ConnectorScheduler:
         """Returns how many tokens the load brought."""
         self._loads.release_followers(state)
         request, promised = state.request, len(state.load_tokens)
-        loaded: int = max(0, request.num_computed_tokens - state.local_tokens)
+        hit = request.num_computed_tokens and request.num_computed_tokens + self._replayed_tokens
+        loaded: int = max(0, hit - state.local_tokens)
         if (loaded == 0 or loaded < promised) and state.stored_blocks is not None:
             state.store_from_start()  # The daemon has lost blocks since the lookup.
         if loaded < promised:
@@ -331,11 +347,14 @@ class ConnectorScheduler:
             # But in a pause those requests stay where they are, until this work is done.
             if scheduled or not self._loading() or self._is_paused_or_asleep():
                 jobs.write_backs = self._write_back.plan(self._pages_needed)
-        if jobs.loads or jobs.stores or jobs.write_backs:
+        jobs.lookups = self._lookups.take_relayed()
+        if jobs.loads or jobs.stores or jobs.write_backs or jobs.lookups:
             jobs.parts = self._parts
         jobs.runs_model = bool(scheduled)
         jobs.is_last = not (versions.STEPS_UNTIL_COPIES_END or self._requests)
         jobs.timeout_s = self._copy_timeout.seconds(self._requests, scheduled, jobs.is_last)
+        if self._lookups.awaits_other_hosts() and not (scheduled or jobs.is_last):
+            jobs.timeout_s = min(jobs.timeout_s, INLINE_WAIT_S)  # Copies must not delay an answer.
         return jobs
 
     def _plan_stores(
@@ -393,7 +412,8 @@ class ConnectorScheduler:
             if admitted is not None and state.request.num_computed_tokens > admitted:
                 self._steps_without_stores = self._steps_in_flight
 
-    def stores_reported(self, report: StoreReport) -> None:
+    def workers_reported(self, report: StepReport) -> None:
+        self._lookups.note_relayed_answers(report.lookups)
         failed, ended = self._stores.apply(report)
         for store in failed:
             store.owner.store_failed(store.part, store.attempt)
@@ -446,7 +466,7 @@ class ConnectorScheduler:
             is_unanswered = not self._collect_lookup(state) and state.stored_blocks is None
             if is_unanswered and not self._lookups.is_stalled():
                 state.store_from_start()
-            known_tokens = state.request.num_tokens - 1
+            known_tokens = self._final_tokens(state.request)
             self._plan_stores(state, 0, known_tokens, {})
             self._note_cached(state, min(state.request.num_computed_tokens, known_tokens))
         if pages and not self._parts[0].kind.is_sparse:

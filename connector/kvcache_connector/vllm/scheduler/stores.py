@@ -9,8 +9,8 @@ from vllm.config import VllmConfig
 from vllm.v1.core.block_pool import BlockPool
 
 from kvcache_connector.client.jobs import Store
-from kvcache_connector.client.parts import Part
-from kvcache_connector.vllm.messages import StoreReport
+from kvcache_connector.client.parts import Part, anchor_of
+from kvcache_connector.vllm.messages import StepReport
 from kvcache_connector.vllm.scheduler import recurrent_states
 from kvcache_connector.vllm.scheduler.pins import PinnedPages
 from kvcache_connector.vllm.scheduler.request import RequestState
@@ -42,7 +42,9 @@ class StorePlanner:
     def __init__(self, config: VllmConfig, parts: Sequence[Part], pool: BlockPool) -> None:
         self._parts = parts
         step_tokens = config.scheduler_config.max_num_batched_tokens
-        step_pages = sum((step_tokens // p.kind.block_tokens + 1) * len(p.groups) for p in parts)
+        # Each host's parts have the same pages.
+        widths = {part.kind: part.pages_per_block for part in parts}
+        step_pages = sum((step_tokens // kind.block_tokens + 1) * widths[kind] for kind in widths)
         self._pins = PinnedPages(pool, limit=max(len(pool.blocks) // 2, 2 * step_pages))
         self._speculates = config.speculative_config is not None
         self._ids = itertools.count()
@@ -65,7 +67,7 @@ class StorePlanner:
         part, attempt, keys = self._parts[index], state.store_retries[index], state.keys
         if attempt >= _ATTEMPTS_MAX:
             return []
-        size, width = part.kind.block_tokens, len(part.groups)
+        size, width = part.kind.block_tokens, part.pages_per_block
         if part.kind.is_recurrent:
             if self._speculates:
                 # Past the prompt, a step's bounds include drafts that may be rejected.
@@ -74,7 +76,7 @@ class StorePlanner:
                 state, part, step, checkpoints, first_block * size, final_tokens
             )
         else:
-            runs = [state.held_pages(part.groups, first_block, final_tokens // size)]
+            runs = [state.held_pages(part, first_block, final_tokens // size)]
         stores = []
         for start, pages in runs:
             del pages[self._pins.count_fitting(pages) // width * width :]
@@ -94,12 +96,12 @@ class StorePlanner:
 
     def _anchor(self, state: RequestState, part: Part, stop: int) -> bytes:
         """The parent of sparse blocks: the full-attention block without which they are useless."""
-        first, stored = self._parts[0].kind, state.stored_blocks
-        covered = stop * part.kind.block_tokens // first.block_tokens
-        blocks = min(covered, stored[0] if stored else 0)
-        if first.is_sparse or blocks == 0:
+        anchor, stored = anchor_of(self._parts, part), state.stored_blocks
+        if anchor is None or not stored:
             return part.namespace.digest
-        return state.keys.of_block(blocks - 1)
+        covered = stop * part.kind.block_tokens // self._parts[anchor].kind.block_tokens
+        blocks = min(covered, stored[anchor])
+        return state.keys.chains[anchor].parent(blocks) if blocks else part.namespace.digest
 
     def take_planned(self) -> list[Store]:
         planned, self._planned = self._planned, []
@@ -118,7 +120,7 @@ class StorePlanner:
             self._pins.unpin(store.pages)
             store.pages = pinned
 
-    def apply(self, report: StoreReport) -> ReportedStores:
+    def apply(self, report: StepReport) -> ReportedStores:
         """Unpins the pages of each store that has ended."""
         reported = ReportedStores([], [])
         for store_id, ranks in sorted(report.ranks_done.items()):

@@ -21,7 +21,7 @@ from kvcache_connector.client.jobs import KEY_BYTES, Store
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import free_queue, versions
-from kvcache_connector.vllm.messages import StoreReport
+from kvcache_connector.vllm.messages import StepReport
 from kvcache_connector.vllm.scheduler.cached_prompts import CachedPrompts, Expiring, Run
 from kvcache_connector.vllm.scheduler.eviction_margin import EvictionMargin
 from kvcache_connector.vllm.scheduler.pins import PinnedPages
@@ -170,7 +170,7 @@ class WriteBack:
                 self._pins.pin(page_ids)
         return stores
 
-    def apply(self, report: StoreReport) -> int:
+    def apply(self, report: StepReport) -> int:
         """Unpins the pages of each write-back that has ended. Returns the tokens stored."""
         ended = []
         for store_id, ranks in sorted(report.write_backs_done.items()):

@@ -3,23 +3,45 @@
 Each function runs in a worker's process, after any step that is in flight.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
+from kvcache_connector.client.affinity import on_all_process_cores
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat.engine_core import refusing_changed_internals
+from kvcache_connector.vllm.identity import namespace
 from kvcache_connector.vllm.messages import RankInfo, StepJobs
 from kvcache_connector.vllm.worker.live_weights import LiveWeights
 from kvcache_connector.vllm.worker.worker import ConnectorWorker
 
 
-def describe(worker: Any) -> RankInfo:
+def describe(worker: Any) -> RankInfo | NotCacheable:
     try:
         with refusing_changed_internals():
-            return _own_side(worker).info
+            return _own_side(worker).describe()
     except NotCacheable as reason:
-        return RankInfo(refusal=str(reason))
+        return reason
+
+
+def identify_host(worker: Any, ranks: Sequence[int]) -> tuple[int, str] | NotCacheable | None:
+    """Each of `ranks` gives its number, and a digest of its own host's weights and settings."""
+    side = _own_side(worker)
+    if side.rank not in ranks:
+        return None
+    try:
+        with refusing_changed_internals(), on_all_process_cores():
+            identity = namespace.of_this_host(side.config, side.settings.weights_id)
+    except NotCacheable as reason:
+        return NotCacheable(f"on the host of rank {side.rank}, {reason}", reason.remedy)
+    return side.rank, namespace.digest(identity).hex()
+
+
+def prepare_lookups(worker: Any, parts: Sequence[Part]) -> None:
+    with on_all_process_cores():
+        _own_side(worker).relay.prepare(parts)
 
 
 def have_weights_changed(worker: Any) -> bool:

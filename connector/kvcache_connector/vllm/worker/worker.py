@@ -3,25 +3,26 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 
 from kvcache_connector import _native
+from kvcache_connector.client import host
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.jobs import KEY_BYTES, Job, Load, Store
 from kvcache_connector.client.log import warn_once
-from kvcache_connector.client.parts import RankGroup
+from kvcache_connector.client.parts import RankGroup, anchor_of
 from kvcache_connector.client.transfers import Outcome, Route, TransferQueue
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import kv_groups, versions
 from kvcache_connector.vllm.compat.kv_groups import KVGroup
 from kvcache_connector.vllm.identity import facts
-from kvcache_connector.vllm.messages import RankInfo, StepJobs, StoreReport
+from kvcache_connector.vllm.messages import RankInfo, StepJobs, StepReport
 from kvcache_connector.vllm.settings import DEFAULT_TIMEOUT_MS, FIRST_ATTACH_TIMEOUT_S, Settings
 from kvcache_connector.vllm.worker.live_weights import LiveWeights
+from kvcache_connector.vllm.worker.relay import LookupRelay
 
 # Only a long load from a slow tier comes near this, since a stalled copy is given up sooner.
 _FINISH_TIMEOUT_S = 60.0
@@ -35,24 +36,30 @@ class ConnectorWorker:
         self, config: VllmConfig, settings: Settings, tensors: Mapping[str, Any], kv_cache: Any
     ) -> None:
         groups, layers = kv_groups.read(kv_cache), versions.paged_tensors(tensors)
-        self._rank = engine_config.rank()
+        self.config, self.settings, self.rank = config, settings, engine_config.rank()
         self._layouts = _layouts(groups, layers, kv_cache.num_blocks)
         if (first := next(filter(None, self._layouts), None)) is None:
             raise NotCacheable("one of its ranks has no KV tensors")
-        name = f"{engine_config.engine_name(config)} rank {self._rank}"
+        engine_name = engine_config.engine_name(config)
+        self.relay = LookupRelay(settings, engine_name, self.rank, kv_cache.num_blocks)
+        name = f"{engine_name} rank {self.rank}"
         try:
             self._transfers = TransferQueue(
-                settings.socket, name, first, self._rank, settings.copy_threads, settings.gpu_copies
+                settings.socket, name, first, self.rank, settings.copy_threads, settings.gpu_copies
             )
         except RuntimeError as error:
             raise NotCacheable(f"even the plainest GPU copy does not work: {error}") from error
         self._transfers.prepare_gpu(FIRST_ATTACH_TIMEOUT_S)  # vLLM may capture its graphs next.
         self._transfers.set_call_timeout(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
-        self.info = self._describe(config, groups, layers, first)
-        self.writes_drafts = engine_config.writes_draft_kv(config, self._rank)
+        self._held, self._numa_node = self._held_groups(groups), first.numa_node
+        self._facts = facts.of_rank(config, layers, [group.specs for group in groups])
+        self._facts["runs"] = [layout and layout.run_bytes for layout in self._layouts]
+        # torch calls an AMD GPU "cuda" too, and the encoding of FP8 depends on the GPU.
+        self._facts["gpu"] = first.gpu_name
+        self.writes_drafts = engine_config.writes_draft_kv(config, self.rank)
         # With one full-attention group, vLLM can keep the pages that precede a failed one.
         # Otherwise a load fails as a whole.
-        self._reports_bad_pages = len(groups) == 1 and not groups[0].kind.is_sparse
+        self._reports_bad_pages = len(groups) == 1 and groups[0].is_full_attention
         # A load need not wait for queued GPU work that cannot touch its pages. That work can touch
         # them if a window frees pages early, a draft model writes them late, or vLLM zeroes them.
         self._loads_may_overtake = (
@@ -70,27 +77,23 @@ class ConnectorWorker:
         self._loaded_requests: set[str] = set()
         self._failed_requests: set[str] = set()
         self._bad_pages: set[int] = set()
-        self._report = StoreReport()
+        self._report = StepReport()
 
-    def _describe(
-        self,
-        config: VllmConfig,
-        groups: list[KVGroup],
-        layers: Mapping[str, list[Any]],
-        first: _native.Layout,
-    ) -> RankInfo:
-        is_first_of_stage = self._rank % config.parallel_config.tensor_parallel_size == 0
-        held = []
-        for (kind, specs, is_replicated), layout in zip(groups, self._layouts, strict=True):
+    def _held_groups(self, groups: list[KVGroup]) -> list[RankGroup]:
+        parallel, held = self.config.parallel_config, []
+        is_first_of_stage = self.rank % parallel.tensor_parallel_size == 0
+        for group, layout in zip(groups, self._layouts, strict=True):
             page_bytes = layout.page_bytes if layout else 0
-            if page_bytes > sum(spec.page_size_bytes for spec in specs.values()):
+            if page_bytes > sum(spec.page_size_bytes for spec in group.specs.values()):
                 raise NotCacheable("the KV tensors are larger than their pages")
-            held.append(RankGroup(kind, page_bytes, is_replicated and not is_first_of_stage))
-        own = facts.of_rank(config, layers, [group.specs for group in groups])
-        own["runs"] = [layout and layout.run_bytes for layout in self._layouts]
-        # torch calls an AMD GPU "cuda" too, and the encoding of FP8 depends on the GPU.
-        own["gpu"] = first.gpu_name
-        return RankInfo(None, held, own, first.numa_node, _host(), self._rank)
+            splits_tokens = group.may_split_tokens and parallel.decode_context_parallel_size > 1
+            is_replica = group.is_replicated and not (splits_tokens or is_first_of_stage)
+            held.append(RankGroup(page_bytes, is_replica))
+        return held
+
+    def describe(self) -> RankInfo:
+        own_host = host.identify(self.settings.socket)
+        return RankInfo(self._held, self._facts, self._numa_node, own_host, self.rank)
 
     def begin_step(self, jobs: StepJobs) -> None:
         """Starts the loads. The step's forward pass uses none of their pages."""
@@ -102,6 +105,7 @@ class ConnectorWorker:
         self._report.weights_are_updated = self.weights is not None and self.weights.is_updated
         self._step = jobs
         self._transfers.begin_serving()
+        self.relay.send(jobs.lookups, jobs.parts)
         if jobs.loads:
             self._loads_left.update(load.request_id for load in jobs.loads)
             self._submit(jobs.loads)
@@ -154,27 +158,32 @@ class ConnectorWorker:
         pages, self._bad_pages = self._bad_pages, set()
         return pages
 
-    def take_store_report(self) -> StoreReport | None:
+    def take_report(self) -> StepReport | None:
         report = self._report
-        if not (report.ranks_done or report.write_backs_done or report.weights_are_updated):
+        report.lookups = self.relay.take_answers()
+        has_stores = report.ranks_done or report.write_backs_done
+        if not (has_stores or report.lookups or report.weights_are_updated):
             return None
-        self._report = StoreReport()
+        self._report = StepReport()
         return report
 
     def _submit(self, jobs: Sequence[Job]) -> None:
         """Submits this rank's jobs as one batch. The jobs that it does not copy end at once."""
         parts, batch, routes = self._step.parts, [], {}
-        # The first part goes first, since its blocks are the parents of the sparse blocks.
+        # Full attention goes first, since its blocks are the parents of the sparse blocks.
         for job in sorted(jobs, key=lambda job: job.part):
             part = parts[job.part]
-            shard, is_store = part.shards[self._rank], isinstance(job, Store)
+            shard, is_store = part.shards[self.rank], isinstance(job, Store)
             if not self._allows(job):
                 self._record(Outcome(job, 0))
-            elif shard is None or (is_store and not part.is_stored_by(self._rank)):
+            elif shard is None or (is_store and not part.is_stored_by(self.rank)):
                 self._record(Outcome(job, len(job.keys) // KEY_BYTES))  # Another rank copies it.
+            elif not job.keys:
+                self._record(Outcome(job, 0))  # The hit ends where a chunk of attention does.
             else:
                 if job.part not in routes:
-                    layouts = [self._layouts[group] for group in part.groups]
+                    copies = range(part.kind.pages_held)
+                    layouts = [self._layouts[group] for group in part.groups for _ in copies]
                     namespace = part.namespace.to_native()
                     routes[job.part] = Route(namespace, shard, layouts, part.kind.is_sparse)
                 batch.append(self._without_foreign_parent(job) if part.kind.is_sparse else job)
@@ -188,7 +197,8 @@ class ConnectorWorker:
     def _without_foreign_parent(self, job: Job) -> Job:
         """A sparse block cannot name a parent that another rank may not have stored yet."""
         parts = self._step.parts
-        if isinstance(job, Load) or parts[0].is_stored_by(self._rank):
+        anchor = anchor_of(parts, parts[job.part])
+        if isinstance(job, Load) or anchor is None or parts[anchor].is_stored_by(self.rank):
             return job
         return job._replace(parent=parts[job.part].namespace.digest)
 
@@ -242,7 +252,7 @@ class ConnectorWorker:
 def _layouts(
     groups: list[KVGroup], layers: Mapping[str, list[Any]], pages: int
 ) -> list[_native.Layout | None]:
-    """Where the pages of each KV group lie. None for a group with no layer on this rank."""
+    """Where the pages of each KV group lie. None if this rank has none of them to copy."""
     if missing := [name for group in groups for name in group.specs if name not in layers]:
         raise NotCacheable(f"vLLM did not register the cache of {missing[0]}")
     by_group = [[tensor for name in group.specs for tensor in layers[name]] for group in groups]
@@ -251,15 +261,17 @@ def _layouts(
         # A layer may be in no group, but only if it shares the tensor of a layer that is in one.
         if any(tensor.data_ptr() not in covered for tensor in tensors):
             raise NotCacheable(f"the cache of {name} is in no KV group")
+    for group in filter(lambda group: group.is_reusable, groups):
+        for name, spec in group.unknown_layers().items():
+            if (
+                sum(tensor.nbytes for tensor in layers[name])
+                < pages * spec.unpadded_page_size_bytes
+            ):
+                raise NotCacheable(f"the tensor of {name} covers only a part of its pages")
     try:
-        return [_native.Layout(tensors, pages) if tensors else None for tensors in by_group]
+        return [
+            _native.Layout(tensors, pages) if tensors and group.is_reusable else None
+            for group, tensors in zip(groups, by_group, strict=True)
+        ]
     except (ValueError, RuntimeError) as error:
         raise NotCacheable(str(error)) from error
-
-
-def _host() -> str:
-    """Identifies the host. Unlike its name, its boot id is the same in all of its containers."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        return ""

@@ -202,7 +202,7 @@ impl Rank {
 /// Makes the connector's call, and returns how many leading keys are hits.
 pub fn look_up(client: &Client, namespace: &Namespace, keys: &[Key]) -> anyhow::Result<usize> {
     let block_tokens = namespace.block_tokens.try_into()?;
-    let parts = &[PromptPart { keys, block_tokens, reach_tokens: None }];
+    let parts = &[PromptPart::chain(keys, block_tokens)];
     let search = Search { parts, namespaces: std::slice::from_ref(namespace), ..Search::default() };
     Ok(client.search(&search).wait(TIMEOUT).context("a lookup stalled")??.blocks[0])
 }

@@ -206,6 +206,7 @@ impl Call {
                     keys: self.keys.concat().into(),
                     block_tokens,
                     reach_tokens,
+                    chunked: self.number % 2 == 1,
                 };
                 let kinds =
                     [(self.lease / 3, 1), (self.lease, self.number.wrapping_add(1)), (u64::MAX, 2)];

@@ -233,7 +233,7 @@ impl Engine {
     /// The leading hits in any tier.
     pub fn search(&self, keys: &[Key]) -> Result<usize, Error> {
         let block_tokens = self.namespace.block_tokens.try_into().unwrap();
-        let parts = &[PromptPart { keys, block_tokens, reach_tokens: None }];
+        let parts = &[PromptPart::chain(keys, block_tokens)];
         let namespaces = std::slice::from_ref(&self.namespace);
         let search = Search { parts, namespaces, ..Search::default() };
         let hit = self.worker.client().search(&search).wait(TIMEOUT);

@@ -18,6 +18,8 @@ pub struct PromptPart<'a> {
     pub block_tokens: NonZeroU32,
     /// For sparse blocks, how many of a hit's last tokens it needs.
     pub reach_tokens: Option<NonZeroU64>,
+    /// The prompt is cut into chunks of `reach_tokens`, and a hit needs only its unfinished chunk.
+    pub is_chunked: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,7 +31,12 @@ pub struct Match {
     pub blocks: Vec<usize>,
 }
 
-impl PromptPart<'_> {
+impl<'a> PromptPart<'a> {
+    /// A part of which a hit needs every block.
+    pub fn chain(keys: &'a [Key], block_tokens: NonZeroU32) -> Self {
+        Self { keys, block_tokens, reach_tokens: None, is_chunked: false }
+    }
+
     fn size(&self) -> u64 {
         self.block_tokens.get().into()
     }
@@ -42,7 +49,10 @@ impl PromptPart<'_> {
 
     /// The sparse blocks that a hit of `tokens` needs.
     fn window(&self, tokens: u64) -> Range<usize> {
-        let first = tokens.saturating_sub(self.reach_tokens.map_or(0, NonZeroU64::get));
+        let first = match self.reach_tokens {
+            Some(chunk) if self.is_chunked => tokens - tokens % chunk,
+            reach => tokens.saturating_sub(reach.map_or(0, NonZeroU64::get)),
+        };
         (first / self.size()) as usize..(tokens / self.size()) as usize
     }
 }

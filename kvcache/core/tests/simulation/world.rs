@@ -83,9 +83,8 @@ impl World {
     /// A hit of a chain, and of a window of two blocks beside it.
     pub fn match_parts(&mut self, chain: (&Namespace, &[Key]), window: (&Namespace, &[Key])) {
         let part = |keys, reach| PromptPart {
-            keys,
-            block_tokens: NonZeroU32::MIN,
             reach_tokens: NonZeroU64::new(reach),
+            ..PromptPart::chain(keys, NonZeroU32::MIN)
         };
         let parts = [part(chain.1, 0), part(window.1, 2)];
         let found = self.cache.match_parts(&parts, u64::MAX, false, self.now);

@@ -172,7 +172,7 @@ impl KvCache for Service {
         let namespace = deeper.and_then(|deeper| deeper.namespaces.first());
         let block_tokens = namespace.map_or(request.block_tokens, |own| own.block_tokens);
         let block_tokens = NonZeroU32::new(block_tokens).unwrap_or(DEFAULT_BLOCK_TOKENS);
-        let parts = [PromptPart { keys, block_tokens, reach_tokens: None }];
+        let parts = [PromptPart::chain(keys, block_tokens)];
         let v1::MatchResponse { blocks, remote_unsearched, .. } =
             self.look_up(&parts, u64::MAX, request.repeated, deeper).await?;
         Ok(Response::new(v1::LookupResponse { hit_blocks: blocks[0], remote_unsearched }))

@@ -1,0 +1,52 @@
+"""Asks the workers what they hold, and works out the engine's parts from their answers."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from vllm.config import VllmConfig
+
+from kvcache_connector.client import host
+from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.parts import Part
+from kvcache_connector.vllm.compat import cache_kinds
+from kvcache_connector.vllm.identity import namespace
+from kvcache_connector.vllm.settings import Settings
+from kvcache_connector.vllm.worker import rpc
+
+_Answer = TypeVar("_Answer")
+
+
+class EngineParts(NamedTuple):
+    parts: list[Part]
+    own_host: int | None
+    """The host on which the scheduler runs. None if that has no rank."""
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(part.host != self.own_host for part in self.parts)
+
+
+def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts:
+    """`core` is vLLM's `EngineCore`. Raises NotCacheable."""
+    ask = core.model_executor.collective_rpc
+    ranks = sorted(_unless_refused(ask(rpc.describe)), key=lambda info: info.rank)
+    kinds = cache_kinds.of_groups(config, core.scheduler.kv_cache_manager)
+    hosts = namespace.first_ranks(ranks)
+    own_host = hosts.get(host.identify(settings.socket))
+    if list(hosts.values()) == [own_host]:
+        identity = namespace.of_this_host(config, settings.weights_id)
+    else:
+        answers = ask(rpc.identify_host, args=(list(hosts.values()),))
+        identity = {"hosts": sorted(filter(None, _unless_refused(answers)))}
+    found = EngineParts(namespace.build_parts(config, kinds, ranks, identity), own_host)
+    if found.spans_hosts:
+        ask(rpc.prepare_lookups, args=([part for part in found.parts if part.host != own_host],))
+    return found
+
+
+def _unless_refused(answers: list[_Answer | NotCacheable]) -> list[_Answer]:
+    accepted = []
+    for answer in answers:
+        if isinstance(answer, NotCacheable):
+            raise answer
+        accepted.append(answer)
+    return accepted
