@@ -217,8 +217,7 @@ def test_a_gpu_is_asked_to_keep_a_pages_layers_together_if_its_backend_can(
 @pytest.mark.parametrize(
     "change",
     [
-        {"parallel__decode_context_parallel_size": 2},
-        {"parallel__nnodes": 2},
+        {"parallel__prefill_context_parallel_size": 2},
         {"load__load_format": "tensorizer"},
         {"model__runner_type": "pooling"},
         {"model__attention_chunk_size": 8192},
