@@ -6,8 +6,6 @@ const OVERVIEW: &str = "
   kvcache run --dram 64GiB -- vllm serve Qwen/Qwen3-8B
   kvcache serve --config /etc/kvcache.toml
   kvcache status
-  kvcache bench stalls --blocks 1000000
-  kvcache bench ranks --engines 2 --ranks 4 --json
   kvcache migrate lmcache.yaml --workers 8 > kvcache.toml";
 
 /// Each subcommand shows the lines that run it.
@@ -37,6 +35,7 @@ const EXAMPLES: &str = r#"
   kvcache plan replay trace.jsonl --capacity-tokens 4Mi --policy lru --json
   kvcache doctor --dram 256GiB
   kvcache doctor --gpu --json
+  kvcache doctor --model Qwen/Qwen3-32B -- --tensor-parallel-size 2
   kvcache bench bandwidth --page-sizes 32KiB,1MiB --working-set 256MiB
   kvcache bench bandwidth --gpu --plot bandwidth.svg
   kvcache bench lookup --tokens 32000 --blocks 1000000 --json

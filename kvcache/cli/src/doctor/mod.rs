@@ -3,15 +3,19 @@
 mod gpu;
 mod host;
 mod layouts;
+mod model;
 mod vllm;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 
 use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
 use kvcache_core::ByteSize;
 use kvcache_transfer::gpu::{Driver, Vendor};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use crate::engine_command::EngineArgs;
 use crate::flags::Socket;
 use crate::{Launcher, output};
 
@@ -25,12 +29,19 @@ pub struct Options {
     /// Also test real copies on every GPU, or only on the one named. Needs about 1 GiB on each GPU
     #[arg(long, value_name = "UUID", num_args = 0..=1)]
     gpu: Option<Option<String>>,
+    /// Also tell whether this model, as named to `vllm serve`, will be cached. Reads no weights
+    /// and uses no GPU
+    #[arg(long, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
+    /// The flags that `vllm serve` will get for that model
+    #[arg(last = true, requires = "model", value_name = "VLLM_FLAGS")]
+    vllm_flags: Vec<OsString>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Level {
     Ok,
@@ -67,6 +78,7 @@ struct Report {
 
 /// Returns 1 if any check failed.
 pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
+    let flags = EngineArgs::parse(&options.vllm_flags)?;
     let dram = options.dram.unwrap_or_else(kvcache_daemon::default_pool_size);
     let driver = Driver::find();
     let mut findings = vec![
@@ -78,7 +90,10 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         host::drivers(&driver, options.gpu.is_some()),
     ];
     let on_amd = driver.as_ref().is_ok_and(|driver| driver.vendor() == Vendor::Hip);
-    findings.extend(vllm::findings(launcher, on_amd));
+    findings.extend(vllm::findings(launcher, &flags, on_amd));
+    if let Some(name) = &options.model {
+        findings.push(model::finding(launcher, name, flags, &options.socket.path()));
+    }
     if let (Some(wanted), Ok(driver)) = (&options.gpu, &driver) {
         let gpus = match wanted {
             Some(uuid) => vec![driver.gpu_named(uuid)?],

@@ -16,7 +16,7 @@ const CHECKED: [(u32, u32); 2] = [(0, 30), (0, 36)];
 const REFUSED_STATUS: i32 = 3;
 const USE_ANOTHER: &str = "install vLLM 0.19 or one from 0.30 on, and the newest kvcache";
 
-pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
+pub fn findings(launcher: &Launcher, flags: &EngineArgs, on_amd: bool) -> Vec<Finding> {
     let program = find_program(launcher);
     let version = program.as_deref().and_then(installed_version);
     let mut findings = vec![match &program {
@@ -27,7 +27,7 @@ pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
         }
     }];
     if version.as_deref().and_then(release) != Some(OLDEST) {
-        let found = conflicts::find(&EngineArgs::default(), on_amd);
+        let found = conflicts::find(flags, on_amd);
         findings.extend(found.into_iter().map(|conflict| {
             let fails = conflict.stops_vllm && program.is_some();
             let level = if fails { Finding::failure } else { Finding::warning };
@@ -38,7 +38,7 @@ pub fn findings(launcher: &Launcher, on_amd: bool) -> Vec<Finding> {
 }
 
 /// Searches for `vllm` in the same order as `kvcache run`.
-fn find_program(launcher: &Launcher) -> Option<PathBuf> {
+pub fn find_program(launcher: &Launcher) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(launcher.program.parent().map(Path::to_owned));
     folders.map(|folder| folder.join("vllm")).find(|file| file.is_file())
@@ -50,10 +50,8 @@ fn support(program: &Path, version: Option<&str>) -> Finding {
     if version.filter(|text| !text.contains("dev")).and_then(release).is_some_and(is_checked) {
         return Finding::ok(CHECK, name);
     }
-    let python =
-        program.canonicalize().unwrap_or_else(|_| program.into()).with_file_name("python3");
-    let mut check = Command::new(&python);
-    match check.args(["-m", "kvcache_connector.vllm"]).stdin(Stdio::null()).output() {
+    let mut check = python_module(program, "kvcache_connector.vllm");
+    match check.output() {
         Ok(output) if output.status.success() => {
             Finding::ok(CHECK, format!("{name}, which has all that the connector needs"))
         }
@@ -68,13 +66,21 @@ fn support(program: &Path, version: Option<&str>) -> Finding {
         ),
         Err(error) => Finding::warning(
             CHECK,
-            format!("{name}, could not be checked with {python:?}: {error}"),
+            format!("{name}, could not be checked with {:?}: {error}", check.get_program()),
             "run `python -m kvcache_connector.vllm` in vLLM's environment",
         ),
     }
 }
 
-fn last_line(output: &[u8]) -> String {
+/// Runs `module` in the Python that `program` belongs to.
+pub fn python_module(program: &Path, module: &str) -> Command {
+    let program = program.canonicalize().unwrap_or_else(|_| program.into());
+    let mut command = Command::new(program.with_file_name("python3"));
+    command.args(["-m", module]).stdin(Stdio::null());
+    command
+}
+
+pub fn last_line(output: &[u8]) -> String {
     String::from_utf8_lossy(output)
         .lines()
         .last()

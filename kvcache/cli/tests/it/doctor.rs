@@ -10,7 +10,11 @@ use crate::support::TestHost;
 
 /// Runs the doctor, and returns its findings as "check: level: detail".
 fn doctor(command: &mut Command, host: &TestHost) -> Vec<String> {
-    let output = command.arg("--json").env("PATH", host.file("bin")).output().unwrap();
+    findings_of(command.arg("--json"), host)
+}
+
+fn findings_of(command: &mut Command, host: &TestHost) -> Vec<String> {
+    let output = command.env("PATH", host.file("bin")).output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let findings = report["findings"].as_array().unwrap();
     assert!(findings.iter().all(|found| found["remedy"].is_null() == (found["level"] == "ok")));
@@ -70,6 +74,30 @@ fn a_vllm_that_is_not_known_is_asked_what_it_has() {
         let found = findings.iter().any(|line| line.starts_with(start) && line.ends_with(end));
         assert!(found, "{findings:#?}");
     }
+}
+
+#[test]
+fn a_model_gets_the_verdict_of_a_dry_run_with_its_flags_and_the_connector() {
+    let answer = r#"echo '{"level": "failure", "detail": "is\u001bodd", "remedy": "wait"}'"#;
+    let expected = r#"-m*.dry_run" my model -tp 2 --kv-transfer-config "*KVCacheConnector*"#;
+    for (script, finding) in [
+        (&*format!("case $* in {expected}) {answer};; esac"), r#"failure: "my model" is odd"#),
+        (
+            "echo No module >&2; exit 1",
+            r#"warning: "my model" was not checked: the dry run ended (exit status: 1): No module"#,
+        ),
+    ] {
+        let host = with_vllm("0.36.0", script);
+        let flags = ["doctor", "--json", "--model", "my model", "--", "-tp", "2"];
+        assert_found(&findings_of(&mut host.command(&flags), &host), &format!("model: {finding}"));
+    }
+}
+
+#[test]
+fn flags_for_vllm_need_a_model() {
+    let output = TestHost::new().command(&["doctor", "--", "-tp", "2"]).output().unwrap();
+    assert!(!output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("--model"));
 }
 
 #[test]
