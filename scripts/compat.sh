@@ -45,7 +45,8 @@ check_oldest() {
 check_official() {
     install "vllm==$1" &&
         VLLM_TARGET_DEVICE=cpu $ENV/bin/pytest $SIMULATED &&
-        $ENV/bin/pytest benches/tests/compat
+        $ENV/bin/pytest benches/tests/compat &&
+        $ENV/bin/pytest tests/compat/test_gpu_kinds.py tests/compat/test_gpu_doctor.py
 }
 
 rm -rf .compat
