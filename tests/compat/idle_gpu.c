@@ -23,15 +23,18 @@ int nvmlDeviceGetMemoryInfo(size_t gpu, unsigned long long *total) {
     return *total = (major() == 9 ? 80ull : 180ull) << 30, 0;
 }
 
-int cuInit(unsigned flags) {
+static int no_device(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (visible && !*visible) return NO_DEVICE;
     fputs("the GPUs are not hidden from the driver\n", stderr);
     abort();
 }
 
+// CUDA's runtime starts with these.
+int cuInit(unsigned flags) { return no_device(); }
+int cuDriverGetVersion(int *version) { return no_device(); }
+int cuGetProcAddress_v2(void) { return no_device(); }
+
 // vLLM's kernels link to these.
-int cuDriverGetVersion(int *version) { return *version = 13000, 0; }
-int cuGetProcAddress_v2(void) { return NO_DEVICE; }
 int cuPointerGetAttribute(void) { return NO_DEVICE; }
 int cuTensorMapEncodeTiled(void) { return NO_DEVICE; }
