@@ -36,7 +36,7 @@ def test_a_setting_that_turns_caching_off_comes_with_the_flag_to_change(judge):
     found = judge("--scheduling-policy=priority", "--long-prefill-token-threshold=64")
     assert found.level == "failure"
     assert found.detail.startswith("would be served uncached")
-    assert "--long-prefill-token-threshold 0" in found.remedy
+    assert "--scheduling-policy fcfs" in found.remedy
 
 
 @pytest.mark.parametrize(
