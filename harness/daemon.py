@@ -51,8 +51,14 @@ class Daemon(Process):
             self._wait_until_ready(self._pool_is_ready, "the DRAM pool", _START_TIMEOUT_S)
 
     def status(self) -> dict[str, Any]:
+        return self._ask("status")
+
+    def explain(self, *flags: str) -> dict[str, Any]:
+        return self._ask("explain", *flags)
+
+    def _ask(self, command: str, *flags: str) -> dict[str, Any]:
         result = subprocess.run(
-            [installed_program("kvcache"), "status", "--socket", self.socket, "--json"],
+            [installed_program("kvcache"), command, *flags, "--socket", self.socket, "--json"],
             env={**os.environ, **self._env},
             capture_output=True,
             text=True,
@@ -60,9 +66,9 @@ class Daemon(Process):
             check=False,
         )
         if result.returncode != 0:
-            raise ProcessError(f"kvcache status failed: {result.stderr.strip()}")
-        status: dict[str, Any] = json.loads(result.stdout)
-        return status
+            raise ProcessError(f"kvcache {command} failed: {result.stderr.strip()}")
+        answer: dict[str, Any] = json.loads(result.stdout)
+        return answer
 
     def _pool_is_ready(self) -> bool:
         try:

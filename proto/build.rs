@@ -12,9 +12,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut builder = tonic_prost_build::configure().bytes(".").btree_map(".");
     // This keeps a message of many empty requests from growing a hundredfold as it is decoded.
     builder = builder.boxed(".kvcache.v1.GrantRequest.open");
-    for message in
-        ["StatusResponse", "Tier", "Model", "Client", "Eviction", "SizeEstimate", "Histogram"]
-    {
+    let printed_as_json = "StatusResponse Tier Model Client Eviction SizeEstimate Histogram \
+                           ExplainResponse TokenCounts Cause Outcome Miss Mismatch Setting";
+    for message in printed_as_json.split_whitespace() {
         builder =
             builder.type_attribute(format!(".kvcache.v1.{message}"), "#[derive(serde::Serialize)]");
     }

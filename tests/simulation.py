@@ -254,11 +254,13 @@ class Simulation(SimulatedModel):
         self.scheduler.add_request(request)
         return request
 
-    def announce(self, tokens, max_tokens=1):
+    def announce(self, tokens, max_tokens=1, **fields):
         """Adds a request and waits for its lookup, so that no later request can overtake it."""
         connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
         (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
-        connector.on_new_request(request := self.add(tokens, max_tokens))  # 0.19 would not.
+        connector.on_new_request(
+            request := self.add(tokens, max_tokens, **fields)
+        )  # 0.19 would not.
         if lookup := connector._scheduler._requests[request.request_id].lookup:
             eventually(lambda: lookup.poll() is not NoAnswer.PENDING)
         return request

@@ -59,6 +59,8 @@ def test_logs_status_metrics_and_traces_hold_no_tokens_or_salts(
         connection.request("GET", "/metrics")
         written = {"metrics": connection.getresponse().read()}
         written["status"] = json.dumps(daemon.status()).encode()
+        eventually(lambda: daemon.status()["total"]["requests"] > 2)
+        written["explain"] = json.dumps(daemon.explain()).encode()
     assert serve() == 0
     written |= {"daemon's log": daemon.log.read_bytes(), "trace": trace.read_bytes()}
     written["connector's log"] = "\n".join(connector_log).encode()

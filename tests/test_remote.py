@@ -1,11 +1,8 @@
 """The remote tier on real stores, between two daemons. Every load checks its bytes."""
 
-import contextlib
 import json
-import socket as sockets
 import subprocess
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +15,7 @@ from harness.process import free_port, installed_program
 from harness.stores import Seaweed, Valkey, join_cluster
 from kvcache_connector.client import Client
 from tests.hosts import BLOCK, BLOCK_BYTES, NAMES, Host, contents
+from tests.slow_link import far_away
 from tests.support import eventually, fresh_prompt, frozen
 
 PASSWORD = "correct/horse"
@@ -195,28 +193,6 @@ def test_a_decoder_whose_prompt_never_comes_computes_it(start_daemon, valkey, si
     engine.drain()
     assert engine.skipped(request) == 0
     assert any("prefill_wait_ms" in warning for warning in warnings)
-
-
-@contextlib.contextmanager
-def far_away(port, delay):
-    """The port of a relay that holds back each piece of a reply."""
-
-    def pump(source, target, seconds):
-        with contextlib.suppress(OSError), source:
-            while piece := source.recv(1 << 16):
-                time.sleep(seconds)
-                target.sendall(piece)
-
-    def accept():
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], sockets.create_connection(("127.0.0.1", port))
-                for ends in ((near, far, 0), (far, near, delay)):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with sockets.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1]
 
 
 def test_a_tier_that_is_slower_than_the_engine_is_left_out(host, valkey, stack):

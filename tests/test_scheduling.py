@@ -259,7 +259,8 @@ def test_a_requests_hit_figures_count_only_what_arrived(daemon, simulate, run_ah
         request = engine.add(prompt, sampling=asked)
         engine.drain()
         report = engine.outputs[request.request_id][-1].kv_transfer_params["kvcache_report"]
-        assert engine.cached_tokens(request) == engine.skipped(request) == sum(report.values())
+        cached = report["local_tokens"] + report["loaded_tokens"]
+        assert engine.cached_tokens(request) == engine.skipped(request) == cached
         return report["local_tokens"] / BLOCK, report["loaded_tokens"] / BLOCK
 
     assert [figures(), figures(), figures(3)] == [(0, 0), (0, 8), (3, 5)]

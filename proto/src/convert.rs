@@ -75,6 +75,16 @@ impl v1::Deeper {
     }
 }
 
+impl v1::ReportRequest {
+    /// A report that has only totals needs no namespace.
+    pub fn parse_namespace(&self) -> Result<Key, Status> {
+        match self.requests.is_empty() && self.prefill_tokens_per_second == 0.0 {
+            true => Ok(Key::default()),
+            false => parse_key("namespace", &self.namespace),
+        }
+    }
+}
+
 impl v1::Part {
     fn parse(&self) -> Result<PromptPart<'_>, Status> {
         Ok(PromptPart {

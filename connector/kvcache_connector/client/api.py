@@ -121,7 +121,7 @@ class Client:
             if last_key != chain.parent(len(chain)) or blocks < len(chain):
                 blocks = self._search(chain, resumes=last_key == chain.parent(len(chain)))
             loaded = self._copy(chain, blocks, tensors, rows, is_store=False)
-            self._open_client().report(loaded, 0.0)
+            self._open_client().report(loaded, None)
             return loaded
 
     def _open_client(self) -> _native.Client:

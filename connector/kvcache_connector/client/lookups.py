@@ -32,6 +32,36 @@ class Query(NamedTuple):
     """How many leading blocks the engine has itself, if it reports its duplicates."""
 
 
+class Retention(NamedTuple):
+    """A hint that a context will come back within `seconds`, or with zero that it is finished."""
+
+    keys: _native.KeyChain | bytes
+    seconds: float
+    owner: int
+
+
+class Explanation(NamedTuple):
+    """Where a hit lies, and why it is no longer. The protocol's `Explanation` has these fields."""
+
+    tiers: Sequence[tuple[str, int]] = ()
+    seen_tokens: int = 0
+    stored_tokens: int = 0
+    pool_bytes: int = 0
+    cleared: bool = False
+    bypassed_tokens: int = 0
+    tier_is_down: bool = False
+    prefill_tokens_per_second: float = 0.0
+
+    def updated_by(self, later: "Explanation") -> "Explanation":
+        """Only a prompt's first lookup knows its past, and where its blocks lay before any read."""
+        end = self.tiers[-1][1] if self.tiers else 0
+        return self._replace(
+            tiers=[*self.tiers, *(run for run in later.tiers if run[1] > end)],
+            bypassed_tokens=later.bypassed_tokens,
+            tier_is_down=later.tier_is_down,
+        )
+
+
 class Hit(NamedTuple):
     """The daemon's answer to a lookup."""
 
@@ -39,8 +69,13 @@ class Hit(NamedTuple):
     """How many leading tokens all parts can serve."""
     stored_blocks: list[int]
     """For each part, how many leading blocks need no store."""
-    drops_duplicates: bool = False
+    drops_duplicates: bool
     """The pool is full, and would soon drop this prompt's blocks while the engine has them too."""
+    explanation: Explanation
+
+    @classmethod
+    def of(cls, fields: "_native.HitFields") -> "Hit":
+        return cls(*fields[:3], Explanation(*fields[3]))
 
 
 class NoAnswer(enum.Enum):
@@ -73,6 +108,9 @@ class DaemonLookups:
         call = self._client.search(parts, self._namespaces, *query[1:], chunked=self._chunked)
         return DaemonLookup(self, call, query.resumes)
 
+    def retain(self, hint: Retention) -> None:
+        self._client.retain(*hint)
+
     def wait(self, call: _native.Match, timeout: float) -> Hit | NoAnswer:
         try:
             answer = call.wait(0 if self.is_stalled() else timeout)
@@ -84,7 +122,7 @@ class DaemonLookups:
         if self._errors:
             logger.info("kvcache: attached to the daemon; caching is on")
             self._errors.clear()
-        return Hit(*answer)
+        return Hit.of(answer)
 
     def gives_up_on(self, call: _native.Match, age_s: float, asks_remote_tier: bool) -> bool:
         if not self.is_stalled():
@@ -125,7 +163,7 @@ class DaemonLookup:
 
     def so_far(self) -> Hit | None:
         """While the remote tier is being asked, the hit in the other tiers."""
-        return Hit(*hit) if (hit := self._call.so_far()) else None
+        return Hit.of(hit) if (hit := self._call.so_far()) else None
 
     def may_exceed(self, tokens: int) -> bool:
         """Whether the answer could still be a hit of more than that many tokens."""

@@ -74,10 +74,14 @@ class Part(NamedTuple):
         shard = self.shards[rank]
         return shard is not None and self.shards.index(shard) == rank
 
-    def new_client(self, socket: Path, engine_name: str, engine_pages: int) -> _native.Client:
+    def new_client(
+        self, socket: Path, engine_name: str, engine_pages: int, settings: dict[str, str]
+    ) -> _native.Client:
         """A connection for lookups, which the daemon lists as an engine of this part's model."""
         capacity_tokens = engine_pages * self.kind.block_tokens // self.pages_per_block
-        return _native.Client(socket, engine_name, self.namespace.to_native(), capacity_tokens)
+        return _native.Client(
+            socket, engine_name, self.namespace.to_native(), capacity_tokens, settings
+        )
 
 
 def on_host(parts: Sequence[Part], host: int) -> list[int]:

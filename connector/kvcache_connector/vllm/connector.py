@@ -43,8 +43,6 @@ with contextlib.suppress(ValueError):
 class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     """Stores KV blocks in a kvcache daemon, and loads those that vLLM's own cache lacks."""
 
-    _cache_hit_source = versions.host_memory_hit_source()
-
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
@@ -200,6 +198,13 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.pages_allocated(request, num_external_tokens)
 
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[Any, int]:
+        if self._scheduler is None:
+            return {}
+        return versions.hit_sources(self._scheduler.tiers_of_load(request, num_external_tokens))
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepJobs:
         if self._scheduler is None:
             return StepJobs()
@@ -218,14 +223,13 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        cached = self._scheduler.finish_request(request, block_ids) if self._scheduler else None
+        outcome = self._scheduler.finish_request(request, block_ids) if self._scheduler else None
         params = request.kv_transfer_params
-        if cached is None or not (isinstance(params, dict) and params.get("kvcache_report")):
+        if outcome is None or not (isinstance(params, dict) and params.get("kvcache_report")):
             return False, None
         if versions.OLD_INTERFACE and self._scheduler and self._scheduler.has_other_connectors:
             return False, None  # vLLM 0.19 stops if two connectors add to a reply.
-        report = {"local_tokens": cached.local, "loaded_tokens": cached.loaded}
-        return False, {"kvcache_report": report}
+        return False, {"kvcache_report": outcome.for_reply(is_salted=bool(request.cache_salt))}
 
     def take_events(self) -> list[Any]:
         events = self._scheduler and self._scheduler.events

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvcache_connector.client.jobs import Load, Store
-from kvcache_connector.client.lookups import Hit, Query
+from kvcache_connector.client.lookups import Hit, Query, Retention
 from kvcache_connector.client.parts import Part, RankGroup
 
 
@@ -29,11 +29,11 @@ class RankInfo:
 
 
 class RelayedQuery(NamedTuple):
-    """A lookup that a rank makes for the scheduler, in the daemon of its own host."""
+    """A lookup or a hint that a rank sends for the scheduler, to the daemon of its own host."""
 
     id: int
     rank: int
-    query: Query
+    query: Query | Retention
 
 
 @dataclass

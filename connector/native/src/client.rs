@@ -1,12 +1,16 @@
 //! The scheduler's connection to the daemon. It makes lookups, and copies no KV.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use kvcache_client::{Error, Hit, Identity, Pending, Search};
 use kvcache_core::PromptPart;
-use kvcache_proto::v1::{ChangesResponse, DuplicatesRequest, DuplicatesResponse, ExpiringPrompt};
+use kvcache_proto::v1::{
+    self, ChangesResponse, DuplicatesRequest, DuplicatesResponse, ExpiringPrompt,
+};
+use kvcache_proto::{KEYS_PER_CALL_MAX, RETAIN_SECONDS_MAX};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -29,14 +33,20 @@ pub struct Client(kvcache_client::Client);
 #[pymethods]
 impl Client {
     #[new]
+    #[pyo3(signature = (socket, name, namespace, engine_capacity_tokens, settings = BTreeMap::new()))]
     fn new(
         socket: PathBuf,
         name: String,
         namespace: &Namespace,
         engine_capacity_tokens: u64,
+        settings: BTreeMap<String, String>,
     ) -> PyResult<Self> {
-        let identity =
-            Identity { name, namespace: Some(namespace.0.clone()), engine_capacity_tokens };
+        let identity = Identity {
+            name,
+            namespace: Some(namespace.0.clone()),
+            engine_capacity_tokens,
+            settings,
+        };
         Ok(Self(kvcache_client::Client::new(&socket, identity)?))
     }
 
@@ -112,8 +122,42 @@ impl Client {
         Ok(PendingChanges(self.0.changes(cursor, &namespace.0, split_keys(locate)?)))
     }
 
-    fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
+    fn retain(&self, keys: Keys<'_>, seconds: f64, owner: u64) -> PyResult<()> {
+        let keys = keys.as_slice()?;
+        let keys = keys[..keys.len().min(KEYS_PER_CALL_MAX)].as_flattened().to_vec().into();
+        self.0.retain(v1::RetainRequest { keys, seconds: seconds.min(RETAIN_SECONDS_MAX), owner });
+        Ok(())
+    }
+
+    fn report(&self, loaded_tokens: u64, saved_seconds: Option<f64>) {
         self.0.report(loaded_tokens, saved_seconds);
+    }
+
+    /// `cached` has the tokens from the engine's own cache, DRAM, the disk and the remote tier.
+    /// Each miss has the fields of the protocol's `Miss`, in order.
+    fn report_request(
+        &self,
+        id: String,
+        cached: [u64; 4],
+        misses: Vec<(String, u64, u64, u64, u64)>,
+        prefill_tokens_per_second: f64,
+    ) {
+        let [local_tokens, dram_tokens, disk_tokens, remote_tokens] = cached;
+        let miss = |(reason, at, tokens, pool_bytes, changed_tokens)| v1::Miss {
+            reason,
+            at,
+            tokens,
+            pool_bytes,
+            changed_tokens,
+        };
+        let misses = misses.into_iter().map(miss).collect();
+        let outcome =
+            v1::Outcome { id, local_tokens, dram_tokens, disk_tokens, remote_tokens, misses };
+        self.0.report_request(Some(outcome), prefill_tokens_per_second);
+    }
+
+    fn report_prefill_rate(&self, tokens_per_second: f64) {
+        self.0.report_request(None, tokens_per_second);
     }
 }
 
@@ -154,16 +198,28 @@ impl PendingChanges {
 #[pyclass(frozen)]
 pub struct Match(Pending<Hit>);
 
-type HitFields = (u64, Vec<usize>, bool);
+type HitFields = (u64, Vec<usize>, bool, ExplanationFields);
+/// The fields of the protocol's `Explanation`, in order.
+type ExplanationFields = (Vec<(String, u64)>, u64, u64, u64, bool, u64, bool, f64);
 
-fn fields(Hit { tokens, blocks, drops_duplicates }: Hit) -> HitFields {
-    (tokens, blocks, drops_duplicates)
+fn fields(Hit { tokens, blocks, drops_duplicates, explanation: why }: Hit) -> HitFields {
+    let explanation = (
+        why.tiers.into_iter().map(|run| (run.tier, run.end_tokens)).collect(),
+        why.seen_tokens,
+        why.stored_tokens,
+        why.pool_bytes,
+        why.cleared,
+        why.bypassed_tokens,
+        why.tier_is_down,
+        why.prefill_tokens_per_second,
+    );
+    (tokens, blocks, drops_duplicates, explanation)
 }
 
 #[pymethods]
 impl Match {
-    /// The hit's tokens, each part's blocks that need no store, and whether the pool would drop
-    /// the prompt's duplicates.
+    /// The hit's tokens, each part's blocks that need no store, whether the pool would drop the
+    /// prompt's duplicates, and the explanation.
     fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<HitFields>> {
         Ok(wait(py, &self.0, timeout)?.map(fields))
     }

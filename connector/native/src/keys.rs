@@ -47,7 +47,8 @@ fn parse_extras(extras: Vec<NamedExtra>) -> PyResult<Vec<Extra>> {
 #[pyclass]
 pub struct KeyChain {
     namespace: Key,
-    chain: kvcache_core::KeyChain,
+    pub block_tokens: NonZeroU32,
+    pub chain: kvcache_core::KeyChain,
 }
 
 #[pymethods]
@@ -57,7 +58,7 @@ impl KeyChain {
     fn new(digest: Key, block_tokens: NonZeroU32, extras: Vec<NamedExtra>) -> PyResult<Self> {
         let extras = parse_extras(extras)?;
         let chain = kvcache_core::KeyChain::new(digest, block_tokens.try_into()?, extras);
-        Ok(Self { namespace: digest, chain })
+        Ok(Self { namespace: digest, block_tokens, chain })
     }
 
     #[pyo3(signature = (tokens, extras = Vec::new()))]

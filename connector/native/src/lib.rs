@@ -4,6 +4,7 @@
 
 mod client;
 mod keys;
+mod recent_text;
 mod worker;
 
 use pyo3::prelude::*;
@@ -22,6 +23,8 @@ mod _native {
     #[pymodule_export]
     use crate::keys::{KeyChain, Namespace};
     #[pymodule_export]
+    use crate::recent_text::RecentText;
+    #[pymodule_export]
     use crate::worker::{Fence, Layout, Part, Worker};
 
     #[pyfunction]
@@ -33,6 +36,14 @@ mod _native {
     fn parse_size(text: &str) -> PyResult<u64> {
         let size = text.parse::<ByteSize>();
         size.map(|size| size.0).map_err(|error| PyValueError::new_err(error.to_string()))
+    }
+
+    /// Reads a time such as `10m` or `1h 30min`, and returns it in seconds.
+    #[pyfunction]
+    fn parse_duration(text: &str) -> PyResult<f64> {
+        let time = humantime::parse_duration(&text.trim().to_lowercase());
+        time.map(|time| time.as_secs_f64())
+            .map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
     #[pyfunction]

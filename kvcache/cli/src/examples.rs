@@ -20,6 +20,8 @@ const EXAMPLES: &str = r#"
   kvcache status --socket /run/kvcache/kvcache.sock --json
   kvcache top
   kvcache top --interval 10 --count 6 > a-minute.txt
+  kvcache explain
+  kvcache explain --request chatcmpl-8a1f2c7d9e0b4c35 --json
   kvcache models --json
   kvcache clear --model Qwen/Qwen3-32B
   kvcache clear --all --remote

@@ -10,7 +10,9 @@ mod conflicts;
 mod doctor;
 mod engine_command;
 mod examples;
+mod explain;
 mod flags;
+mod headline;
 mod migrate;
 mod names;
 mod output;
@@ -45,6 +47,8 @@ enum Command {
     Status(flags::ClientFlags),
     /// Watch a daemon's tiers, hit rates, speeds and latencies
     Top(top::Options),
+    /// Say why recent prompts missed, and what to do about it
+    Explain(explain::Options),
     #[command(flatten)]
     Admin(admin::Command),
     /// Predict hit rates and time to first token, and recommend memory sizes
@@ -91,6 +95,7 @@ fn execute(launcher: &Launcher, command: Command, sources: &config::Sources) -> 
         Command::Run(options) => return run::run(launcher, options, sources),
         Command::Status(flags) => status::show(&flags)?,
         Command::Top(options) => top::run(&options)?,
+        Command::Explain(options) => explain::run(&options)?,
         Command::Admin(command) => admin::run(&command)?,
         Command::Plan(options) => plan::run(&options)?,
         Command::Doctor(options) => return doctor::run(launcher, &options),

@@ -6,6 +6,7 @@ use kvcache_core::ByteSize;
 use kvcache_proto::v1::{Client, Eviction, Model, StatusResponse, Tier};
 
 use crate::flags::ClientFlags;
+use crate::headline;
 use crate::output::{self, printable, table};
 
 pub fn show(options: &ClientFlags) -> anyhow::Result<()> {
@@ -20,6 +21,7 @@ pub fn fetch(socket: &Path) -> anyhow::Result<StatusResponse> {
 fn describe(status: &StatusResponse) -> String {
     let mut parts = vec![
         format!("kvcache {}, up {} s", status.version, status.uptime_seconds),
+        headline::recent(&status.recent.clone().unwrap_or_default()),
         table(
             &["TIER", "CAPACITY", "READY", "USED", "BLOCKS", "HITS", "LOADED"],
             status.tiers.iter().chain(&status.gpus).map(tier_row),

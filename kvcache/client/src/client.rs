@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use kvcache_core::{Key, Namespace, PromptPart};
 use kvcache_proto::{KEYS_PER_CALL_MAX, socket_path, v1};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::error::Error;
+use crate::outcomes::{self, Outbox};
 use crate::pending::Pending;
 use crate::pool::PoolUse;
 use crate::reconnect::Connection;
@@ -38,16 +40,30 @@ pub struct Search<'a> {
 }
 
 /// The answer to a [`Search`]. Its fields are as in the protocol's `MatchResponse`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hit {
     pub tokens: u64,
     pub blocks: Vec<usize>,
     pub drops_duplicates: bool,
+    pub explanation: v1::Explanation,
+}
+
+impl Hit {
+    /// The first call knows the prompt's past, and where its blocks were before their reads began.
+    fn extended_by(self, later: Self) -> Self {
+        let v1::Explanation { tiers, bypassed_tokens, tier_is_down, .. } = later.explanation;
+        let mut explanation = v1::Explanation { bypassed_tokens, tier_is_down, ..self.explanation };
+        explanation.tiers.extend(tiers.into_iter().filter(|run| run.end_tokens > self.tokens));
+        Self { explanation, ..later }
+    }
 }
 
 #[derive(Debug)]
 pub struct Client {
     connection: Arc<Connection>,
+    /// The digest of the engine's namespace, if this client announces an engine.
+    namespace: Key,
+    outbox: Arc<Mutex<Outbox>>,
     runtime: Handle,
     _stop_on_drop: oneshot::Sender<()>,
 }
@@ -67,8 +83,15 @@ impl Client {
             .build()?;
         let (stop, stopped) = oneshot::channel();
         let connection = Arc::<Connection>::default();
+        let namespace = identity.namespace.as_ref().map(|own| own.digest).unwrap_or_default();
         runtime.spawn(Arc::clone(&connection).maintain(socket.into(), identity, usage));
-        let client = Self { connection, runtime: runtime.handle().clone(), _stop_on_drop: stop };
+        let client = Self {
+            connection,
+            namespace,
+            outbox: Arc::default(),
+            runtime: runtime.handle().clone(),
+            _stop_on_drop: stop,
+        };
         (std::thread::Builder::new().name("kvcache-client".into()))
             .spawn(move || runtime.block_on(stopped))?;
         Ok(client)
@@ -103,6 +126,7 @@ impl Client {
             tokens: reply.hit_tokens.min(max_tokens),
             blocks: reply.blocks.into_iter().map(|blocks| blocks as usize).collect(),
             drops_duplicates: reply.drops_duplicates,
+            explanation: reply.explanation.unwrap_or_default(),
         };
         self.start_call(move |session, pending| async move {
             let call = |request| {
@@ -115,7 +139,13 @@ impl Client {
             let local = hit(reply);
             pending.set_so_far(local.clone());
             request.deeper.iter_mut().for_each(|deeper| deeper.search_remote = true);
-            Ok(call(request).await.map_or(local, hit))
+            Ok(match call(request).await {
+                Ok(reply) => local.extended_by(hit(reply)),
+                Err(_) => Hit {
+                    explanation: v1::Explanation { tier_is_down: true, ..local.explanation },
+                    ..local
+                },
+            })
         })
     }
 
@@ -146,9 +176,29 @@ impl Client {
         })
     }
 
-    /// Adds to the daemon's metrics, without waiting for an answer.
-    pub fn report(&self, loaded_tokens: u64, saved_seconds: f64) {
-        let request = v1::ReportRequest { loaded_tokens, saved_seconds };
+    /// Starts to say that a context will come back, or is finished.
+    pub fn retain(&self, request: v1::RetainRequest) {
+        self.start_call(move |session, _| async move {
+            session.call(request, |mut rpc, request| async move { rpc.retain(request).await }).await
+        });
+    }
+
+    /// Has the daemon told, in a moment, of a request and of the engine's prefill rate.
+    pub fn report_request(&self, outcome: Option<v1::Outcome>, prefill_tokens_per_second: f64) {
+        if self.outbox.lock().add(outcome, prefill_tokens_per_second) {
+            let (outbox, connection) = (Arc::clone(&self.outbox), Arc::clone(&self.connection));
+            self.runtime.spawn(outcomes::send(outbox, connection, self.namespace));
+        }
+    }
+
+    /// Adds a load to the daemon's metrics, without waiting for an answer.
+    pub fn report(&self, loaded_tokens: u64, saved_seconds: Option<f64>) {
+        let request = v1::ReportRequest {
+            loaded_tokens,
+            saved_seconds: saved_seconds.unwrap_or(0.0),
+            unestimated_tokens: if saved_seconds.is_none() { loaded_tokens } else { 0 },
+            ..v1::ReportRequest::default()
+        };
         self.start_call(move |session, _| async move {
             session.call(request, |mut rpc, request| async move { rpc.report(request).await }).await
         });

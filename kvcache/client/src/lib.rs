@@ -6,6 +6,7 @@ mod client;
 mod error;
 mod gpu_pool;
 mod job;
+mod outcomes;
 mod part;
 mod pending;
 mod pinner;

@@ -3,6 +3,7 @@
 //! Dropping a session closes the pool socket, which ends its leases. A thread that copies holds a
 //! reference to the session, so that cannot happen during a copy.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -35,6 +36,8 @@ pub struct Identity {
     /// One client of each engine sets this, to announce the engine.
     pub namespace: Option<Namespace>,
     pub engine_capacity_tokens: u64,
+    /// What went into the namespace's digest, by name.
+    pub settings: BTreeMap<String, String>,
 }
 
 #[derive(Debug)]
@@ -103,6 +106,7 @@ impl Session {
                 engine_capacity_tokens: identity.engine_capacity_tokens,
                 gpu: usage.hbm_gpu().into(),
                 drops_segments: true,
+                settings: identity.settings.clone(),
             };
             let attached = rpc.attach(request).await?.into_inner();
             if attached.pool_epoch != greeting.pool_epoch {

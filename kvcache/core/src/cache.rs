@@ -3,6 +3,7 @@
 //! A shard of a block is empty, being written, or committed and immutable. It is committed only
 //! after the same shard of its parent, so the blocks that are hits always form whole prefixes.
 
+mod advice;
 mod allocate;
 mod clear;
 mod duplicates;
@@ -105,6 +106,8 @@ pub struct Cache {
     counters: Counters,
     pins: HashMap<Key, pins::Pin>,
     quotas: BTreeMap<String, u64>,
+    /// When each namespace was last cleared, on the clock of eviction's history.
+    cleared_at: HashMap<Key, u64>,
     /// The clients whose engines have reported duplicates.
     engines: HashMap<ClientId, EngineId>,
     /// See [`Self::with_eviction_limit`].
@@ -142,6 +145,7 @@ impl Cache {
             counters: Counters::default(),
             pins: HashMap::new(),
             quotas: BTreeMap::new(),
+            cleared_at: HashMap::new(),
             engines: HashMap::new(),
             evictions_left: usize::MAX,
             is_frozen: false,
@@ -271,6 +275,7 @@ impl Cache {
         let (tip, blocks) = self.claim_run(namespace, shard, base, &keys[skipped..]);
         let Some(tip) = tip else { return Ok(Grant::default()) };
         self.index.touch(tip);
+        self.index.note_if_finished(tip, &self.scorer);
         if blocks == 0 {
             self.index.release(tip);
             return Ok(Grant { skipped, ..Grant::default() });
@@ -290,6 +295,7 @@ impl Cache {
     pub fn expire(&mut self, now: Duration) {
         self.hints.expire(&mut self.index, now);
         self.expire_pins(now);
+        self.scorer.expire(now);
         if !self.is_frozen {
             self.sweep_staging(now, |_| false);
             self.sweep_hidden();
@@ -304,6 +310,11 @@ impl Cache {
         }
         let cleared = self.remove_cleared(STEP_BLOCKS);
         cleared + self.enforce_quotas(STEP_BLOCKS - cleared) == STEP_BLOCKS
+    }
+
+    /// Gives the namespace's blocks its present label, since an engine can be served by a new name.
+    pub fn relabel(&mut self, namespace: &Namespace) {
+        self.namespaces.relabel(namespace);
     }
 
     pub fn pool_bytes(&self) -> u64 {

@@ -4,7 +4,7 @@
 //! evicted, a reference to a block protects its whole prefix, and a use of it counts for that
 //! prefix.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
@@ -18,6 +18,11 @@ use crate::eviction::{NodeId, Rank, Score, Scorer};
 use crate::ids::{BlockId, EngineId, NO_ENGINE, NamespaceId};
 use crate::tables::{TABLES, capacity_of, table_of};
 use crate::{Key, Policy};
+
+/// The ends of this many finished contexts are remembered, to be evicted first.
+const FINISHED_MAX: usize = 256;
+/// Under LRU, one eviction passes over at most this many retained blocks.
+const RETAINED_SKIPPED_MAX: usize = 4096;
 
 /// A set of a block's shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -132,6 +137,8 @@ pub(crate) struct Index {
     last_engine: EngineId,
     /// The blocks that have no references.
     evictable: Candidates,
+    /// The last blocks of finished contexts. An entry is out of date if its block is not finished.
+    finished: VecDeque<BlockId>,
     uses: u64,
     sparse_blocks: usize,
 }
@@ -146,6 +153,7 @@ impl Index {
             cleared: BTreeSet::new(),
             last_engine: NO_ENGINE,
             evictable: Candidates::new(policy),
+            finished: VecDeque::new(),
             uses: 0,
             sparse_blocks: 0,
         }
@@ -344,14 +352,54 @@ impl Index {
         });
     }
 
-    /// Cleared blocks come first, then duplicates, and then the others in the policy's order.
+    /// Call this when the block has become the end of a context that is retained or finished.
+    pub fn rank_again(&mut self, id: BlockId, scorer: &Scorer) {
+        self.add_ref(id);
+        self.release(id);
+        self.note_if_finished(id, scorer);
+    }
+
+    pub fn note_if_finished(&mut self, id: BlockId, scorer: &Scorer) {
+        if scorer.is_finished(self.get(id).history_node) {
+            self.finished.truncate(FINISHED_MAX - 1);
+            self.finished.push_front(id);
+        }
+    }
+
+    /// Cleared blocks come first, then finished ones, then duplicates, and then the others in the
+    /// policy's order.
     pub fn next_victim(&mut self, scorer: &Scorer) -> Option<(Score, BlockId)> {
+        let is_finished = |own: &Block| scorer.is_finished(own.history_node);
+        self.finished.retain(|&id| self.blocks.get(id as usize).is_some_and(is_finished));
         let may_go = |id| !scorer.keeps_duplicates(self.get(id).history_node);
-        if let Some(id) = self.cleared_leaf().or_else(|| self.evictable.oldest_duplicate(may_go)) {
+        let may_be_free = |&id: &BlockId| self.try_get(id).is_some_and(|own| own.ref_count == 0);
+        let first = (self.cleared_leaf())
+            .or_else(|| self.finished.iter().copied().find(may_be_free))
+            .or_else(|| self.evictable.oldest_duplicate(may_go));
+        if let Some(id) = first {
             return Some((Score::default(), id));
+        }
+        if scorer.leader() == Policy::Lru {
+            self.skip_retained(scorer);
         }
         self.rank(scorer, 0);
         self.evictable.first(scorer.leader())
+    }
+
+    /// LRU ignores scores, so a retained block counts as just used when its turn comes.
+    fn skip_retained(&mut self, scorer: &Scorer) {
+        let uses_before = self.uses;
+        for _ in 0..RETAINED_SKIPPED_MAX {
+            let oldest = self.evictable.first(Policy::Lru).map(|(_, id)| (id, self.get(id)));
+            match oldest {
+                Some((id, own))
+                    if own.last_used <= uses_before && scorer.is_retained(own.history_node) =>
+                {
+                    self.touch(id)
+                }
+                _ => return,
+            }
+        }
     }
 
     /// Whether `parent` has no reference but the caller's, and ranks the same as its evicted child.
@@ -370,10 +418,12 @@ impl Index {
         if let Some(parent) = block.parent {
             self.children.remove(parent, id);
             // Every use of a child was a use of its parent too.
-            let parent = self.get_mut(parent);
-            parent.last_used = block.last_used.max(parent.last_used);
-            parent.history_node =
-                scorer.node_before(block.history_node, &block.key).unwrap_or(parent.history_node);
+            let own = self.get_mut(parent);
+            own.last_used = block.last_used.max(own.last_used);
+            own.history_node =
+                scorer.node_before(block.history_node, &block.key).unwrap_or(own.history_node);
+            // The parent is now the end of any finished context that ended here.
+            self.finished.iter_mut().filter(|end| **end == id).for_each(|end| *end = parent);
         }
         block
     }

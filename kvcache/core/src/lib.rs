@@ -18,6 +18,7 @@ mod key;
 mod lease;
 mod listing;
 mod namespace;
+mod recent_text;
 mod size;
 mod staging;
 pub mod tables;
@@ -28,7 +29,7 @@ pub use cache::{
     Relocation, Snapshot, StagedStore, Usage,
 };
 pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
-pub use eviction::{Policy, SizeEstimate, UnknownPolicy};
+pub use eviction::{Policy, Recollection, SizeEstimate, UnknownPolicy};
 pub use hbm::{FIRST_HBM_SEGMENT, HbmUsage};
 pub use hints::HINT_LIFETIME;
 pub use ids::{ClientId, GpuId, LeaseId, TierId};
@@ -36,4 +37,5 @@ pub use key::{Extra, ExtraTag, KEY_BYTES, Key, KeyChain};
 pub use lease::Grant;
 pub use listing::{Fingerprint, Listing, TierSet};
 pub use namespace::{CacheKind, ModelLabel, Namespace, NamespaceUsage, SHARDS_MAX};
+pub use recent_text::{RecentText, Recognition, Text};
 pub use size::{ByteSize, SizeError};

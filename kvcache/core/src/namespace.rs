@@ -156,6 +156,12 @@ impl Namespaces {
         }
     }
 
+    pub fn relabel(&mut self, namespace: &Namespace) {
+        if let Ok(Some(id)) = self.find(namespace) {
+            self.entries[usize::from(id)].namespace.model = namespace.model.clone();
+        }
+    }
+
     pub fn is_full(&self) -> bool {
         self.entries.len() >= NAMESPACES_MAX
     }

@@ -163,9 +163,8 @@ def make_event(kind: Any, **fields: Any) -> Any:
     return kind(**{name: fields[name] for name in fields.keys() & kind.__struct_fields__})
 
 
-def host_memory_hit_source() -> Any:
-    """The label of loaded tokens in vLLM's metrics."""
-    try:
-        return importlib.import_module("vllm.v1.metrics.cache_hit_source").CacheHitSource.HOST
-    except ImportError:
-        return None
+def hit_sources(tiers: Mapping[str, int]) -> dict[Any, int]:
+    """Labels loaded tokens for vLLM's metrics. Only releases that have these labels ask."""
+    labels = importlib.import_module("vllm.v1.metrics.cache_hit_source").CacheHitSource
+    names = {"dram": labels.HOST, "disk": labels.DISK, "remote": labels.EXTERNAL_UNSPECIFIED}
+    return {names[tier]: tokens for tier, tokens in tiers.items() if tokens}

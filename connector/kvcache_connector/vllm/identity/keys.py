@@ -31,6 +31,8 @@ class RequestKeys:
 
     chains: list[_native.KeyChain]
     contents: Contents
+    scope: bytes
+    """It is equal for requests that can share blocks: those of one salt, adapter and weights."""
     _factory: "KeyFactory"
     _request: Request
     _hashed_tokens: int
@@ -70,6 +72,7 @@ class KeyFactory:
     def for_request(self, request: Request, contents: Contents) -> RequestKeys:
         """Raises NotCacheable."""
         common = list(self._extras_of_all_blocks(request, contents))
+        scope = repr(common).encode()
         if request.resumable:
             raise NotCacheable("streaming input can rewrite a request's tokens")
         if request.num_tokens < self._lookahead:
@@ -90,7 +93,7 @@ class KeyFactory:
             self.extend(request, chains, tokens)
         except (OverflowError, struct.error) as error:
             raise NotCacheable("a token id is negative or too large") from error
-        return RequestKeys(chains, contents, self, request, request.num_tokens)
+        return RequestKeys(chains, contents, scope, self, request, request.num_tokens)
 
     def extend(self, request: Request, chains: list[_native.KeyChain], tokens: list[int]) -> None:
         for chain, namespace in zip(chains, self._namespaces, strict=True):

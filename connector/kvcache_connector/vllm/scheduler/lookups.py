@@ -1,9 +1,10 @@
 """Sends each request's lookup to the engine's daemon, or to the daemons of all its hosts."""
 
+import hashlib
 from collections.abc import Mapping
 
 from kvcache_connector import _native
-from kvcache_connector.client.lookups import DaemonLookups, Hit, Query
+from kvcache_connector.client.lookups import DaemonLookups, Hit, Query, Retention
 from kvcache_connector.vllm.messages import RelayedQuery
 from kvcache_connector.vllm.scheduler.other_hosts import Hosts, JointLookup
 from kvcache_connector.vllm.scheduler.request import Lookup, RequestState
@@ -16,7 +17,7 @@ class LookupClient:
     def __init__(
         self, client: _native.Client, engine: EngineParts, timeout_ms: int, stats: Stats
     ) -> None:
-        parts, own_host = engine
+        parts, own_host, _ = engine
         self._stats = stats
         self._is_one_chain = len(parts) == 1 and not parts[0].kind.is_sparse
         self._daemon: DaemonLookups | None = None
@@ -35,7 +36,7 @@ class LookupClient:
 
     def send(self, state: RequestState, resumes: bool, engine_blocks: int | None) -> Lookup:
         """`resumes` marks a poll for more of the same prompt, which is not counted as a lookup."""
-        is_repeat, (may_store, role) = state.looked_up_at > 0, state.options
+        is_repeat, (may_store, role, *_) = state.looked_up_at > 0, state.options
         self._stats.add(lookups=not resumes)
         query = Query(
             state.keys.chains,
@@ -52,6 +53,17 @@ class LookupClient:
             return self._only_daemon.send(query)
         joined = [chain.keys(0, len(chain)) for chain in state.keys.chains]
         return JointLookup(self._hosts, query._replace(keys=joined))
+
+    def retain(self, state: RequestState, seconds: float) -> None:
+        """Requests that have the same salt, or none, count as one owner's."""
+        salt = (state.request.cache_salt or "").encode(errors="surrogatepass")
+        owner = int.from_bytes(hashlib.sha256(salt).digest()[:8], "little")
+        for host, (first, *_) in self._hosts.indexes.items():
+            chain = state.keys.chains[first]
+            self._hosts.retain(host, Retention(chain.keys(0, len(chain)), seconds, owner))
+
+    def has_relayed(self) -> bool:
+        return self._hosts.has_planned()
 
     def take_relayed(self) -> list[RelayedQuery]:
         """The queries that the next step must carry to other hosts."""

@@ -3,10 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
+from kvcache_connector import _native
 from kvcache_connector.client.log import warn_once
 from kvcache_connector.vllm.settings import ROLES
 
-_KEYS = ("kvcache_store", "kvcache_phase", "kvcache_report")
+_KEYS = ("kvcache_store", "kvcache_phase", "kvcache_report", "kvcache_retain")
 _KEY_CHARACTERS_SHOWN = 40
 _SWITCHES = {"true": True, "1": True, "false": False, "0": False}
 
@@ -15,9 +16,13 @@ class RequestOptions(NamedTuple):
     store: bool = True
     role: str = ROLES[0]
     """Its `kvcache_phase`, or else the engine's `phase` setting."""
+    retain_s: float | None = None
+    """How soon its context will come back. Zero says that it is finished."""
+    is_prefilled_elsewhere: bool = False
+    """Another connector, such as NIXL's, is to fetch the whole prompt from a prefiller."""
 
     @classmethod
-    def parse(cls, params: Any, engine_role: str) -> "RequestOptions":
+    def parse(cls, params: Any, engine_role: str, has_other_connectors: bool) -> "RequestOptions":
         """A bad value only causes a warning. It is the client's data, so it is never logged."""
         if not isinstance(params, dict):
             return cls(role=engine_role)
@@ -35,9 +40,16 @@ class RequestOptions(NamedTuple):
         if (role := str(params.get("kvcache_phase", engine_role)).lower()) not in ROLES:
             warn_once(f"kvcache_phase must be one of {', '.join(ROLES)}; another is ignored")
             role = engine_role
-        return cls(bool(store) and not is_skipped, role)
+        is_fetched = has_other_connectors and bool(params.get("do_remote_prefill"))
+        retain_s = _seconds(params.get("kvcache_retain"))
+        return cls(bool(store) and not is_skipped, role, retain_s, is_fetched)
 
 
-def is_prefilled_elsewhere(params: Any) -> bool:
-    """Whether another connector, such as NIXL's, is to fetch the whole prompt from a prefiller."""
-    return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
+def _seconds(value: Any) -> float | None:
+    if value is None:
+        return None
+    try:
+        return _native.parse_duration(str(value))
+    except ValueError:
+        warn_once('kvcache_retain must be a time such as "10m" or "0s"; another is ignored')
+        return None

@@ -10,7 +10,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from kvcache_connector.client.log import logger
-from kvcache_connector.client.lookups import DaemonLookup, DaemonLookups, Hit, NoAnswer, Query
+from kvcache_connector.client.lookups import (
+    DaemonLookup,
+    DaemonLookups,
+    Explanation,
+    Hit,
+    NoAnswer,
+    Query,
+    Retention,
+)
 from kvcache_connector.client.parts import Part, on_host
 from kvcache_connector.vllm.messages import RelayedQuery
 
@@ -58,6 +66,15 @@ class Hosts:
         self._in_flight[number] = RelayedLookup(host)
         return self._in_flight[number]
 
+    def retain(self, host: int, hint: Retention) -> None:
+        if host == self._own_host and self._own_daemon is not None:
+            self._own_daemon.retain(hint)
+        else:
+            self._planned.append(RelayedQuery(next(self._ids), host, hint))
+
+    def has_planned(self) -> bool:
+        return bool(self._planned)
+
     def take_planned(self) -> list[RelayedQuery]:
         planned, self._planned = self._planned, []
         return planned
@@ -94,6 +111,8 @@ class JointLookup:
             if (answer := lookup.poll()) is NoAnswer.FAILED:
                 return answer
             if isinstance(answer, Hit):
+                if earlier := self._hits.get(host):
+                    answer = answer._replace(explanation=earlier.explanation)
                 self._hits[host] = answer
                 del self._pending[host]
         if self._pending:
@@ -107,7 +126,8 @@ class JointLookup:
             and any(self._hosts.parts[index].kind.is_sparse for index in indexes)
         ]
         if not unsure or self._rounds == _ROUNDS_MAX:
-            return Hit(0 if unsure else tokens, self._stored_blocks(0 if unsure else tokens))
+            tokens = 0 if unsure else tokens
+            return Hit(tokens, self._stored_blocks(tokens), False, self._explanation())
         self._rounds += 1
         shorter = self._query._replace(max_tokens=tokens, is_repeat=True, publish=False)
         self._pending = {host: self._hosts.send(host, shorter) for host in unsure}
@@ -115,13 +135,19 @@ class JointLookup:
 
     def so_far(self) -> Hit | None:
         """Lets stores start before a window's pages are freed. It promises no hit."""
-        return Hit(0, self._stored_blocks(self._least_hit())) if self._hits else None
+        if not self._hits:
+            return None
+        return Hit(0, self._stored_blocks(self._least_hit()), False, self._explanation())
 
     def may_exceed(self, tokens: int) -> bool:
         return not self._hits or self._least_hit() > tokens
 
     def is_overdue(self) -> bool:
         return any(lookup.is_overdue() for lookup in self._pending.values())
+
+    def _explanation(self) -> Explanation:
+        """The host that has the least explains why the hit ends."""
+        return min(self._hits.values(), key=lambda hit: hit.tokens).explanation
 
     def _least_hit(self) -> int:
         unit = self._hosts.hit_unit

@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from kvcache_connector.client.lookups import DaemonLookup, Hit
+from kvcache_connector.client.lookups import DaemonLookup, Explanation, Hit
+from kvcache_connector.client.misses import Outcome
 from kvcache_connector.client.parts import CacheKind, Part
 from kvcache_connector.vllm.identity.contents import PendingContents
 from kvcache_connector.vllm.identity.keys import RequestKeys
@@ -59,13 +60,6 @@ class Phase(enum.Enum):
 
 WITHOUT_KEYS = (Phase.IDENTIFYING, Phase.UNCACHED)
 WITH_LOAD = (Phase.LOADING, Phase.LOAD_FAILED)
-
-
-class CachedTokens(NamedTuple):
-    """The tokens of a prompt that were not computed, by where they came from."""
-
-    local: int
-    loaded: int
 
 
 class Following(NamedTuple):
@@ -109,9 +103,15 @@ class RequestState:
         self.looked_up_at = 0.0
         self.looked_up_blocks = 0
         self.hit_tokens = 0
-        self.prefix_blocks = 0
-        """The first part's leading hits, which in a hybrid model can go past `hit_tokens`."""
+        self.matched_blocks: Sequence[int] = ()
+        """Each part's leading hits, which in a hybrid model can go past `hit_tokens`."""
         self.drops_duplicates = False
+        self.explanation: Explanation | None = None
+        """What all its lookups so far have said of where its hit lies, and why that ends."""
+        self.earlier_explanation: Explanation | None = None
+        """The same, without its latest lookup."""
+        self.is_unanswered = False
+        """Its latest lookup has failed or timed out."""
         self.prefill_progress: PrefillProgress | None = None
 
         self.local_tokens = 0
@@ -121,11 +121,13 @@ class RequestState:
         self.load_tokens = range(0)
         self.load_pages: list[int] = []
         self.load_started_at = 0.0
+        self.promised_tokens = 0
+        """The end of its latest load, whether or not that arrived."""
 
         self.block_tables: Sequence[Sequence[Any]] = ()
         """The pages of each KV group. They are vLLM's own lists, which it keeps up to date."""
-        self.cached_tokens: CachedTokens | None = None
-        """Where its cached tokens came from, as of its first admission."""
+        self.outcome: Outcome | None = None
+        """Where its prompt's tokens came from, as of its first admission."""
         self.admitted_tokens: int | None = None
         """The tokens that had KV at its admission. It is kept until the request's next step."""
         self.stored_blocks: list[int] | None = None
@@ -159,24 +161,23 @@ class RequestState:
         """QUEUED or LOOKING_UP to ALLOCATING."""
         self.phase = Phase.ALLOCATING
 
-    def offer_miss(self) -> None:
-        """To ALLOCATING after a timeout. The lookup goes on, since stores need its answer."""
-        self.phase, self.hit_tokens = Phase.ALLOCATING, 0
+    def offer_miss(self, has_timed_out: bool) -> None:
+        """To ALLOCATING without an answer. The lookup goes on, since stores need that."""
+        self.phase, self.hit_tokens, self.is_unanswered = Phase.ALLOCATING, 0, has_timed_out
 
     def start_load(self, tokens: range, pages: list[int]) -> None:
         """ALLOCATING to LOADING."""
-        self.phase = Phase.LOADING
+        self.phase, self.promised_tokens = Phase.LOADING, tokens.stop
         self.load_tokens, self.load_pages, self.load_started_at = tokens, pages, time.monotonic()
 
     def fail_load(self) -> None:
         """LOADING to LOAD_FAILED."""
         self.phase, self.load_tokens, self.load_pages = Phase.LOAD_FAILED, range(0), []
 
-    def admit(self, loaded_tokens: int) -> None:
+    def admit(self) -> None:
         """Any phase with keys to RUNNING."""
         self.phase, self.load_tokens, self.load_pages = Phase.RUNNING, range(0), []
         self.following = self.following_since = None
-        self.cached_tokens = self.cached_tokens or CachedTokens(self.local_tokens, loaded_tokens)
         self.admitted_tokens = max(self.local_tokens, self.request.num_computed_tokens)
 
     def requeue(self) -> None:
@@ -186,8 +187,8 @@ class RequestState:
     def rekey(self, keys: RequestKeys) -> None:
         """Back to QUEUED, for a request without KV. Answers about its old keys are forgotten."""
         self.phase, self.keys = Phase.QUEUED, keys
-        self.lookup = self.stored_blocks = self.following = None
-        self.hit_tokens = self.prefix_blocks = self.announced_blocks = 0
+        self.lookup = self.stored_blocks = self.following = self.explanation = None
+        self.hit_tokens, self.matched_blocks, self.announced_blocks = 0, (), 0
 
     def finish(self) -> None:
         """Any phase to FINISHED."""
@@ -198,11 +199,14 @@ class RequestState:
     def lookup_sent(self, lookup: Lookup | None) -> None:
         """`lookup` is None if the request has no whole block to ask about."""
         self.lookup, self.looked_up_at, self.blocks_so_far = lookup, time.monotonic(), None
+        self.earlier_explanation = self.explanation
         self.looked_up_blocks = len(self.keys.chains[0])
 
     def lookup_progressed(self, hit: Hit) -> None:
-        self.hit_tokens, self.blocks_so_far, self.drops_duplicates = hit
-        self.prefix_blocks, self.stored_blocks = hit.stored_blocks[0], list(hit.stored_blocks)
+        self.hit_tokens, self.blocks_so_far, self.drops_duplicates, latest = hit
+        earlier = self.earlier_explanation
+        self.explanation = earlier.updated_by(latest) if earlier else latest
+        self.matched_blocks, self.stored_blocks = hit.stored_blocks, list(hit.stored_blocks)
 
     def lookup_answered(self, hit: Hit) -> None:
         assumed, planned = self.blocks_so_far, self.stored_blocks
@@ -213,11 +217,11 @@ class RequestState:
                 max(found, stored) if found >= start else found
                 for found, start, stored in zip(hit.stored_blocks, assumed, planned, strict=True)
             ]
-        self.lookup = None
+        self.lookup, self.is_unanswered = None, False
 
     def lookup_failed(self) -> None:
         self.lookup = self.stored_blocks = None
-        self.hit_tokens = self.prefix_blocks = 0
+        self.hit_tokens, self.matched_blocks, self.is_unanswered = 0, (), True
 
     def prefill_arrived(self, tokens: int) -> PrefillProgress:
         if self.prefill_progress is None or tokens > self.prefill_progress.tokens:
@@ -233,6 +237,9 @@ class RequestState:
         if self.following_since is None:
             self.following_since = time.monotonic()
         return time.monotonic() - self.following_since
+
+    def explained(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
     def set_block_tables(self, block_tables: Sequence[Sequence[Any]]) -> None:
         self.block_tables = block_tables
@@ -269,6 +276,15 @@ class RequestState:
         self.has_stale_keys = True
 
     # Queries.
+
+    @property
+    def prefix_blocks(self) -> int:
+        """The first part's leading hits."""
+        return self.matched_blocks[0] if self.matched_blocks else 0
+
+    @property
+    def tier_runs(self) -> Sequence[tuple[str, int]]:
+        return self.explanation.tiers if self.explanation else ()
 
     def held_pages(self, part: Part, start: int, stop: int) -> PageRun:
         """The pages of blocks `start` to `stop`, less those that a sliding window has freed."""

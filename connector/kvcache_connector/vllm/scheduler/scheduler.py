@@ -4,7 +4,6 @@ The methods are in the order of a request's life: arrival, lookup, load, running
 Resets and weight changes, which affect all requests at once, come last.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger, warn_once
 from kvcache_connector.client.lookups import INLINE_WAIT_S, NoAnswer
+from kvcache_connector.client.misses import Outcome, split_by_tier
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
 from kvcache_connector.vllm.compat.engine_core import MethodWrappers
@@ -25,15 +25,16 @@ from kvcache_connector.vllm.messages import StepJobs, StepReport
 from kvcache_connector.vllm.scheduler import failure_policy, step_after_load
 from kvcache_connector.vllm.scheduler.copy_timeout import CopyTimeout
 from kvcache_connector.vllm.scheduler.events import KVEvents
+from kvcache_connector.vllm.scheduler.hit_limits import HitLimits
 from kvcache_connector.vllm.scheduler.load_admission import LoadAdmission
 from kvcache_connector.vllm.scheduler.loads import LoadPlanner
 from kvcache_connector.vllm.scheduler.lookups import LookupClient
-from kvcache_connector.vllm.scheduler.options import RequestOptions, is_prefilled_elsewhere
+from kvcache_connector.vllm.scheduler.options import RequestOptions
+from kvcache_connector.vllm.scheduler.outcomes import Outcomes
 from kvcache_connector.vllm.scheduler.recurrent_states import Checkpoints
 from kvcache_connector.vllm.scheduler.request import (
     WITH_LOAD,
     WITHOUT_KEYS,
-    CachedTokens,
     Phase,
     RequestState,
 )
@@ -74,11 +75,7 @@ class ConnectorScheduler:
         self.has_other_connectors = has_other_connectors
         self._is_paused_or_asleep = core.is_sleeping
         self._block_sizes = [part.kind.block_tokens for part in parts]
-        # A hit must end where a block of every part does.
-        self._hit_unit = math.lcm(*self._block_sizes)
-        self._has_sparse_part = any(part.kind.is_sparse for part in parts)
-        self._lookahead = versions.lookahead_tokens(config)
-        self._replayed_tokens = versions.replayed_tokens(core.scheduler)
+        self._limits = HitLimits(config, parts, core.scheduler)
         self._spans_hosts = engine.spans_hosts
         self._in_callers_process = engine_config.runs_in_callers_process()
         self._may_load = config.kv_transfer_config.is_kv_consumer
@@ -95,7 +92,7 @@ class ConnectorScheduler:
 
         own = next((part for part in parts if part.host == engine.own_host), first)
         client = own.new_client(
-            settings.socket, engine_config.engine_name(config), len(pool.blocks)
+            settings.socket, engine_config.engine_name(config), len(pool.blocks), engine.summary
         )
         has_own_cache = config.cache_config.enable_prefix_caching
         self.stats = Stats(client)
@@ -105,6 +102,7 @@ class ConnectorScheduler:
         namespaces = [part.namespace for part in parts]
         self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
         self._lookups = LookupClient(client, engine, settings.lookup_timeout_ms, self.stats)
+        self._outcomes = Outcomes(client, self._limits, self.stats, self._may_load)
         self._loads = LoadPlanner(parts, has_own_cache)
         self._stores = StorePlanner(config, parts, pool)
         is_storing = self._stores.is_in_flight
@@ -116,7 +114,7 @@ class ConnectorScheduler:
             self._weights.schedule()
         holds_followers = settings.hold_followers and has_own_cache
         self._prefills = SharedPrefills(first.kind.block_tokens) if holds_followers else None
-        self._admission = LoadAdmission.if_needed(config, len(pool.blocks), self._hit_unit)
+        self._admission = LoadAdmission.if_needed(config, len(pool.blocks), self._limits.unit)
 
     def attach(self, wrappers: MethodWrappers) -> None:
         """Hooks into the parts of vLLM that would not otherwise call a connector."""
@@ -145,7 +143,9 @@ class ConnectorScheduler:
             if (contents := self._contents.poll(pending)) is None:
                 state.wait_for_contents(pending)
                 return state
-            options = RequestOptions.parse(request.kv_transfer_params, self._settings.phase)
+            options = RequestOptions.parse(
+                request.kv_transfer_params, self._settings.phase, self.has_other_connectors
+            )
             state.enqueue(self._keys.for_request(request, contents), options)
         except NotCacheable as reason:
             warn_once(f"a request is not cached: {reason}")
@@ -176,6 +176,7 @@ class ConnectorScheduler:
             self.stats.add(failed_lookups=1)
             state.lookup_failed()
         elif answer is not NoAnswer.PENDING:
+            self.stats.note_remembered_rate(answer.explanation.prefill_tokens_per_second)
             state.lookup_answered(answer)
         elif state.stored_blocks is None and (so_far := lookup.so_far()):
             state.lookup_progressed(so_far)  # Stores need not wait for the remote tier or a host.
@@ -187,11 +188,11 @@ class ConnectorScheduler:
         """How many tokens can be loaded after vLLM's own hit. None has vLLM ask again later."""
         self._check_weights()
         state = self.add_request(request)  # Not every release announces its requests.
+        state.local_hit_found(local_tokens)
         if state.phase in WITHOUT_KEYS:
             return 0 if state.phase is Phase.UNCACHED else None
         if self._admission is not None:
             self._admission.add(state)
-        state.local_hit_found(local_tokens)
         if state.phase in WITH_LOAD:
             # vLLM asks about a loading request again only if none of the load can be used.
             self._loads.release_followers(state)
@@ -200,16 +201,15 @@ class ConnectorScheduler:
         if state.phase is Phase.RUNNING:
             state.requeue()
 
-        if versions.must_compute_everything(request):
-            return 0
-        if self.has_other_connectors and is_prefilled_elsewhere(request.kv_transfer_params):
+        if versions.must_compute_everything(request) or state.options.is_prefilled_elsewhere:
             return 0
         if self._prefills is not None and self._prefills.is_being_computed(state):
             return None
-        limit = self._final_tokens(request) // self._hit_unit * self._hit_unit
-        # Under EAGLE vLLM drops the last block of its own hit, which is not worth a load.
-        dropped = self._hit_unit if self._lookahead and local_tokens else 0
-        if local_tokens + dropped >= limit or not self._may_load or state.has_stale_keys:
+        limit, is_cached = (
+            self._limits.most(request),
+            self._limits.is_nearly_whole(request, local_tokens),
+        )
+        if is_cached or not self._may_load or state.has_stale_keys:
             return 0
         state.keys.hash_new_tokens()
         leader = self._loads.leader_for(state)
@@ -219,19 +219,15 @@ class ConnectorScheduler:
         self._resolve_lookup(state, limit)
         if state.phase is Phase.LOOKING_UP:
             return None
-        if self._has_sparse_part:
+        if self._limits.has_sparse_part:
             # The prompt diverges from stored ones here. A state saved here lets the next one hit.
-            versions.keep_state_at(request, min(self._longest_match(state), limit))
+            versions.keep_state_at(request, min(self._limits.longest_match(state), limit))
         hit = min(state.hit_tokens, limit)
-        if hit <= max(local_tokens, self._replayed_tokens) or not self._validate_keys(state):
+        if hit <= max(local_tokens, self._limits.replayed_tokens) or not self._validate_keys(state):
             return 0
         if self._admission is not None and not self._admission.allows_load(state):
             return None
         return int(hit - local_tokens)
-
-    def _final_tokens(self, request: Request) -> int:
-        """The last token must give logits, and a draft layer may read several tokens ahead."""
-        return int(request.num_tokens - max(1, self._lookahead))
 
     def _resolve_lookup(self, state: RequestState, limit: int) -> None:
         """Leaves the request ALLOCATING if its hit is settled, and otherwise LOOKING_UP."""
@@ -239,6 +235,7 @@ class ConnectorScheduler:
         if state.phase is not Phase.LOOKING_UP:
             is_old = time.monotonic() - state.looked_up_at > _LOOKUP_FRESH_S
             if is_old or state.looked_up_blocks < len(state.keys.chains[0]):
+                self._collect_lookup(state)  # Only the first answer recalls the prompt's past.
                 self._send_lookup(state)
         # An ALLOCATING request is never deferred, or the requests behind it would take its pages.
         self._collect_lookup(state)
@@ -248,10 +245,10 @@ class ConnectorScheduler:
             else:
                 state.offer_hit()
         elif state.options.role != "decode" and not state.lookup.may_exceed(state.local_tokens):
-            state.offer_miss()
+            state.offer_miss(has_timed_out=False)
         elif state.lookup.is_overdue():
             self.stats.add(failed_lookups=1)
-            state.offer_miss()
+            state.offer_miss(has_timed_out=True)
         else:
             state.defer()
 
@@ -259,10 +256,10 @@ class ConnectorScheduler:
         """Whether more of the prompt may be on its way from the engine that computed it."""
         if state.options.role != "decode" or not self._lookups.is_reachable:
             return False
-        has_waited = state.phase is Phase.ALLOCATING or state.cached_tokens is not None
+        has_waited = state.phase is Phase.ALLOCATING or state.outcome is not None
         if has_waited or state.hit_tokens >= limit:
             return False
-        progress, now = state.prefill_arrived(self._longest_match(state)), time.monotonic()
+        progress, now = state.prefill_arrived(self._limits.longest_match(state)), time.monotonic()
         if (now - progress.grew_at) * 1e3 > self._settings.prefill_wait_ms:
             warn_once("a prompt did not arrive within prefill_wait_ms, so its rest is computed")
             return False
@@ -270,15 +267,13 @@ class ConnectorScheduler:
             self._send_lookup(state, resumes=True)
         return True
 
-    def _longest_match(self, state: RequestState) -> int:
-        """The tokens that the first part matched, which can exceed a hybrid model's hit."""
-        return max(state.hit_tokens, state.prefix_blocks * self._block_sizes[0])
-
     # 3. vLLM gives it pages: once for the load, if there is one, and once to run.
 
     def pages_allocated(self, request: Request, tokens_to_load: int) -> None:
         state = self._requests.get(request.request_id)
         if state is None or state.phase in WITHOUT_KEYS:
+            if state is not None and state.phase is Phase.UNCACHED:
+                self._explain(state, 0)
             return
         # The hook's `blocks` argument is not used, since vLLM 0.19's MultiConnector leaves it
         # empty.
@@ -291,11 +286,14 @@ class ConnectorScheduler:
             tokens = range(state.local_tokens, state.local_tokens + tokens_to_load)
             state.start_load(tokens, self._loads.plan(state, tokens))
             return
-        if state.phase is not Phase.LOADING and state.local_tokens <= self._replayed_tokens:
+        if state.phase is not Phase.LOADING and state.local_tokens <= self._limits.replayed_tokens:
             state.local_hit_found(0)  # vLLM ignores a hit that it would compute again in full.
         loaded = self._end_load(state) if state.phase in WITH_LOAD else 0
         self.stats.note_admitted(request, request.num_tokens - state.local_tokens - loaded)
-        state.admit(loaded)
+        self._explain(state, loaded)
+        state.admit()
+        if state.options.retain_s:
+            self._retain(state)
         if loaded:
             self._note_cached(state, state.local_tokens + loaded)
         if self._admission is not None:
@@ -303,11 +301,30 @@ class ConnectorScheduler:
         if self._prefills is not None:
             self._prefills.add(state)
 
+    def tiers_of_load(self, request: Request, tokens: int) -> dict[str, int]:
+        state = self._requests[request.request_id]
+        return split_by_tier(
+            state.tier_runs, range(state.local_tokens, state.local_tokens + tokens)
+        )
+
+    def _explain(self, state: RequestState, loaded_tokens: int) -> None:
+        if state.outcome is None:
+            state.explained(self._outcomes.explain(state, loaded_tokens))
+
+    def _retain(self, state: RequestState) -> None:
+        """Passes on its hint: before its stores, and again at its end, from which the time runs."""
+        if state.options.retain_s is not None and not state.has_stale_keys:
+            state.keys.hash_new_tokens()
+            self._lookups.retain(state, state.options.retain_s)
+
     def _end_load(self, state: RequestState) -> int:
         """Returns how many tokens the load brought."""
         self._loads.release_followers(state)
         request, promised = state.request, len(state.load_tokens)
-        hit = request.num_computed_tokens and request.num_computed_tokens + self._replayed_tokens
+        hit = (
+            request.num_computed_tokens
+            and request.num_computed_tokens + self._limits.replayed_tokens
+        )
         loaded: int = max(0, hit - state.local_tokens)
         if (loaded == 0 or loaded < promised) and state.stored_blocks is not None:
             state.store_from_start()  # The daemon has lost blocks since the lookup.
@@ -338,7 +355,7 @@ class ConnectorScheduler:
                 state.hit_announced()
             if self._may_store:
                 checkpoints = versions.state_checkpoints(output, request_id, self._pool)
-                known_tokens = state.request.num_tokens - self._lookahead
+                known_tokens = state.request.num_tokens - self._limits.lookahead
                 self._plan_stores(state, tokens, known_tokens, checkpoints)
         jobs = StepJobs(loads=self._loads.take_planned(), stores=self._stores.take_planned())
         if self._write_back is not None:
@@ -434,7 +451,7 @@ class ConnectorScheduler:
 
     # 5. It ends.
 
-    def finish_request(self, request: Request, pages: Sequence[list[int]]) -> CachedTokens | None:
+    def finish_request(self, request: Request, pages: Sequence[list[int]]) -> Outcome | None:
         state = self._requests.pop(request.request_id, None)
         if self._in_callers_process and not self._requests:
             self._weights.schedule()  # The caller can now reach the model directly.
@@ -443,8 +460,9 @@ class ConnectorScheduler:
         if state.phase not in WITHOUT_KEYS:
             self._remove_from_helpers(state)
             self._plan_last_stores(state, pages)
+            self._retain(state)
         state.finish()
-        return state.cached_tokens
+        return state.outcome
 
     def _remove_from_helpers(self, state: RequestState) -> None:
         if state.phase is Phase.LOADING:
@@ -466,7 +484,7 @@ class ConnectorScheduler:
             is_unanswered = not self._collect_lookup(state) and state.stored_blocks is None
             if is_unanswered and not self._lookups.is_stalled():
                 state.store_from_start()
-            known_tokens = self._final_tokens(state.request)
+            known_tokens = self._limits.final_tokens(state.request)
             self._plan_stores(state, 0, known_tokens, {})
             self._note_cached(state, min(state.request.num_computed_tokens, known_tokens))
         if pages and not self._parts[0].kind.is_sparse:
@@ -476,6 +494,7 @@ class ConnectorScheduler:
         """Whether the engine must keep stepping even without requests."""
         return (
             self._stores.any_in_flight()
+            or self._lookups.has_relayed()
             or (self._write_back is not None and self._write_back.has_work())
             or (self.events is not None and self.events.is_busy())
         )

@@ -8,7 +8,7 @@ from kvcache_connector.client import host
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat import cache_kinds
-from kvcache_connector.vllm.identity import namespace
+from kvcache_connector.vllm.identity import facts, namespace, summary
 from kvcache_connector.vllm.settings import Settings
 from kvcache_connector.vllm.worker import rpc
 
@@ -19,6 +19,8 @@ class EngineParts(NamedTuple):
     parts: list[Part]
     own_host: int | None
     """The host on which the scheduler runs. None if that has no rank."""
+    summary: dict[str, str]
+    """What went into the namespaces, by name."""
 
     @property
     def spans_hosts(self) -> bool:
@@ -34,12 +36,16 @@ def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts
     own_host = hosts.get(host.identify(settings.socket))
     if list(hosts.values()) == [own_host]:
         identity = namespace.of_this_host(config, settings.weights_id)
+        weights, engine = identity["weights"], identity["engine"]
     else:
         answers = ask(rpc.identify_host, args=(list(hosts.values()),))
         identity = {"hosts": sorted(filter(None, _unless_refused(answers)))}
-    found = EngineParts(namespace.build_parts(config, kinds, ranks, identity), own_host)
+        weights, engine = identity["hosts"], facts.of_engine(config)
+    parts = namespace.build_parts(config, kinds, ranks, identity)
+    found = EngineParts(parts, own_host, summary.of_engine(config, weights, engine, ranks, parts))
     if found.spans_hosts:
-        ask(rpc.prepare_lookups, args=([part for part in found.parts if part.host != own_host],))
+        elsewhere = [part for part in parts if part.host != own_host]
+        ask(rpc.prepare_lookups, args=(elsewhere, found.summary))
     return found
 
 

@@ -27,10 +27,18 @@ class Stats:
         self._client = client
         self._counts: dict[str, float] = defaultdict(int)
         self._prefills: dict[str, _TimedPrefill] = {}
-        self._tokens = self._seconds = 0.0
+        self._tokens = self._seconds = self._remembered_rate = 0.0
 
     @property
     def prefill_rate(self) -> float:
+        """Tokens a second, as this engine or else an earlier one measured it. Zero if unknown."""
+        return self.measured_prefill_rate or self._remembered_rate
+
+    def note_remembered_rate(self, tokens_per_second: float) -> None:
+        self._remembered_rate = tokens_per_second or self._remembered_rate
+
+    @property
+    def measured_prefill_rate(self) -> float:
         """Tokens a second, from admission to first token in recent requests. Zero if unknown."""
         return self._tokens / self._seconds if self._seconds else 0.0
 
@@ -45,9 +53,9 @@ class Stats:
         return counts
 
     def note_load(self, tokens: int, is_complete: bool, seconds: float) -> None:
-        saved = max(0.0, tokens / self.prefill_rate - seconds) if self.prefill_rate else 0.0
+        saved = max(0.0, tokens / self.prefill_rate - seconds) if self.prefill_rate else None
         self.add(loads=1, short_loads=not is_complete, loaded_tokens=tokens)
-        self.add(load_seconds=seconds, saved_seconds=saved)
+        self.add(load_seconds=seconds, saved_seconds=saved or 0.0)
         self._client.report(tokens, saved)
 
     def note_admitted(self, request: Request, tokens_to_compute: int) -> None:
@@ -69,3 +77,4 @@ class Stats:
                 del self._prefills[request_id]
                 self._tokens = _DECAY * self._tokens + prefill.tokens
                 self._seconds = _DECAY * self._seconds + time.monotonic() - prefill.started_at
+                self._client.report_prefill_rate(self.measured_prefill_rate)

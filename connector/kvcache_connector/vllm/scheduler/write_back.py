@@ -114,9 +114,11 @@ class WriteBack:
 
     def can_defer_stores(self, state: RequestState) -> bool:
         """Whether storing the request now would mostly bring back what the pool has dropped."""
-        if not (state.drops_duplicates and state.stored_blocks and state.cached_tokens):
+        if not (state.drops_duplicates and state.stored_blocks and state.outcome):
             return False
-        cached = sum(state.cached_tokens)
+        if state.options.retain_s:
+            return False
+        cached = state.outcome.local + state.outcome.loaded
         dropped = cached - state.stored_blocks[0] * self._block_tokens
         return dropped > state.request.num_prompt_tokens - cached and self.covers(state)
 

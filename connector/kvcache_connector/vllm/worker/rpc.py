@@ -39,9 +39,9 @@ def identify_host(worker: Any, ranks: Sequence[int]) -> tuple[int, str] | NotCac
     return side.rank, namespace.digest(identity).hex()
 
 
-def prepare_lookups(worker: Any, parts: Sequence[Part]) -> None:
+def prepare_lookups(worker: Any, parts: Sequence[Part], summary: dict[str, str]) -> None:
     with on_all_process_cores():
-        _own_side(worker).relay.prepare(parts)
+        _own_side(worker).relay.prepare(parts, summary)
 
 
 def have_weights_changed(worker: Any) -> bool:

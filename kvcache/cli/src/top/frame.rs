@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use kvcache_core::ByteSize;
 use kvcache_proto::v1::{Histogram, Model, StatusResponse, Tier};
 
+use crate::headline;
 use crate::output::{self, printable, table};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -35,14 +36,24 @@ fn summary(status: &StatusResponse) -> String {
     let StatusResponse { version, lookups, hit_blocks, looked_up_blocks, leases, pins, .. } =
         status;
     let [loaded, stored] = [status.loaded_bytes, status.stored_bytes].map(ByteSize);
-    let [uptime, saved] = [status.uptime_seconds as f64, status.saved_seconds].map(time);
+    let uptime = time(status.uptime_seconds as f64);
+    let saved = match (status.unestimated_tokens, status.saved_seconds) {
+        (0, seconds) => time(seconds),
+        (_, 0.0) => "unknown".into(),
+        (_, seconds) => format!("at least {}", time(seconds)),
+    };
+    let recent = headline::recent(&status.recent.clone().unwrap_or_default());
     let (rate, tokens) = (percent(*hit_blocks, *looked_up_blocks), status.loaded_tokens);
     let mut text = format!(
         "kvcache {version}, up {uptime}. Lookups: {lookups}. Leases: {leases}. Pins: {pins}.\n\
-         Hit rate: {rate} ({hit_blocks} of {looked_up_blocks} blocks). \
-         Loaded: {loaded}. Stored: {stored}.\n\
-         Prefill saved (estimate): {saved}, by loading {tokens} tokens."
+         {recent}\n\
+         Prefill saved (estimate): {saved}, by loading {tokens} tokens.\n\
+         Lookups found {rate} ({hit_blocks} of {looked_up_blocks} blocks). \
+         Loaded: {loaded}. Stored: {stored}."
     );
+    if let Some(cause) = status.causes.first() {
+        text += &format!("\nMost misses are {}: see `kvcache explain`.", printable(&cause.reason));
+    }
     for (name, tier) in status.tiers.iter().filter(|(_, tier)| !tier.fault.is_empty()) {
         text += &format!("\nFAULT in the {name} tier: {}", printable(&tier.fault));
     }

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use kvcache_client::Direction;
 use kvcache_core::Key;
 use kvcache_proto::pool_socket::{SegmentKind, send_segment};
-use kvcache_proto::{PROTOCOL_VERSION, v1};
+use kvcache_proto::{MISS_REASONS, PROTOCOL_VERSION, v1};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -25,7 +25,7 @@ const POOL_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const BLOCKS: usize = 4;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
-const METHODS: [&str; 14] = [
+const METHODS: [&str; 15] = [
     "Attach",
     "Lookup",
     "Match",
@@ -38,6 +38,7 @@ const METHODS: [&str; 14] = [
     "Status",
     "Changes",
     "Report",
+    "Retain",
     "Duplicates",
     "Unheard",
 ];
@@ -171,6 +172,7 @@ impl Call {
                 name: text.clone(),
                 namespace,
                 engine_capacity_tokens: self.lease.wrapping_neg(),
+                settings: [(text.clone(), self.number.to_string())].into(),
                 gpu: text,
                 drops_segments: self.lease == 1,
             }
@@ -189,11 +191,25 @@ impl Call {
                 }
                 .encode_to_vec()
             }
-            "Report" => v1::ReportRequest {
-                loaded_tokens: !self.lease,
-                saved_seconds: 1.0 / self.lease as f64,
+            "Report" => {
+                let (at, tokens) = (!self.lease, self.lease.wrapping_sub(1));
+                let reason = MISS_REASONS.get(text.len()).map_or(text.clone(), |&own| own.into());
+                let miss = v1::Miss { reason, at, tokens, pool_bytes: at, changed_tokens: at };
+                let outcome = v1::Outcome { id: text, misses: vec![miss], ..Default::default() };
+                v1::ReportRequest {
+                    loaded_tokens: !self.lease,
+                    saved_seconds: 1.0 / self.lease as f64,
+                    unestimated_tokens: !self.lease,
+                    namespace: self.parent.to_vec().into(),
+                    prefill_tokens_per_second: self.number.into(),
+                    requests: vec![outcome; self.keys.len() % 3],
+                }
+                .encode_to_vec()
             }
-            .encode_to_vec(),
+            "Retain" => {
+                let (keys, seconds) = (self.keys.concat().into(), self.lease as f64 - 1.0);
+                v1::RetainRequest { keys, seconds, owner: self.number.into() }.encode_to_vec()
+            }
             "Lookup" => v1::LookupRequest {
                 keys: self.keys.concat().into(),
                 block_tokens: self.number,

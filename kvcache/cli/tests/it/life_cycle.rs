@@ -116,7 +116,12 @@ fn a_pool_that_two_ranks_fill_takes_its_size_and_holds_what_the_log_says() {
     let mut engine = Engine::attach(&host.socket(), 1, 4096);
     engine.namespace = Namespace { shard_bytes: vec![48_000; 2], ..engine.namespace.clone() };
     let namespace = Some(engine.namespace.clone());
-    let identity = Identity { name: "big".into(), namespace, engine_capacity_tokens: 200_000 };
+    let identity = Identity {
+        name: "big".into(),
+        namespace,
+        engine_capacity_tokens: 200_000,
+        ..Default::default()
+    };
     let scheduler = Client::new(&host.socket(), identity).unwrap();
     scheduler.attached(TIMEOUT).unwrap();
     let promised = POOL_BYTES / 96_000 * 16;

@@ -26,7 +26,7 @@ pub fn script(host: &TestHost) -> Engine {
         }
     }
     let reporter = RawClient::connect(host);
-    let report = ReportRequest { loaded_tokens: 192, saved_seconds: 1.5 };
+    let report = ReportRequest { loaded_tokens: 192, saved_seconds: 1.5, ..Default::default() };
     reporter.runtime.block_on(reporter.rpc().report(report)).unwrap();
     engine
 }

@@ -32,8 +32,12 @@ impl Cache {
     }
 
     /// Notes that the client's engine will soon evict the last `blocks` of a prompt. Returns how
-    /// many leading `keys` are hits. Those count as just used.
+    /// many leading `keys` are hits. Those count as just used. A finished context is not wanted
+    /// back, so all of its keys count as hits.
     pub fn unmark_duplicates(&mut self, client: ClientId, keys: &[Key], blocks: usize) -> usize {
+        if self.scorer.is_finished(self.scorer.node_of_last(keys)) {
+            return keys.len();
+        }
         let Some((found, tip)) = self.index.longest_prefix(keys, |_| true) else { return 0 };
         let engine = self.engines.get(&client).copied();
         for id in self.index.run(tip, blocks.saturating_sub(keys.len() - found)) {

@@ -57,6 +57,8 @@ pub(super) struct Features {
     pub popularity: Popularity,
     /// The node has the blocks of a new prompt, and enters the admission window when first stored.
     pub awaits_window: bool,
+    /// Its user has said that its context will not come back.
+    pub is_finished: bool,
 }
 
 impl Features {

@@ -11,6 +11,7 @@ use foldhash::fast::FixedState;
 use slab::Slab;
 
 use super::features::Features;
+use super::recency::Recency;
 use crate::Key;
 use crate::tables::SplitMap;
 
@@ -25,7 +26,7 @@ fn fingerprint(key: &Key) -> Fingerprint {
 
 /// A weak reference to a node: once the node is removed it resolves to nothing, even if its slot is
 /// reused. The default refers to no node.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct NodeId {
     index: NodeIndex,
     /// Tells apart the nodes that have used one slot. It is never zero for a real node.
@@ -42,6 +43,10 @@ pub(super) struct RadixNode {
     generation: u32,
     last_used: u64,
     pub features: Features,
+    /// Its last block has been offered to the pool.
+    pub was_stored: bool,
+    /// A prompt has ended in it without adding a block, so it is not just one growing context's.
+    pub was_repeated: bool,
 }
 
 impl RadixNode {
@@ -69,6 +74,7 @@ pub(super) struct History {
     /// The nodes without children, least recently used first.
     leaves: BTreeSet<(u64, NodeIndex)>,
     blocks: usize,
+    recency: Recency,
     last_generation: u32,
 }
 
@@ -79,6 +85,10 @@ impl History {
 
     pub fn block_count(&self) -> usize {
         self.blocks
+    }
+
+    pub fn blocks_used_since(&self, tick: u64) -> usize {
+        self.recency.used_since(tick)
     }
 
     pub fn id(&self, index: NodeIndex) -> NodeId {
@@ -127,6 +137,7 @@ impl History {
             self[parent].children += 1;
         }
         self.blocks += keys.len();
+        self.recency.add(last_used, keys.len());
         let id = self.insert(keys.iter().map(fingerprint).collect(), parent, last_used);
         self.leaves.insert((last_used, id));
         id
@@ -135,6 +146,7 @@ impl History {
     pub fn extend(&mut self, id: NodeIndex, keys: &[Key]) {
         self[id].fingerprints.extend(keys.iter().map(fingerprint));
         self.blocks += keys.len();
+        self.recency.add(self[id].last_used, keys.len());
     }
 
     /// Moves the first `len` blocks of `tail` into a new parent node, and returns that parent.
@@ -145,13 +157,19 @@ impl History {
         fingerprints.shrink_to_fit();
         let head = self.insert(fingerprints, self[tail].parent, self[tail].last_used);
         (self[head].children, self[head].features) = (1, self[tail].features);
+        (self[head].was_stored, self[head].was_repeated) =
+            (self[tail].was_stored, self[tail].was_repeated);
         self[tail].parent = Some(head);
         head
     }
 
     /// Moves the blocks of `head` into `tail`, its only child.
     pub fn merge(&mut self, head: NodeIndex, tail: NodeIndex) {
-        let RadixNode { mut fingerprints, parent, .. } = self.nodes.remove(head as usize);
+        let RadixNode { mut fingerprints, parent, last_used, was_repeated, .. } =
+            self.nodes.remove(head as usize);
+        self.recency.remove(last_used, fingerprints.len());
+        self.recency.add(self[tail].last_used, fingerprints.len());
+        self[tail].was_repeated |= was_repeated;
         self.unindex(self[tail].fingerprints[0], tail);
         self.by_first_block.insert(fingerprints[0], tail);
         fingerprints.append(&mut self[tail].fingerprints);
@@ -160,6 +178,8 @@ impl History {
 
     pub fn touch(&mut self, id: NodeIndex, now: u64) {
         let before = std::mem::replace(&mut self[id].last_used, now);
+        self.recency.remove(before, self[id].len());
+        self.recency.add(now, self[id].len());
         if self[id].children == 0 {
             self.leaves.remove(&(before, id));
             self.leaves.insert((now, id));
@@ -175,6 +195,7 @@ impl History {
         self.leaves.remove(&(node.last_used, leaf));
         self.unindex(node.fingerprints[0], leaf);
         self.blocks -= node.len();
+        self.recency.remove(node.last_used, node.len());
         if let Some(parent) = node.parent {
             self[parent].children -= 1;
             if self[parent].children == 0 {
@@ -193,7 +214,16 @@ impl History {
         self.last_generation = self.last_generation.checked_add(1).unwrap_or(1);
         let (first, generation, features) =
             (fingerprints[0], self.last_generation, Features::default());
-        let node = RadixNode { fingerprints, parent, children: 0, generation, last_used, features };
+        let node = RadixNode {
+            fingerprints,
+            parent,
+            children: 0,
+            generation,
+            last_used,
+            features,
+            was_stored: false,
+            was_repeated: false,
+        };
         let id = self.nodes.insert(node) as NodeIndex;
         self.by_first_block.insert(first, id);
         id

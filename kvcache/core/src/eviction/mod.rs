@@ -16,8 +16,10 @@
 //! - `duel` replays the prompt on two simulated caches (`ghost`), one for each policy. The real
 //!   pool evicts in LRU order unless the learned order has had more hits lately.
 //!
-//! Two rules stand above the scores. `window` keeps the latest new prompts. And blocks that an engine
-//! has too are evicted first, unless they are in that window or `popularity` finds them widely shared.
+//! Three rules stand above the scores. `window` keeps the latest new prompts. `retention` keeps the
+//! contexts that users say will come back, and those that they call finished go first. Next go
+//! blocks that an engine has too, unless one of those two keeps them or `popularity` finds them
+//! widely shared.
 //!
 //! The index keeps its evictable blocks in a `Ranking`, by score. Nothing here affects what a hit
 //! returns: a wrong prediction costs only hits. docs/guides/sizing.md has modelled hit rates.
@@ -29,6 +31,8 @@ mod hazard;
 mod history;
 mod popularity;
 mod ranking;
+mod recency;
+mod retention;
 mod scorer;
 mod window;
 
@@ -38,6 +42,7 @@ use std::str::FromStr;
 pub use duel::SizeEstimate;
 pub(crate) use history::NodeId;
 pub(crate) use ranking::{Rank, Ranking, Score};
+pub use scorer::Recollection;
 pub(crate) use scorer::Scorer;
 
 /// Chooses the block to evict. Under either policy, a prompt's later blocks go before its earlier

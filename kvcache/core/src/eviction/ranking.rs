@@ -10,6 +10,8 @@ pub(crate) struct Score(u32);
 
 impl Score {
     pub const MAX: Self = Self(u32::MAX);
+    /// This is above every predicted score.
+    pub const RETAINED: Self = Self(u32::MAX - 1);
 
     /// `rate` must not be negative.
     pub fn new(rate: f32) -> Self {

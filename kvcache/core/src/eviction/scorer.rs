@@ -1,13 +1,18 @@
 //! Records lookups and stores in the history, trains the model on them, and scores blocks.
 
+mod hints;
+mod recall;
+
 use std::time::Duration;
 
+pub use self::recall::Recollection;
 use super::duel::{Duel, Ranker, SizeEstimate};
 use super::features::{Features, OpenSample, PromptFeatures, Role};
 use super::hazard::{HazardModel, SAMPLES_MAX};
 use super::history::{History, NodeId, NodeIndex};
 use super::popularity::Popularity;
 use super::ranking::Score;
+use super::retention::Retention;
 use super::window::Window;
 use crate::{Key, Policy};
 
@@ -36,6 +41,7 @@ pub(crate) struct Scorer {
     history: History,
     hazard: HazardModel,
     window: Window,
+    retention: Retention,
     lookups: u64,
     /// One duel for each simulated size of pool. The first has the real pool's size.
     duels: Vec<Duel>,
@@ -55,6 +61,7 @@ impl Scorer {
             history: History::default(),
             hazard: HazardModel::default(),
             window: Window::default(),
+            retention: Retention::default(),
             lookups: 0,
             duels: vec![Duel::new(policy, 1.0)],
             pool_blocks: None,
@@ -101,6 +108,12 @@ impl Scorer {
 
     /// The score of a node's blocks. It is zero once the history has dropped the node.
     pub fn score(&self, node: NodeId) -> Score {
+        if self.is_retained(node) {
+            return Score::RETAINED;
+        }
+        if self.is_finished(node) {
+            return Score::default();
+        }
         let blocks_max = self.pool_blocks.unwrap_or(0) / NEW_PROMPT_DIVISOR;
         if self.window.blocks_of(node).is_some_and(|blocks| blocks <= blocks_max) {
             return Score::MAX;
@@ -116,14 +129,20 @@ impl Scorer {
             let pool_blocks = self.pool_blocks.unwrap_or(0);
             self.history[id].features.popularity.is_high(self.lookups, pool_blocks)
         };
-        self.window.blocks_of(node).is_some() || self.history.resolve(node).is_some_and(is_popular)
+        self.is_retained(node)
+            || self.window.blocks_of(node).is_some()
+            || self.history.resolve(node).is_some_and(is_popular)
     }
 
     /// The highest score that a store of this node's blocks may evict. Blocks that no lookup asked
     /// for have no prediction, so they are always admitted, as under LRU.
     pub fn admission_score(&self, node: NodeId) -> Score {
         let role = self.history.resolve(node).map(|id| self.history[id].features.role);
-        if role.unwrap_or_default() == Role::StoredOnly { Score::MAX } else { self.score(node) }
+        if role.unwrap_or_default() == Role::StoredOnly || self.is_retained(node) {
+            Score::MAX
+        } else {
+            self.score(node)
+        }
     }
 
     /// The node that holds the last of `keys`, which must be a prefix of the prompt just observed.
@@ -159,6 +178,8 @@ impl Scorer {
         let reused = path.len();
         if known < keys.len() {
             path.push(self.history.add(path.last().copied(), &keys[known..], self.now));
+        } else if let Some(&last) = path.last() {
+            self.history[last].was_repeated = true;
         }
         let pool = self.pool_blocks.unwrap_or(usize::MAX);
         self.duels.iter_mut().for_each(|duel| duel.access(&self.history, &path, keys.len(), pool));
@@ -171,6 +192,7 @@ impl Scorer {
                 sample: None,
                 popularity: Popularity::default().after_use(self.lookups, keys.len()),
                 awaits_window: prompt.turn == 0 || 2 * known <= keys.len(),
+                is_finished: false,
             };
         }
         if self.should_sample() {
@@ -198,6 +220,7 @@ impl Scorer {
             });
             let Some(id) = id else {
                 let id = self.append(before.map(|(id, _)| id), &keys[nodes.len()..]);
+                self.history[id].was_stored = true;
                 nodes.resize(keys.len(), self.history.id(id));
                 self.trim_history();
                 break;
@@ -206,6 +229,7 @@ impl Scorer {
                 let pool_blocks = self.pool_blocks.unwrap_or(0);
                 self.window.add(self.history.id(id), self.history[id].len(), pool_blocks);
             }
+            self.history[id].was_stored |= self.history[id].ends_with(key);
             nodes.push(self.history.id(id));
             before = Some((id, key));
         }
@@ -234,7 +258,14 @@ impl Scorer {
             prefix_blocks += self.history[id].len();
             self.window.remove(self.history.id(id));
             self.end_sample(id, |_| true);
-            if let Some(head) = merged.pop_if(|head| self.history[*head].children == 1) {
+            // A retained node must stay, and so must the end of what has been stored.
+            let may_merge = |head: &mut NodeIndex| {
+                let (own, child) = (&self.history[*head], &self.history[id]);
+                own.children == 1
+                    && own.was_stored <= child.was_stored
+                    && !self.is_retained(self.history.id(*head))
+            };
+            if let Some(head) = merged.pop_if(may_merge) {
                 self.history.merge(head, id);
                 self.duels.iter_mut().for_each(|duel| duel.merge(head, id));
             }

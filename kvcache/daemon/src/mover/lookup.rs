@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvcache_core::{Cache, Key, Match, Namespace, PromptPart, TierSet};
+use kvcache_proto::v1::{Explanation, TierRun};
+use parking_lot::Mutex;
 
 use super::read;
 use super::refresh::{self, HitPart};
@@ -49,17 +51,31 @@ pub(crate) enum Answer {
     MayGrow(Match),
 }
 
-pub(crate) async fn look_up(state: &Arc<State>, query: &Query<'_>) -> Answer {
-    let search = query.tiers.as_ref().map(|options| Search { state, query, options });
-    if let Some(search) = search.as_ref().filter(|search| search.options.search_shared) {
-        return Answer::Final(search.in_all_tiers().await);
-    }
+/// Only a lookup that goes below the pool is explained.
+pub(crate) async fn look_up(
+    state: &Arc<State>,
+    query: &Query<'_>,
+) -> (Answer, Option<Explanation>) {
+    let explanation = Mutex::default();
+    let search = query.tiers.as_ref().map(|options| Search { state, query, options, explanation });
+    let answer = match &search {
+        Some(search) if search.options.search_shared => Answer::Final(search.in_all_tiers().await),
+        _ => first_call(state, query, search.as_ref()),
+    };
+    let (Answer::Final(hit) | Answer::MayGrow(hit)) = &answer;
+    let explanation = search.map(|search| search.explain(hit));
+    (answer, explanation)
+}
+
+fn first_call(state: &Arc<State>, query: &Query<'_>, search: Option<&Search>) -> Answer {
     let (&Query { parts, max_tokens, repeated, .. }, started) = (query, Instant::now());
     if let Some(recorder) = state.recorder.as_ref().filter(|_| !repeated) {
         recorder.record(&parts[0]);
     }
     let mut cache = state.cache.lock();
+    search.filter(|_| !repeated).inspect(|search| search.recall(&cache));
     let in_pool = cache.match_parts(parts, max_tokens, repeated, state.uptime());
+    search.inspect(|search| search.note_run("dram", &in_pool));
     let answer = match search.filter(|_| !state.tiers.is_empty()) {
         None => Answer::Final(in_pool),
         Some(search) => {
@@ -89,9 +105,48 @@ struct Search<'a> {
     state: &'a Arc<State>,
     query: &'a Query<'a>,
     options: &'a TierOptions,
+    explanation: Mutex<Explanation>,
 }
 
 impl<'a> Search<'a> {
+    /// Notes what eviction's history has of the prompt, before this lookup is added to that.
+    fn recall(&self, cache: &Cache) {
+        let (part, mut explanation) = (&self.query.parts[0], self.explanation.lock());
+        let recalled = cache.recall(&self.options.namespaces[0], part.keys);
+        let tokens = |blocks: usize| blocks as u64 * u64::from(part.block_tokens.get());
+        explanation.seen_tokens = tokens(recalled.seen_blocks);
+        explanation.stored_tokens = tokens(recalled.stored_blocks);
+        explanation.cleared = recalled.was_cleared;
+        // The learned policy can evict what LRU would keep, and then it takes more room to keep it.
+        let missing = recalled.stored_blocks.saturating_sub(cache.leading_hits(part.keys)) as u64;
+        let missing_bytes = missing.saturating_mul(self.options.namespaces[0].block_footprint());
+        let at_least = cache.pool_bytes().saturating_add(missing_bytes);
+        explanation.pool_bytes = recalled.pool_scale.times(cache.pool_bytes()).max(at_least);
+    }
+
+    /// Notes that with this tier, the hit has grown to `hit`.
+    fn note_run(&self, tier: &str, hit: &Match) {
+        let runs = &mut self.explanation.lock().tiers;
+        if hit.tokens > runs.last().map_or(0, |run| run.end_tokens) {
+            runs.push(TierRun { tier: tier.into(), end_tokens: hit.tokens });
+        }
+    }
+
+    fn explain(self, hit: &Match) -> Explanation {
+        let (state, first) = (self.state, &self.query.parts[0]);
+        state.cache.lock().note_hit(&first.keys[..hit.blocks[0]]);
+        let explanation = self.explanation.into_inner();
+        Explanation {
+            tier_is_down: explanation.tier_is_down
+                || state.tiers.iter().any(|tier| !tier.can_read()),
+            prefill_tokens_per_second: state
+                .notes
+                .lock()
+                .prefill_rate(&self.options.namespaces[0].digest),
+            ..explanation
+        }
+    }
+
     /// Extends a hit with each local tier in turn, using the cache's listings and no I/O.
     fn on_this_host(&self, cache: &Cache, mut hit: Match) -> Answer {
         let (tiers, Query { parts, max_tokens, .. }) = (&self.state.tiers, self.query);
@@ -110,6 +165,7 @@ impl<'a> Search<'a> {
                 return Answer::Final(hit);
             }
             hit = longer;
+            self.note_run(tier.name(), &hit);
         }
         let may_grow = hit.tokens < longest_possible && tiers.shared().any(LowerTier::can_read);
         if may_grow { Answer::MayGrow(hit) } else { Answer::Final(hit) }
@@ -120,7 +176,9 @@ impl<'a> Search<'a> {
         let (state, mut found) = (self.state, HashSet::new());
         let answer = {
             let cache = state.cache.lock();
-            self.on_this_host(&cache, self.longest(&cache, TierSet::NONE, &found))
+            let in_memory = self.longest(&cache, TierSet::NONE, &found);
+            self.note_run("dram", &in_memory);
+            self.on_this_host(&cache, in_memory)
         };
         let may_grow = matches!(answer, Answer::MayGrow(_));
         let (Answer::Final(mut hit) | Answer::MayGrow(mut hit)) = answer;
@@ -128,6 +186,7 @@ impl<'a> Search<'a> {
         for tier in Vec::from_iter(state.tiers.shared().filter(|tier| may_grow && tier.can_read()))
         {
             let Ok(keys) = tokio::time::timeout_at(deadline, self.ask(tier, &hit)).await else {
+                self.explanation.lock().tier_is_down = true;
                 break;
             };
             tier.forget_misses(&keys);
@@ -137,6 +196,7 @@ impl<'a> Search<'a> {
                 break;
             }
             hit = longer;
+            self.note_run(tier.name(), &hit);
         }
         self.start_reads(&mut state.cache.lock(), &hit);
         hit
@@ -197,6 +257,9 @@ impl<'a> Search<'a> {
             let mut totals = tier.totals.lock();
             *if is_too_slow { &mut totals.bypassed_blocks } else { &mut totals.hit_blocks } +=
                 blocks;
+        }
+        if is_too_slow {
+            self.explanation.lock().bypassed_tokens = longer.tokens;
         }
         !is_too_slow
     }

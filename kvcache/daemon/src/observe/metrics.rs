@@ -3,6 +3,7 @@
 //! The `prometheus` crate encodes them. `prometheus-client` writes only OpenMetrics, which would
 //! change the content type and the counters' family names.
 
+use kvcache_proto::MISS_REASONS;
 use kvcache_proto::v1::{Histogram, Model, StatusResponse, Tier};
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
@@ -49,11 +50,14 @@ const MODEL: [Family<Model>; 6] = [
     }),
     ("token_bytes", "The size of a token's KV.", |model| model.bytes_per_token),
 ];
-const DAEMON: [Family<StatusResponse>; 9] = [
+const DAEMON: [Family<StatusResponse>; 10] = [
     ("uptime_seconds", "The time since the daemon started.", |status| status.uptime_seconds),
     ("lookups_total", "Prompts looked up.", |status| status.lookups),
     ("looked_up_blocks_total", "Blocks looked up.", |status| status.looked_up_blocks),
     ("loaded_tokens_total", "Tokens that engines report loading.", |status| status.loaded_tokens),
+    ("unestimated_tokens_total", "Loaded tokens whose saved time is unknown.", |status| {
+        status.unestimated_tokens
+    }),
     ("leases", "Loads and stores in progress.", |status| status.leases),
     ("pins", "Pinned prefixes.", |status| status.pins),
     ("pinned_bytes", "The DRAM that pins hold.", |status| status.pinned_bytes),
@@ -65,6 +69,7 @@ const DAEMON: [Family<StatusResponse>; 9] = [
 
 pub(crate) fn render(status: &StatusResponse) -> String {
     let mut families = Families::default();
+    requests(&mut families, status);
     tiers(&mut families, status);
     models(&mut families, status);
     eviction(&mut families, status);
@@ -79,6 +84,26 @@ pub(crate) fn render(status: &StatusResponse) -> String {
     families.add("build_info", "The daemon's version.", [(build, 1.0)]);
     // The encoder refuses only a family with no name or no series, and `push` adds neither.
     TextEncoder.encode_to_string(&families.0).unwrap_or_default()
+}
+
+/// Every series starts at zero, so that `rate` sees the first request.
+fn requests(families: &mut Families, status: &StatusResponse) {
+    let total = status.total.clone().unwrap_or_default();
+    families.add(
+        "requests_total",
+        "Requests that engines report.",
+        [(vec![], total.requests as f64)],
+    );
+    let loaded =
+        ["dram", "disk", "remote"].map(|tier| (tier, total.tiers.get(tier).copied().unwrap_or(0)));
+    let sources = loaded
+        .into_iter()
+        .chain([("local", total.local_tokens), ("computed", total.computed_tokens)]);
+    let sources = sources.map(|(source, tokens)| (labels(&[("source", source)]), tokens as f64));
+    families.add("prompt_tokens_total", "Their prompt tokens, by where the KV came from.", sources);
+    let missed = |reason| total.misses.get(reason).map_or(0.0, |&tokens| tokens as f64);
+    let reasons = MISS_REASONS.map(|reason| (labels(&[("reason", reason)]), missed(reason)));
+    families.add("missed_tokens_total", "Their computed prompt tokens, by cause.", reasons);
 }
 
 fn tiers(families: &mut Families, status: &StatusResponse) {

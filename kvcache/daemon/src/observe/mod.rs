@@ -1,6 +1,8 @@
 //! What the daemon tells operators and routers about itself.
 
+mod causes;
 pub mod changes;
+pub mod explain;
 pub mod http;
 mod metrics;
 mod page;

@@ -1,17 +1,24 @@
 //! Builds the answer to a status call.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
 
-use kvcache_core::{HbmUsage, Key, Namespace, NamespaceUsage, SizeEstimate, Usage};
+use kvcache_core::{HbmUsage, Key, ModelLabel, Namespace, NamespaceUsage, SizeEstimate, Usage};
 use kvcache_proto::{PROTOCOL_REVISION, PROTOCOL_VERSION, v1};
 
+use super::causes;
 use crate::state::State;
+use crate::state::requests::Reported;
 
 pub(crate) fn report(state: &State) -> v1::StatusResponse {
     let usage = state.cache.lock().usage();
     let dram_bytes = state.dram().0;
+    let notes = state.notes.lock();
     let describe = |namespace: &Namespace| v1::Model {
-        name: namespace.model.to_string(),
+        name: notes.relabelled(namespace.clone()).model.to_string(),
+        prefill_tokens_per_second: Some(notes.prefill_rate(&namespace.digest))
+            .filter(|&rate| rate > 0.0),
         namespace: hex::encode(namespace.digest),
         block_tokens: namespace.block_tokens,
         shards: namespace.shard_bytes.len() as u32,
@@ -65,6 +72,7 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
     let tiers: BTreeMap<_, _> =
         [("dram".into(), dram)].into_iter().chain(hbm).chain(lower).collect();
     let stats = state.stats.lock();
+    let recent: Vec<_> = stats.requests.recent(state.uptime()).collect();
     v1::StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         protocol_version: PROTOCOL_VERSION,
@@ -79,7 +87,7 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
         lookups: usage.counters.lookups,
         looked_up_blocks: usage.counters.looked_up_blocks,
         evicted_blocks: usage.counters.evicted_blocks,
-        models: models.into_values().collect(),
+        models: by_use(models, &recent),
         clients,
         eviction,
         latencies: stats.latencies.clone(),
@@ -89,7 +97,35 @@ pub(crate) fn report(state: &State) -> v1::StatusResponse {
         pinned_bytes: usage.pinned_bytes,
         quotas: usage.quotas,
         pid: std::process::id(),
+        recent: Some(recent.iter().map(|own| &own.outcome).collect()),
+        causes: causes::of(recent.iter().map(|own| &own.outcome)),
+        total: Some(stats.requests.total.clone()),
+        unestimated_tokens: stats.unestimated_tokens,
+        started_at: state.started_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        took_over: stats.took_over,
     }
+}
+
+/// Sorts by recent prompt tokens, then by engines, and then by size. A model's rows stay together.
+fn by_use(models: BTreeMap<Key, v1::Model>, recent: &[&Reported]) -> Vec<v1::Model> {
+    let mut tokens = BTreeMap::<Key, u64>::new();
+    for reported in recent {
+        *tokens.entry(reported.namespace).or_default() += reported.outcome.prompt_tokens();
+    }
+    let own_use = |digest: &Key, own: &v1::Model| {
+        (tokens.get(digest).copied().unwrap_or(0), own.engines, own.used_bytes, own.disk_tokens)
+    };
+    let name = |model: &v1::Model| ModelLabel::from(model.name.as_str()).name;
+    let mut busiest = BTreeMap::new();
+    for (digest, model) in &models {
+        let most = busiest.entry(name(model)).or_default();
+        *most = own_use(digest, model).max(*most);
+    }
+    let mut models = Vec::from_iter(models);
+    models.sort_by_cached_key(|(digest, model)| {
+        (Reverse(busiest.get(&name(model)).copied()), name(model), Reverse(own_use(digest, model)))
+    });
+    models.into_iter().map(|(_, model)| model).collect()
 }
 
 fn eviction(usage: &Usage, pool_bytes: u64) -> v1::Eviction {

@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Reply, Service, refusal};
 use crate::error::Error;
-use crate::observe::status;
+use crate::observe::{explain, status};
 use crate::state::State;
 use crate::{mover, resize};
 
@@ -24,6 +24,15 @@ fn check_name(name: &str) -> Result<(), Status> {
         return Ok(());
     }
     Err(Status::invalid_argument(format!("a model's name has 1 to {MODEL_NAME_BYTES_MAX} bytes")))
+}
+
+fn namespaces_of(state: &State, model: &str) -> Result<Vec<Namespace>, Status> {
+    let named = Vec::from_iter(state.namespaces().into_iter().filter(|own| own.answers_to(model)));
+    if named.is_empty() {
+        check_name(model)?;
+        return Err(Status::not_found(format!("there is no model {model:?}")));
+    }
+    Ok(named)
 }
 
 /// Also keeps engines from bringing the blocks back out of their own caches, unasked.
@@ -80,6 +89,12 @@ impl Admin for Service {
         Ok(Response::new(v1::ListModelsResponse { models: status::report(&self.0).models }))
     }
 
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Reply<v1::ExplainResponse> {
+        let v1::ExplainRequest { model, request_id } = request.get_ref();
+        let named = (!model.is_empty()).then(|| namespaces_of(&self.0, model)).transpose()?;
+        Ok(Response::new(explain::report(&self.0, named.as_deref(), request_id)))
+    }
+
     async fn clear(&self, request: Request<v1::ClearRequest>) -> Reply<v1::ClearResponse> {
         let (state, v1::ClearRequest { model, all, remote }) = (&self.0, request.into_inner());
         if all != model.is_empty() {
@@ -94,12 +109,9 @@ impl Admin for Service {
                 tier.name()
             )));
         }
-        let named = state.namespaces().into_iter().filter(|own| all || own.answers_to(&model));
-        let digests: Vec<_> = named.map(|namespace| namespace.digest).collect();
-        if digests.is_empty() && !all {
-            check_name(&model)?;
-            return Err(Status::not_found(format!("there is no model {model:?}")));
-        }
+        let named = if all { state.namespaces() } else { namespaces_of(state, &model)? };
+        let digests: Vec<_> = named.iter().map(|namespace| namespace.digest).collect();
+        digests.iter().for_each(|&digest| state.cache.lock().note_cleared(digest));
         let selection = if all { Selection::All } else { Selection::Namespaces(digests) };
         let clear_dram = || clear_dram(state, &selection);
         let (mut in_dram, mut blocks) = (clear_dram(), BTreeMap::new());

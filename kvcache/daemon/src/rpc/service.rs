@@ -1,10 +1,14 @@
 //! The gRPC service for engines: it parses each call, and hands it on.
 
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use kvcache_core::{ByteSize, Error, Namespace, PromptPart};
 use kvcache_proto::v1::{self, kv_cache_server::KvCache};
-use kvcache_proto::{PROTOCOL_VERSION, VersionMismatch, parse_keys, parse_namespace};
+use kvcache_proto::{
+    PROTOCOL_VERSION, RETAIN_SECONDS_MAX, SETTING_BYTES_MAX, SETTINGS_MAX, VersionMismatch,
+    parse_keys, parse_namespace,
+};
 use kvcache_transfer::Direction;
 use tonic::{Request, Response, Status};
 
@@ -12,6 +16,7 @@ use super::session::{REFUSED, SESSIONS_MAX};
 use super::{Reply, Service, refusal, transfer};
 use crate::mover::lookup::{self, Answer, Query, TierOptions};
 use crate::observe::{changes, status};
+use crate::state::requests::Reported;
 
 const CLIENT_NAME_BYTES_MAX: usize = 256;
 /// A `Lookup` that gives no block size is recorded with vLLM's usual one on a GPU.
@@ -53,7 +58,8 @@ impl Service {
             })
         };
         let query = Query { parts, max_tokens, repeated, tiers: deeper.map(options).transpose()? };
-        let answer = lookup::look_up(&self.0, &query).await;
+        query.tiers.iter().flat_map(|own| &own.namespaces).for_each(|own| self.0.note_label(own));
+        let (answer, explanation) = lookup::look_up(&self.0, &query).await;
         let remote_unsearched = matches!(answer, Answer::MayGrow(_));
         let (Answer::Final(hit) | Answer::MayGrow(hit)) = answer;
         let blocks = hit.blocks.into_iter().map(|blocks| blocks as u32).collect();
@@ -63,6 +69,7 @@ impl Service {
             blocks,
             remote_unsearched,
             drops_duplicates,
+            explanation,
         })
     }
 
@@ -93,6 +100,14 @@ impl KvCache for Service {
             let fault = format!("the client name is longer than {CLIENT_NAME_BYTES_MAX} bytes");
             return Err(Status::invalid_argument(fault));
         }
+        let is_long =
+            |(name, value): (&String, &String)| name.len().max(value.len()) > SETTING_BYTES_MAX;
+        if request.settings.len() > SETTINGS_MAX || request.settings.iter().any(is_long) {
+            let fault = format!(
+                "give at most {SETTINGS_MAX} settings, with names and values of at most {SETTING_BYTES_MAX} bytes"
+            );
+            return Err(Status::invalid_argument(fault));
+        }
         let namespace = request.namespace.as_ref().map(v1::Namespace::parse).transpose()?;
         let gpu = match state.clients.get_mut(&request.session) {
             Some(mut client) => {
@@ -115,6 +130,8 @@ impl KvCache for Service {
         state.pool.send_modify(|_| {});
         match &namespace {
             Some(namespace) => {
+                state.note_label(namespace);
+                state.notes.lock().edit(&namespace.digest).settings = request.settings;
                 announce_engine(
                     &request.name,
                     namespace,
@@ -227,14 +244,32 @@ impl KvCache for Service {
     }
 
     async fn report(&self, request: Request<v1::ReportRequest>) -> Reply<v1::ReportResponse> {
-        let v1::ReportRequest { loaded_tokens, saved_seconds } = request.into_inner();
-        if !(0.0..1e9).contains(&saved_seconds) {
-            return Err(Status::invalid_argument("saved_seconds is not a length of time"));
+        let (state, report) = (&self.0, request.into_inner());
+        report.validate()?;
+        let namespace = report.parse_namespace()?;
+        if report.prefill_tokens_per_second > 0.0 {
+            state.notes.lock().edit(&namespace).prefill_tokens_per_second =
+                report.prefill_tokens_per_second;
         }
-        let mut stats = self.0.stats.lock();
-        stats.loaded_tokens = stats.loaded_tokens.saturating_add(loaded_tokens);
-        stats.saved_seconds += saved_seconds;
+        let (mut stats, at) = (state.stats.lock(), state.uptime());
+        stats.loaded_tokens = stats.loaded_tokens.saturating_add(report.loaded_tokens);
+        stats.unestimated_tokens =
+            stats.unestimated_tokens.saturating_add(report.unestimated_tokens);
+        stats.saved_seconds += report.saved_seconds;
+        for outcome in report.requests {
+            stats.requests.add(Reported { at, namespace, outcome });
+        }
         Ok(Response::new(v1::ReportResponse {}))
+    }
+
+    async fn retain(&self, request: Request<v1::RetainRequest>) -> Reply<v1::RetainResponse> {
+        let v1::RetainRequest { keys, seconds, owner } = request.get_ref();
+        if !(0.0..=RETAIN_SECONDS_MAX).contains(seconds) {
+            return Err(Status::invalid_argument("a context is retained from no time to a day"));
+        }
+        let (keys, time) = (parse_keys(keys)?, Duration::from_secs_f64(*seconds));
+        self.0.cache.lock().retain(keys, time, *owner, self.0.uptime());
+        Ok(Response::new(v1::RetainResponse {}))
     }
 
     async fn status(&self, _: Request<v1::StatusRequest>) -> Reply<v1::StatusResponse> {

@@ -4,14 +4,16 @@ pub mod client;
 pub mod journal;
 pub mod lower_tier;
 mod meter;
+pub mod notes;
 pub mod recorder;
 pub mod refresh_queue;
+pub mod requests;
 mod stats;
 pub mod tiers;
 mod write_queue;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
 use kvcache_core::{ByteSize, Cache, Change, ClientId, GpuId, Namespace, Policy};
@@ -22,6 +24,7 @@ use tokio::task::yield_now;
 use self::client::ClientInfo;
 use self::journal::{Journal, Medium};
 use self::lower_tier::LowerTier;
+use self::notes::Notes;
 use self::recorder::Recorder;
 use self::stats::Stats;
 use self::tiers::Tiers;
@@ -46,6 +49,8 @@ pub(crate) struct State {
     pub recorder: Option<Recorder>,
     pub journal: Journal,
     pub stats: Mutex<Stats>,
+    pub notes: Mutex<Notes>,
+    pub started_at: SystemTime,
     started: Instant,
 }
 
@@ -79,6 +84,8 @@ impl State {
             clients: DashMap::new(),
             recorder,
             journal: Journal::default(),
+            notes: Mutex::default(),
+            started_at: SystemTime::now(),
             started: Instant::now(),
         }
     }
@@ -97,12 +104,21 @@ impl State {
         let mut stored = self.cache.lock().usage().namespaces;
         stored.extend(self.tiers.iter().flat_map(|tier| tier.backend.usage().namespaces));
         let attached = self.clients.iter().filter_map(|client| client.namespace.clone());
-        // An engine's label comes first, since the disk may have an older one.
-        let mut all: Vec<_> =
-            attached.chain(stored.into_iter().map(|usage| usage.namespace)).collect();
+        let all = attached.chain(stored.into_iter().map(|usage| usage.namespace));
+        let mut all: Vec<_> = all.map(|own| self.notes.lock().relabelled(own)).collect();
         all.sort_by_key(|namespace| namespace.digest);
         all.dedup_by_key(|namespace| namespace.digest);
         all
+    }
+
+    /// Notes the label that an engine gives a namespace, which changes with its served name.
+    pub fn note_label(&self, namespace: &Namespace) {
+        let (mut notes, label) = (self.notes.lock(), namespace.model.to_string());
+        if notes.get(&namespace.digest).is_none_or(|note| note.model != label) {
+            notes.edit(&namespace.digest).model = label;
+            drop(notes);
+            self.cache.lock().relabel(namespace);
+        }
     }
 
     pub fn uptime(&self) -> Duration {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use kvcache_proto::v1::Histogram;
 
+use super::requests::RequestLog;
+
 const BOUNDS_SECONDS: [f64; 18] = [
     25e-6, 50e-6, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0,
     2.5, 5.0, 10.0,
@@ -15,6 +17,9 @@ pub(crate) struct Stats {
     pub latencies: BTreeMap<String, Histogram>,
     pub loaded_tokens: u64,
     pub saved_seconds: f64,
+    pub unestimated_tokens: u64,
+    pub requests: RequestLog,
+    pub took_over: bool,
 }
 
 impl Stats {

@@ -193,7 +193,8 @@ pub(crate) fn hand_over(state: &State, Successor { peer, export, _size_lock }: S
         .iter()
         .map(|tier| (tier.name().into(), tier.write_queue.lock().keys().flatten().collect()));
     let (snapshot, unwritten) = (Some(cache.snapshot(export, state.uptime())), unwritten.collect());
-    let contents = Contents { cache: snapshot, sessions, status: Some(status), unwritten };
+    let notes = state.notes.lock().0.clone();
+    let contents = Contents { cache: snapshot, sessions, status: Some(status), unwritten, notes };
     let outcome = wire::send(&peer, &contents, sockets.iter().map(|socket| socket.as_fd()))
         .and_then(|()| wire::expect(&peer, SERVING));
     // After the shutdown the successor's send fails, so both daemons agree on whether it arrived.

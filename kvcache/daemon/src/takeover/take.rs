@@ -193,5 +193,8 @@ fn restore(state: &Arc<State>, contents: Contents, peer: &UnixStream) -> Result<
     }
     let mut stats = state.stats.lock();
     (stats.loaded_tokens, stats.saved_seconds) = (status.loaded_tokens, status.saved_seconds);
+    (stats.unestimated_tokens, stats.took_over) = (status.unestimated_tokens, true);
+    stats.requests.total = status.total.unwrap_or_default();
+    state.notes.lock().0 = contents.notes;
     Ok(())
 }

@@ -103,6 +103,8 @@ pub struct Contents {
     /// By tier: the keys that wait to be written, joined.
     #[prost(btree_map = "string, bytes")]
     pub unwritten: std::collections::BTreeMap<String, Vec<u8>>,
+    #[prost(message, repeated, tag = "8")]
+    pub notes: Vec<crate::state::notes::Note>,
 }
 
 #[derive(Message)]

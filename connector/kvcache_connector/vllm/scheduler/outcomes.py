@@ -1,0 +1,56 @@
+"""Explains each request at its first admission, and tells the daemon the counts and the causes."""
+
+from kvcache_connector import _native
+from kvcache_connector.client.misses import Causes, Outcome, RecentPrompts, split_by_tier
+from kvcache_connector.vllm.compat import versions
+from kvcache_connector.vllm.scheduler.hit_limits import HitLimits
+from kvcache_connector.vllm.scheduler.request import Phase, RequestState
+from kvcache_connector.vllm.scheduler.stats import Stats
+
+
+class Outcomes:
+    def __init__(
+        self, client: _native.Client, limits: HitLimits, stats: Stats, may_load: bool
+    ) -> None:
+        self._client, self._limits, self._stats, self._may_load = client, limits, stats, may_load
+        # The daemon remembers only the prompts of models that have full attention.
+        self._recent = RecentPrompts("evicted" if limits.has_full_attention else "no_state")
+
+    def explain(self, state: RequestState, loaded_tokens: int) -> Outcome:
+        request, limits = state.request, self._limits
+        hit = state.local_tokens + loaded_tokens
+        limit = hit if limits.is_nearly_whole(request, state.local_tokens) else limits.most(request)
+        causes = Causes(hit, limit, limits.unit)
+        if self._is_uncacheable(state):
+            causes.add("uncacheable", limit)
+        else:
+            self._add_causes(state, causes, limit)
+        tiers = split_by_tier(state.tier_runs, range(state.local_tokens, hit))
+        outcome = Outcome(state.local_tokens, tiers, causes.of_prompt(request.num_tokens))
+        if not state.options.is_prefilled_elsewhere:
+            cached = (outcome.local, *tiers.values())
+            request_id = request.request_id.encode(errors="replace").decode()
+            rate = self._stats.measured_prefill_rate
+            self._client.report_request(request_id, cached, outcome.misses, rate)
+        return outcome
+
+    def _is_uncacheable(self, state: RequestState) -> bool:
+        return (
+            state.phase is Phase.UNCACHED
+            or state.has_stale_keys
+            or state.options.is_prefilled_elsewhere
+            or versions.must_compute_everything(state.request)
+            or not self._may_load
+        )
+
+    def _add_causes(self, state: RequestState, causes: Causes, limit: int) -> None:
+        causes.add("unavailable", state.promised_tokens)
+        if state.explanation is None or state.is_unanswered:
+            causes.add("unavailable", limit)
+        else:
+            causes.add("partial_block", min(state.hit_tokens, self._limits.replayed_tokens))
+            causes.add("slower_than_compute", state.explanation.bypassed_tokens)
+            causes.add("no_state", self._limits.longest_match(state))
+            causes.add_recalled(state.explanation)
+        if isinstance(tokens := state.request.prompt_token_ids, list):
+            self._recent.add(state.keys.scope, tokens, state.keys.chains[0], causes)
