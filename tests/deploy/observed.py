@@ -31,12 +31,13 @@ def load(client, tokens):
 
 
 class Site(contextlib.ExitStack):
-    """One host. Its DRAM holds 32 prompts, and its HTTP port stays the same over restarts."""
+    """One host. By default its DRAM holds 32 prompts. Its HTTP port outlasts restarts."""
 
-    def __init__(self, socket: Path, folder: Path):
+    def __init__(self, socket: Path, folder: Path, dram="1MiB", address="127.0.0.1"):
         super().__init__()
         self.socket, self.folder, self.port = socket, folder, free_port()
         self.daemon = self.valkey = None
+        self._dram, self._http = dram, f"{address}:{self.port}"
         (folder / "token").write_text(TOKEN)
 
     def lower_tiers(self, disk="disk"):
@@ -50,6 +51,10 @@ class Site(contextlib.ExitStack):
             self._remote = f"--remote=valkey://127.0.0.1:{port}"
         return [f"--disk={self.folder / disk}", "--disk-size=256MiB", self._remote]
 
+    def url(self, route="", password=None):
+        credentials = f"anyone:{password}@" if password else ""
+        return f"http://{credentials}{self._http}/{route}"
+
     def token(self):
         return f"--http-token-file={self.folder / 'token'}"
 
@@ -57,9 +62,14 @@ class Site(contextlib.ExitStack):
         """Stops the daemon that runs, if one does, and starts another."""
         if self.daemon:
             self.daemon.stop()
-        args = [f"--http={self.port}", *flags]
-        daemon = Daemon(self.socket, "1MiB", self.folder / "daemon.log", args=args)
+        args = [f"--http={self._http}", *flags]
+        daemon = Daemon(self.socket, self._dram, self.folder / "daemon.log", args=args)
         self.daemon = self.enter_context(daemon)
+
+    def take_over(self):
+        old, log = self.daemon, self.folder / f"after-{self.daemon.pid}.log"
+        self.daemon = self.enter_context(Daemon(self.socket, self._dram, log, args=["--takeover"]))
+        self.daemon.wait_until(lambda: old.returncode == 0, "the old daemon's exit")
 
     def client(self, model="llama", weights_id="w"):
         sizes = {"block_tokens": BLOCK_TOKENS, "block_bytes": BLOCK_BYTES}
@@ -67,12 +77,15 @@ class Site(contextlib.ExitStack):
 
     def store_through(self, client, tokens):
         """Returns once the lower tiers have the blocks too."""
-        before = self.daemon.status()["tiers"]
-        size = store(client, tokens) // BLOCK_TOKENS * BLOCK_BYTES
+        before = self.daemon.status()["stored_bytes"]
+        self.wait_for_writes(before + store(client, tokens) // BLOCK_TOKENS * BLOCK_BYTES)
+
+    def wait_for_writes(self, size):
+        """Returns once this daemon has written `size` bytes to each lower tier."""
 
         def is_written():
-            now = self.daemon.status()["tiers"]
-            return all(now[t]["stored_bytes"] >= before[t]["stored_bytes"] + size for t in now)
+            tiers = self.daemon.status()["tiers"]
+            return all(tiers[name]["stored_bytes"] >= size for name in ["disk", "remote"])
 
         self.daemon.wait_until(is_written, "the lower tiers' writes")
 

@@ -1,60 +1,34 @@
-"""The live page, in a real browser."""
+"""The live page's figures, in a real browser."""
 
-import shutil
 from urllib.parse import urlsplit
 
-import pytest
-
-from harness.process import frozen
-from tests.deploy.browser import open_tab
-from tests.deploy.observed import HOSTILE, TOKEN, Site, load, prompt, store
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
-
-
-@pytest.fixture
-def site(socket, tmp_path):
-    with Site(socket, tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
-def tab(tmp_path):
-    with open_tab(CHROMIUM, tmp_path) as tab:
-        yield tab
-        assert tab.events("Runtime.exceptionThrown") == []
-
-
-def visit(tab, site, credentials=""):
-    tab.call("Page.navigate", url=f"http://{credentials}127.0.0.1:{site.port}/")
-    tab.wait_for("#tiers", "DRAM")
-
-
-def column(tab, table, number):
-    return tab.texts(f"#{table} td:nth-child({number})")
+from tests.deploy.observed import HOSTILE, load, prompt, store
 
 
 def test_it_follows_known_traffic_through_every_tier_and_a_fault(site, tab):
     client = site.fill_tiers()
-    visit(tab, site)
-    assert tab.texts("#hit-rate, #stored, #faults") == ["\N{EN DASH}", "32 KiB in all"]
+    tab.visit(site.url())
+    assert tab.texts("#faults, #stored, #hit-rate") == ["32 KiB in all", "\N{EN DASH}"]
     for number in [1, 2, 3, 3, 4]:
         if client.lookup(prompt(number)):
             assert load(client, prompt(number)) == 128
     tab.wait_for("#hits", "32 of 40 blocks")
 
-    assert tab.texts("#hit-rate, #loaded") == ["80.0%", "128 KiB in all"]
-    assert tab.texts("#saved, #loaded-tokens") == ["0 s", "512 tokens loaded"]
-    assert column(tab, "tiers", 2)[0] == "9.4%"
-    assert column(tab, "tiers", 3)[0] == "96 KiB of 1 MiB"
-    assert column(tab, "tiers", 4) == column(tab, "tiers", 5) == ["40.0%", "20.0%", "20.0%"]
+    assert tab.texts("#loaded, #hit-rate") == ["128 KiB in all", "80.0%"]
+    # This client reports neither its requests nor a prefill rate.
+    assert tab.texts("#saved, #loaded-tokens") == ["unknown", "512 tokens loaded"]
+    assert tab.texts("#shares strong") == tab.column("tiers", 4) == ["unknown"] * 3
+    assert tab.texts("#shares p, #causes") == []
+    assert tab.texts("#no-causes") == ["Unknown until there is a request."]
+    assert tab.column("tiers", 2)[0] == "9.4%"
+    assert tab.column("tiers", 3)[0] == "96 KiB of 1 MiB"
+    assert tab.column("tiers", 5) == tab.column("tiers", 6) == ["40.0%", "20.0%", "20.0%"]
     assert tab.texts("#peak")[0].endswith("KiB/s")
-    assert column(tab, "latencies", 1) == ["Lookup", "Load", "Store", "Disk read", "Remote read"]
-    assert column(tab, "latencies", 2)[3:] == ["8", "8"]
-    assert all(text.endswith("s") for text in column(tab, "latencies", 5))
-    assert [column(tab, "models", n) for n in (1, 3, 6)] == [["llama"], ["1"], ["384"]]
-    assert column(tab, "engines", 2) == ["llama"]
+    assert tab.column("latencies", 1) == ["Lookup", "Load", "Store", "Disk read", "Remote read"]
+    assert tab.column("latencies", 2)[3:] == ["8", "8"]
+    assert all(text.endswith("s") for text in tab.column("latencies", 5))
+    assert [tab.column("models", n) for n in (1, 3, 6)] == [["llama"], ["1"], ["384"]]
+    assert tab.column("engines", 2) == ["llama"]
 
     site.break_remote(client)
     tab.wait_for("#faults", "Remote tier: ")
@@ -65,13 +39,12 @@ def test_hostile_names_stay_text_and_fit_and_no_other_origin_is_asked(site, tab)
     names = [HOSTILE, "w" * 1000]
     for number, name in enumerate(names):
         store(site.enter_context(site.client(name, str(number))), prompt(1))
-    visit(tab, site)
-    assert sorted(column(tab, "models", 1)) == sorted(column(tab, "engines", 2)) == names
+    tab.visit(site.url())
+    assert sorted(tab.column("models", 1)) == sorted(tab.column("engines", 2)) == names
     assert tab.evaluate("[document.title, document.images.length]") == ["kvcache", 1]
 
     for width in [340, 720, 970, 1280]:
-        window = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-        tab.call("Emulation.setDeviceMetricsOverride", **window)
+        tab.resize(width)
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
     backgrounds = set()
     for scheme in ["light", "dark"]:
@@ -86,15 +59,12 @@ def test_hostile_names_stay_text_and_fit_and_no_other_origin_is_asked(site, tab)
     assert tab.events("Log.entryAdded") == []
 
 
-def test_a_password_lets_it_in_and_it_says_when_the_daemon_is_silent(site, tab):
-    site.serve(site.token())
-    visit(tab, site, credentials=f"anyone:{TOKEN}@")
-    assert tab.texts("#silence") == []
-    assert tab.texts(".none") == ["No model has blocks or an engine yet.", "No engine is attached."]
-    with frozen(site.daemon):
-        tab.wait_for("#silence", "The daemon is not answering. These figures are from")
-    tab.wait_until(lambda: not tab.texts("#silence"), "the thawed daemon")
-    site.daemon.kill()
-    tab.wait_for("#silence", "The daemon is not answering.")
-    site.serve(site.token())
-    tab.wait_until(lambda: not tab.texts("#silence"), "the new daemon")
+def test_the_model_with_the_most_blocks_comes_first(site, tab):
+    site.serve()
+    clients = {name: site.enter_context(site.client(name)) for name in "abcde"}
+    for size, name in enumerate("cadeb", 1):
+        assert store(clients[name], prompt(1, blocks=size)) > 0
+    tab.visit(site.url())
+    assert tab.column("models", 1) == list("bedac")
+    assert store(clients["c"], prompt(2)) == 128
+    tab.wait_until(lambda: tab.column("models", 1) == list("cbeda"), "the new order")

@@ -128,8 +128,12 @@ fn a_token_admits_only_its_bearer_and_is_shown_nowhere() {
 fn a_browser_is_asked_for_the_token_as_a_password() {
     let (host, token) = (TestHost::new(), "a:token:with:colons");
     let _daemon = host.start(serve(&host, "0").env(TOKEN_VARIABLE, token));
-    assert!(get(&host, HERE, "", "").contains("www-authenticate: Basic realm="));
-    assert!(get(&host, HERE, "metrics", "").contains("www-authenticate: Bearer"));
+    for route in ["", "status.json"] {
+        assert!(get(&host, HERE, route, "").contains("www-authenticate: Basic realm="));
+    }
+    for route in ["metrics", "status.json?no-prompt"] {
+        assert!(get(&host, HERE, route, "").contains("www-authenticate: Bearer"));
+    }
     let basic = |pair: &str| format!("Basic {}", BASE64_STANDARD.encode(pair));
     for user in ["", "anyone"] {
         assert_eq!(statuses(&host, HERE, &basic(&format!("{user}:{token}"))), [200; 3]);

@@ -124,9 +124,11 @@ async fn guard(
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     match token {
         Some(token) if !header.is_some_and(|header| token.is_borne_by(header)) => {
-            // A browser can ask its user for a password, but not for a bearer token.
-            let is_scrape = request.uri().path() == "/metrics";
-            let challenge = if is_scrape { "Bearer" } else { r#"Basic realm="kvcache""# };
+            // A browser asks its user for a password, but not for a bearer token. The page's polls
+            // must not ask, since each would open a prompt of its own.
+            let uri = request.uri();
+            let is_unattended = uri.path() == "/metrics" || uri.query() == Some("no-prompt");
+            let challenge = if is_unattended { "Bearer" } else { r#"Basic realm="kvcache""# };
             let text = "send the daemon's token as `Authorization: Bearer TOKEN`, or as the \
                         password of any user\n";
             (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, challenge)], text).into_response()

@@ -13,10 +13,17 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";
 
-const FILES: [(&str, &str, &str); 4] = [
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+const FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/page.css", "text/css; charset=utf-8", include_str!("page.css")),
-    ("/page.js", "text/javascript; charset=utf-8", include_str!("page.js")),
+    ("/page.js", SCRIPT, include_str!("page.js")),
+    ("/dom.js", SCRIPT, include_str!("dom.js")),
+    ("/figures.js", SCRIPT, include_str!("figures.js")),
+    ("/format.js", SCRIPT, include_str!("format.js")),
+    ("/restarts.js", SCRIPT, include_str!("restarts.js")),
+    ("/shares.js", SCRIPT, include_str!("shares.js")),
     ("/icon.svg", "image/svg+xml", include_str!("icon.svg")),
 ];
 
