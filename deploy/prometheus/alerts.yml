@@ -68,4 +68,4 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "kvcache on {{ $labels.instance }} hits {{ $value | humanizePercentage }} of blocks"
-          description: If kvcache_modelled_hit_ratio rises with scale, grow the pool. If not, prompts seldom repeat.
+          description: "`kvcache explain` gives the causes of the misses, and a remedy for each."

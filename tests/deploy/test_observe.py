@@ -11,7 +11,9 @@ import yaml
 
 from harness.process import Process, free_port, installed_program, is_listening
 from harness.tools import tool
-from tests.deploy.observed import HOSTILE, Site, load, prompt, store
+from tests.deploy.observed import HOSTILE, load, prompt, store
+from tests.simulation import BLOCK
+from tests.support import fresh_prompt
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "grafana/kvcache.json").read_text())
@@ -80,18 +82,55 @@ class Prometheus(Process):
 
 
 @pytest.fixture
-def site(socket, tmp_path):
-    with Site(socket, tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
 def prometheus(site):
     with Prometheus(site) as running:
         yield running
 
 
-def test_every_dashboard_query_has_data_and_a_healthy_daemon_no_alert(site, prometheus):
+def queries(panel):
+    expressions = [target["expr"] for target in panel["targets"]]
+    return [re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], text) for text in expressions]
+
+
+def test_the_dashboard_leads_with_what_kvcache_supplied(site, prometheus, simulate):
+    panels = {panel["title"]: queries(panel)[0] for panel in DASHBOARD["panels"]}
+    leading = ["Loaded from kvcache", "vLLM's own cache", "Computed"]
+    assert list(panels)[:3] == leading
+
+    def shown(title, label=None):
+        return [(labels.get(label), value) for labels, value in prometheus.query(panels[title])]
+
+    site.serve(site.token())
+    prometheus.wait_for("count_over_time(kvcache_requests_total[1m]) > 1")
+    assert [shown(title) for title in leading] == [[], [], []]
+    assert shown("Prefill saved (estimate)", "bound") == [("about", 0)]
+    # This client knows no prefill rate.
+    with site.client() as client:
+        store(client, prompt(1))
+        assert load(client, prompt(1)) == 128
+        prometheus.wait_for("kvcache_unestimated_tokens_total == 128")
+    assert shown("Prefill saved (estimate)") == []
+
+    hit, length = 12 * BLOCK, 12 * BLOCK + 5
+    engine, tokens = simulate().attached(), fresh_prompt(length)
+    assert [engine.serve(tokens) for _ in range(2)] == [0, hit]
+    for _ in range(3):
+        engine.add(tokens)
+        engine.drain()
+    for _ in range(2):
+        assert engine.serve(fresh_prompt(7) + tokens) == 0
+    prometheus.wait_for("kvcache_requests_total == 7")
+
+    whole = 7 * length + 2 * 7
+    expected = [[(None, pytest.approx(n / whole))] for n in [hit, 3 * hit, whole - 4 * hit]]
+    assert [shown(title) for title in leading] == expected
+    causes = [(c["reason"], c["tokens"] / whole) for c in site.daemon.status()["causes"]]
+    assert [reason for reason, _ in causes[:2]] == ["changed_prefix", "new"]
+    assert shown("Why tokens were computed", "reason") == [(r, pytest.approx(n)) for r, n in causes]
+    assert [bound for bound, _ in shown("Prefill saved (estimate)", "bound")] == ["at least"]
+
+
+def test_every_dashboard_query_has_data_and_a_healthy_daemon_no_alert(site, prometheus, simulate):
     client = site.fill_tiers(site.token())
     for weights_id in "ab":
         store(site.enter_context(site.client(HOSTILE, weights_id)), prompt(1))
@@ -103,18 +142,21 @@ def test_every_dashboard_query_has_data_and_a_healthy_daemon_no_alert(site, prom
         assert load(client, prompt(number)) == hits
     prometheus.wait_for("kvcache_looked_up_blocks_total >= 32")
 
-    queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
-    queries = [re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], query) for query in queries]
-    assert len(queries) > 20
-    assert [query for query in queries if not prometheus.query(query)] == []
-    for variable in DASHBOARD["templating"]["list"][1:]:
-        selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        assert prometheus.query(selector.replace("$job", ".+"))[0][0][label]
-
     hits = {labels["tier"]: n for labels, n in prometheus.query("kvcache_tier_hit_blocks_total")}
     assert hits == {"dram": 8, "disk": 8, "remote": 8}
     models = [labels["model"] for labels, _ in prometheus.query("kvcache_model_dram_tokens")]
     assert sorted(models) == [HOSTILE, HOSTILE, "llama"]
+
+    engine, tokens = simulate().attached(), fresh_prompt(12 * BLOCK + 5)
+    assert [engine.serve(tokens) for _ in range(2)] == [0, 12 * BLOCK]
+    prometheus.wait_for("kvcache_requests_total == 2")
+    asked = [query for panel in DASHBOARD["panels"] for query in queries(panel)]
+    assert len(asked) > 20
+    assert [query for query in asked if not prometheus.query(query)] == []
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+        assert prometheus.query(selector.replace("$job", ".+"))[0][0][label]
+
     # The daemons that filled the tiers may have been scraped too.
     quiet = RULES.keys() - {"KVCacheRestarting"}
     assert not [name for name in quiet if prometheus.query(RULES[name]["expr"])]
