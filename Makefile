@@ -117,6 +117,7 @@ bench: setup
 	$(BIN)/kvcache bench stalls
 	$(BIN)/kvcache bench ranks
 	$(BIN)/kvcache bench ranks --nice 19
+	$(BIN)/python -m benches.micro.explain
 	$(BIN)/python -m benches.serving.capacity
 	$(BIN)/python -m benches.serving.overhead
 	sh benches/install_peers.sh

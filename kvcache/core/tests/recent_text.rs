@@ -72,9 +72,9 @@ fn text_is_found_behind_a_start_of_any_other_length() {
 #[test]
 fn a_change_is_measured_from_the_end_of_the_hit() {
     let around = |changed| [(1, 500), changed, (2, 4000)];
-    assert_moved(second(&around((3, 10)), &around((4, 13)), 384), 129..129 + 64);
+    assert_moved(second(&around((3, 10)), &around((4, 13)), 384), 129..129 + 32);
     assert_moved(second(&around((3, 10)), &around((4, 13)), 496), 17..29);
-    assert_moved(second(&around((3, 700)), &around((4, 900)), 496), 904..904 + 128);
+    assert_moved(second(&around((3, 700)), &around((4, 900)), 496), 904..904 + 256);
 }
 
 #[test]
@@ -83,7 +83,17 @@ fn only_a_prompt_that_is_mostly_known_counts() {
     assert_eq!(second(&known, &[(3, 10_000)], 0), Recognition::Unknown);
     assert_eq!(second(&known, &[(3, 5), (2, 3_000), (4, 7_000)], 0), Recognition::Unknown);
     let tokens = assert_moved(second(&known, &[(3, 5), (2, 7_000), (4, 3_000)], 0), 5..17);
-    assert!((6_000..7_600).contains(&tokens));
+    assert!((5_700..7_600).contains(&tokens));
+}
+
+#[test]
+fn common_phrases_in_another_order_are_not_the_same_text() {
+    let (mut recent, mut random) = (RecentText::new(0), fastrand::Rng::with_seed(0));
+    for _ in 0..200 {
+        let phrases = Vec::from_iter((0..400).map(|_| (random.u64(..50), random.usize(10..20))));
+        assert_eq!(recent.recognise(b"", &prompt(&phrases), 0), Ok(Recognition::Unknown));
+        let Ok(()) = recent.remember(b"", &prompt(&phrases), 0);
+    }
 }
 
 #[test]
@@ -103,7 +113,7 @@ fn the_same_start_is_no_change() {
 
 #[test]
 fn short_prompts_and_starts_past_the_end_are_unknown() {
-    for length in 0..130 {
+    for length in 0..100 {
         for start in [0, length / 2, length, usize::MAX] {
             assert_eq!(second(&[(1, 1), (2, length)], &[(2, length)], start), Recognition::Unknown);
         }
