@@ -1,18 +1,19 @@
 //! The commands that change a running daemon.
 
-mod prefix;
+pub mod pins;
+pub mod prefix;
 
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use clap::Subcommand;
 use kvcache_core::ByteSize;
 use kvcache_proto::RESPONSE_BYTES_MAX;
 use kvcache_proto::v1::{self, admin_client::AdminClient};
 use serde_json::json;
 use tonic::transport::Channel;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 use self::prefix::Prompt;
 use crate::flags::ClientFlags;
@@ -43,6 +44,15 @@ pub enum Command {
         /// How long to keep the blocks, such as 30m or 12h. 0s removes the pin
         #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
         time: Duration,
+        #[command(flatten)]
+        flags: ClientFlags,
+    },
+    /// List the pinned prompts
+    Pins(ClientFlags),
+    /// End a pin
+    Unpin {
+        /// The pin's id, as `kvcache pins` lists it
+        id: String,
         #[command(flatten)]
         flags: ClientFlags,
     },
@@ -78,7 +88,7 @@ pub enum Command {
     },
 }
 
-fn call<T>(
+pub fn call<T>(
     flags: &ClientFlags,
     call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
 ) -> anyhow::Result<T> {
@@ -95,11 +105,14 @@ pub fn call_at<T>(
     runtime.block_on(async {
         let rpc = AdminClient::new(kvcache_client::connect_grpc(socket).await?);
         let reply = call(rpc.max_decoding_message_size(RESPONSE_BYTES_MAX)).await;
-        reply.map(Response::into_inner).map_err(|status| anyhow!("{}", status.message()))
+        reply.map(Response::into_inner).map_err(|status| match status.code() {
+            Code::Unimplemented => anyhow!("the daemon is too old for this command: upgrade it"),
+            _ => anyhow!("{}", status.message()),
+        })
     })
 }
 
-fn models(flags: &ClientFlags) -> anyhow::Result<Vec<v1::Model>> {
+pub fn models(flags: &ClientFlags) -> anyhow::Result<Vec<v1::Model>> {
     Ok(call(flags, async |mut rpc| rpc.list_models(v1::ListModelsRequest {}).await)?.models)
 }
 
@@ -134,10 +147,13 @@ pub fn run(command: &Command) -> anyhow::Result<()> {
             };
             print(flags, json!({ "tokens": tokens }), text)
         }
+        Command::Pins(flags) => pins::show(flags),
+        Command::Unpin { id, flags } => pins::end(id, flags),
         Command::Prefetch { prompt, flags } => {
             let keys = prompt.keys(&models(flags)?)?;
             let request = v1::PrefetchRequest { prefixes: keys.prefixes() };
             let tokens = keys.tokens_in(&call(flags, async |mut rpc| rpc.prefetch(request).await)?);
+            ensure!(tokens > 0, prefix::NOT_CACHED);
             let text = format!("DRAM has {tokens} of {} tokens", keys.tokens);
             print(flags, json!({ "tokens": tokens }), text)
         }

@@ -25,6 +25,10 @@ const EXAMPLES: &str = r#"
   kvcache models --json
   kvcache clear --model Qwen/Qwen3-32B
   kvcache clear --all --remote
+  kvcache warm --url http://localhost:8000 --system system.txt --pin 12h
+  kvcache warm --url http://localhost:8000 --system system.txt manual.md contract.txt
+  kvcache pins
+  kvcache unpin 3fa9c1d27b40
   kvcache pin --model Qwen/Qwen3-32B --tokens prompt.json --for 12h
   kvcache prefetch --model Qwen/Qwen3-32B --tokens prompt.json
   kvcache quota --model Qwen/Qwen3-32B --dram 40GiB
@@ -38,6 +42,9 @@ const EXAMPLES: &str = r#"
   kvcache doctor --dram 256GiB
   kvcache doctor --gpu --json
   kvcache doctor --model Qwen/Qwen3-32B -- --tensor-parallel-size 2
+  kvcache bench serve --url http://localhost:8000 --plot first-tokens.svg
+  kvcache bench serve --url http://before:8000 --url http://after:8000 --workload agent
+  kvcache bench serve --url https://llm.internal/v1 --trace trace.jsonl --cache-tokens 400k --json
   kvcache bench bandwidth --page-sizes 32KiB,1MiB --working-set 256MiB
   kvcache bench bandwidth --gpu --plot bandwidth.svg
   kvcache bench lookup --tokens 32000 --blocks 1000000 --json
@@ -58,7 +65,8 @@ pub fn add(kvcache: Command) -> Command {
 
 fn add_matching(command: Command, parent: &str) -> Command {
     let name = format!("{parent} {}", command.get_name());
-    let lines: Vec<_> = EXAMPLES.lines().filter(|line| line.contains(&name)).collect();
+    let lines: Vec<_> =
+        EXAMPLES.lines().filter(|line| format!("{line} ").contains(&format!("{name} "))).collect();
     let note = command.get_after_help().map(|note| format!("{note}\n\n")).unwrap_or_default();
     let command = command.after_help(format!("{note}Examples:\n{}", lines.join("\n")));
     command.mut_subcommands(|inner| add_matching(inner, &name))

@@ -8,6 +8,7 @@ mod completions;
 mod config;
 mod conflicts;
 mod doctor;
+mod endpoint;
 mod engine_command;
 mod examples;
 mod explain;
@@ -22,6 +23,7 @@ mod run;
 mod serve;
 mod status;
 mod top;
+mod warm;
 
 use std::ffi::OsString;
 
@@ -51,11 +53,14 @@ enum Command {
     Explain(explain::Options),
     #[command(flatten)]
     Admin(admin::Command),
+    /// Have vLLM compute a system prompt or documents from text files, and optionally pin them
+    #[command(after_help = endpoint::KEY_NOTE)]
+    Warm(warm::Options),
     /// Predict hit rates and time to first token, and recommend memory sizes
     Plan(Box<plan::Options>),
     /// Check that this host can run kvcache at full speed, and say how to fix it
     Doctor(doctor::Options),
-    /// Measure kvcache's speed on this host, using a temporary daemon
+    /// Measure your own server, or kvcache's speed on this host
     #[command(subcommand)]
     Bench(Benchmark),
     /// Convert LMCache's settings to a kvcache config file and a vLLM flag
@@ -69,6 +74,9 @@ enum Command {
 
 #[derive(Debug, Subcommand)]
 enum Benchmark {
+    /// Time a server's first tokens for new prompts, repeated ones, and ones that it has evicted
+    #[command(after_help = endpoint::KEY_NOTE)]
+    Serve(bench::serve::Options),
     /// Compare loads and stores of scattered pages with the fastest contiguous copy
     Bandwidth(bench::bandwidth::Options),
     /// Compare a long prompt's lookup time in a large index and in a small one
@@ -97,8 +105,10 @@ fn execute(launcher: &Launcher, command: Command, sources: &config::Sources) -> 
         Command::Top(options) => top::run(&options)?,
         Command::Explain(options) => explain::run(&options)?,
         Command::Admin(command) => admin::run(&command)?,
+        Command::Warm(options) => warm::run(&options)?,
         Command::Plan(options) => plan::run(&options)?,
         Command::Doctor(options) => return doctor::run(launcher, &options),
+        Command::Bench(Benchmark::Serve(options)) => bench::serve::run(&options)?,
         Command::Bench(Benchmark::Bandwidth(options)) => bench::bandwidth::run(launcher, &options)?,
         Command::Bench(Benchmark::Lookup(options)) => bench::lookup::run(launcher, &options)?,
         Command::Bench(Benchmark::Stalls(options)) => bench::stalls::run(launcher, &options)?,

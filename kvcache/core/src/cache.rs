@@ -22,6 +22,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 pub use fill::{Fill, FillId};
+pub use pins::PinnedPrefix;
 pub use shrink::Relocation;
 pub use snapshot::{Export, Snapshot};
 pub use sparse::{Match, PromptPart};

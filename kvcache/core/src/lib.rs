@@ -25,8 +25,8 @@ pub mod tables;
 
 pub use allocator::Extent;
 pub use cache::{
-    BlockRef, BlockView, Cache, Change, Counters, Export, Fill, FillId, Match, PromptPart,
-    Relocation, Snapshot, StagedStore, Usage,
+    BlockRef, BlockView, Cache, Change, Counters, Export, Fill, FillId, Match, PinnedPrefix,
+    PromptPart, Relocation, Snapshot, StagedStore, Usage,
 };
 pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 pub use eviction::{Policy, Recollection, SizeEstimate, UnknownPolicy};

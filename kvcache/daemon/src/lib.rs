@@ -1,12 +1,13 @@
 //! The daemon: it owns the pool and decides, and its clients move the bytes.
 //!
-//! `state` and `pool` hold the data. `rpc`, `mover`, `resize`, `observe` and `takeover` act on it,
-//! and `server` starts them all.
+//! `state` and `pool` hold the data. `rpc`, `mover`, `pins`, `resize`, `observe` and `takeover` act
+//! on it, and `server` starts them all.
 
 mod daemon;
 mod error;
 mod mover;
 mod observe;
+mod pins;
 mod pool;
 mod resize;
 mod rpc;
@@ -16,6 +17,7 @@ mod sockets;
 mod state;
 mod systemd;
 mod takeover;
+mod thread;
 
 pub use daemon::Daemon;
 pub use error::Error;

@@ -16,7 +16,7 @@ use crate::sockets::{Group, Sockets};
 use crate::state::State;
 use crate::state::recorder::Recorder;
 use crate::state::tiers::Tiers;
-use crate::{mover, resize, systemd, takeover};
+use crate::{mover, pins, resize, systemd, takeover};
 
 impl Daemon {
     /// Call this inside a single-threaded runtime, which a takeover needs on both sides.
@@ -63,7 +63,7 @@ impl Daemon {
         let resize = async { resize::resize(Arc::clone(state), self.new_size?).await.err() };
         let resize =
             async { resize.await.inspect(|error| tracing::warn!("--dram has no effect: {error}")) };
-        let background = async { tokio::join!(mover::run(state), resize) };
+        let background = async { tokio::join!(mover::run(state), pins::run(state), resize) };
         let stop = async {
             shutdown.await;
             mover::flush(state).await;

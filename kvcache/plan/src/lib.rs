@@ -35,7 +35,7 @@ pub use scenario::{Scenario, Scheduling, Setting};
 pub use simulation::{HitRates, Prediction, Ttft};
 pub use speeds::Speeds;
 pub use sweep::{Point, sweep};
-pub use text::read as read_text;
+pub use text::{read as read_text, read_exact as read_exact_text};
 pub use trace::{BLOCK_TOKENS, TOKENS_MAX};
 pub use vllm_log::StartupLog;
 pub use workload::{Users, Workload};

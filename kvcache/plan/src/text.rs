@@ -32,7 +32,17 @@ pub(crate) fn read_start(path: &Path, limit: u64) -> anyhow::Result<Vec<u8>> {
 
 /// Reads a whole file, and fails if its text is larger than `limit`.
 pub fn read(path: &Path, limit: ByteSize) -> anyhow::Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(path, limit)?).into())
+}
+
+/// Like [`read`], but fails instead of replacing bytes that are not text.
+pub fn read_exact(path: &Path, limit: ByteSize) -> anyhow::Result<String> {
+    let text = String::from_utf8(read_bytes(path, limit)?).ok().filter(|text| !text.contains('\0'));
+    text.with_context(|| format!("{path:?} is not text in UTF-8, or in UTF-16 with a BOM"))
+}
+
+fn read_bytes(path: &Path, limit: ByteSize) -> anyhow::Result<Vec<u8>> {
     let bytes = read_start(path, limit.0 + 1)?;
     ensure!(bytes.len() as u64 <= limit.0, "{path:?} is over the limit of {limit}");
-    Ok(String::from_utf8_lossy(&bytes).into())
+    Ok(bytes)
 }

@@ -104,6 +104,12 @@ impl Workload {
         Ok(Self { requests, distinct_blocks: interner.trace_ids.len() })
     }
 
+    /// The tokens of each request's prompt, and the ids of its full blocks. Prompts share an id only
+    /// if they are the same up to the end of that block.
+    pub fn prompts(&self) -> impl Iterator<Item = (u64, &[u32])> {
+        self.requests.iter().map(|request| (request.prompt_tokens, &request.blocks[..]))
+    }
+
     pub fn of_users(users: Users) -> anyhow::Result<Self> {
         let Users { context, question_tokens, .. } = users;
         ensure!((1..=TOKENS_MAX).contains(&context), "a context has 1 to {TOKENS_MAX} tokens");

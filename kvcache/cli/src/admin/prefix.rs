@@ -1,4 +1,4 @@
-//! Turns a file of token ids into keys. The daemon never sees the tokens.
+//! Turns token ids into keys. The daemon never sees the tokens.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -41,41 +41,7 @@ impl Prompt {
     pub fn keys(&self, models: &[v1::Model]) -> anyhow::Result<Keys> {
         let tokens =
             self.read().with_context(|| format!("cannot read tokens from {:?}", self.tokens))?;
-        let salt = self.salt.iter().filter(|salt| !salt.is_empty());
-        let extras: Vec<_> = salt
-            .map(|salt| Extra { block: 0, tag: ExtraTag::Salt, value: salt.clone().into() })
-            .collect();
-        let mut chains = Vec::new();
-        for model in models {
-            let (mut digest, block_tokens) = (Key::default(), model.block_tokens);
-            hex::decode_to_slice(&model.namespace, &mut digest)?;
-            let (shard_bytes, shard_nodes) = Default::default();
-            let namespace = Namespace {
-                digest,
-                model: model.name.as_str().into(),
-                block_tokens,
-                shard_bytes,
-                shard_nodes,
-            };
-            if namespace.answers_to(&self.model) {
-                let mut chain = KeyChain::new(
-                    digest,
-                    NonZeroUsize::try_from(block_tokens as usize)?,
-                    extras.clone(),
-                );
-                chain.extend(&tokens);
-                chains.push((namespace, chain));
-            }
-        }
-        if chains.is_empty() {
-            let known: Vec<_> = models.iter().map(|model| printable(&model.name)).collect();
-            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-            bail!("there is no model {:?}: the daemon has {known}", self.model);
-        }
-        let blocks: usize = chains.iter().map(|(_, chain)| chain.keys().len()).sum();
-        ensure!(blocks <= KEYS_PER_CALL_MAX, "the prompt has more than {KEYS_PER_CALL_MAX} blocks");
-        ensure!(blocks > 0, "the prompt's {} tokens do not fill a block", tokens.len());
-        Ok(Keys { tokens: tokens.len(), chains })
+        Keys::new(namespaces(models, &[&self.model])?, &tokens, self.salt.as_deref())
     }
 
     fn read(&self) -> anyhow::Result<Vec<u32>> {
@@ -90,6 +56,25 @@ impl Prompt {
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
         parse(text.context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').trim())
     }
+}
+
+/// The namespaces that answer to any of a model's `names`.
+pub fn namespaces(models: &[v1::Model], names: &[&str]) -> anyhow::Result<Vec<Namespace>> {
+    let mut found = Vec::new();
+    for model in models {
+        let (mut digest, block_tokens) = (Key::default(), model.block_tokens);
+        hex::decode_to_slice(&model.namespace, &mut digest)?;
+        let (shard_bytes, shard_nodes) = Default::default();
+        let model = model.name.as_str().into();
+        found.push(Namespace { digest, model, block_tokens, shard_bytes, shard_nodes });
+    }
+    found.retain(|namespace| names.iter().any(|name| namespace.answers_to(name)));
+    if found.is_empty() {
+        let known: Vec<_> = models.iter().map(|model| printable(&model.name)).collect();
+        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        bail!("there is no model {:?}: the daemon has {known}", names.first().unwrap_or(&""));
+    }
+    Ok(found)
 }
 
 /// Errors give an item's position and never its value, since prompts are private.
@@ -113,6 +98,32 @@ fn parse(text: &str) -> anyhow::Result<Vec<u32>> {
 }
 
 impl Keys {
+    pub fn new(
+        namespaces: Vec<Namespace>,
+        tokens: &[u32],
+        salt: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let salt = salt.into_iter().filter(|salt| !salt.is_empty());
+        let extras: Vec<_> =
+            salt.map(|salt| Extra { block: 0, tag: ExtraTag::Salt, value: salt.into() }).collect();
+        let mut chains = Vec::new();
+        for namespace in namespaces {
+            let block_tokens = NonZeroUsize::try_from(namespace.block_tokens as usize)?;
+            let mut chain = KeyChain::new(namespace.digest, block_tokens, extras.clone());
+            chain.extend(tokens);
+            chains.push((namespace, chain));
+        }
+        let blocks: usize = chains.iter().map(|(_, chain)| chain.keys().len()).sum();
+        ensure!(blocks <= KEYS_PER_CALL_MAX, "the prompt has more than {KEYS_PER_CALL_MAX} blocks");
+        ensure!(blocks > 0, "the prompt's {} tokens do not fill a block", tokens.len());
+        Ok(Self { tokens: tokens.len(), chains })
+    }
+
+    /// The key by which the daemon knows a pin of these prefixes.
+    pub fn last(&self) -> Option<&Key> {
+        self.chains.iter().rev().find_map(|(_, chain)| chain.keys().last())
+    }
+
     pub fn prefixes(&self) -> Vec<v1::Prefix> {
         let prefix = |(namespace, chain): &(Namespace, KeyChain)| v1::Prefix {
             namespace: namespace.digest.to_vec().into(),

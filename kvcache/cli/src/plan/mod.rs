@@ -4,7 +4,7 @@ mod options;
 mod page;
 mod replay;
 mod report;
-mod values;
+pub mod values;
 mod wording;
 
 use self::options::Command;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Cache;
 use crate::ids::BlockId;
 use crate::index::Index;
-use crate::{ByteSize, Error, Key, PINS_MAX};
+use crate::{ByteSize, Error, Key, Namespace, PINS_MAX};
 
 #[derive(Debug)]
 pub(super) struct Pin {
@@ -13,6 +13,15 @@ pub(super) struct Pin {
     pub blocks: Vec<BlockId>,
     pub bytes: u64,
     pub expires: Duration,
+}
+
+/// A pin, with all the blocks that it keeps.
+#[derive(Debug)]
+pub struct PinnedPrefix {
+    pub name: Key,
+    pub expires: Duration,
+    /// The keys in each namespace, in the prompt's order.
+    pub parts: Vec<(Namespace, Vec<Key>)>,
 }
 
 impl Pin {
@@ -25,7 +34,17 @@ impl Cache {
     /// Keeps those of `keys` that are hits until `expires`, and returns how many. It replaces any
     /// pin with the same last key, so a time in the past ends that pin.
     pub fn pin(&mut self, keys: &[Key], expires: Duration, now: Duration) -> Result<usize, Error> {
-        let Some(name) = keys.last() else { return Ok(0) };
+        keys.last().map_or(Ok(0), |name| self.pin_as(name, keys, expires, now))
+    }
+
+    /// Like [`Self::pin`], for a pin whose last key need not be among `keys`.
+    pub fn pin_as(
+        &mut self,
+        name: &Key,
+        keys: &[Key],
+        expires: Duration,
+        now: Duration,
+    ) -> Result<usize, Error> {
         self.expire_pins(now);
         let wanted = if expires > now { keys } else { &[] };
         let blocks: Vec<_> = wanted.iter().filter_map(|key| self.hit(key)).collect();
@@ -56,6 +75,28 @@ impl Cache {
             self.add_pin(*name, Pin { blocks: tips.collect(), bytes, expires });
         }
         Ok(count)
+    }
+
+    pub fn pin_names(&self) -> Vec<Key> {
+        self.pins.keys().copied().collect()
+    }
+
+    pub fn pinned_prefix(&self, name: &Key) -> Option<PinnedPrefix> {
+        let (pin, mut parts) = (self.pins.get(name)?, Vec::<(Namespace, Vec<Key>)>::new());
+        for (at, &tip) in pin.blocks.iter().enumerate() {
+            // A pin that an earlier release handed over lists every block of a chain.
+            if pin.blocks.get(at + 1).is_some_and(|&next| self.index.get(next).parent == Some(tip))
+            {
+                continue;
+            }
+            let namespace = self.namespaces.get(self.index.get(tip).namespace);
+            let keys = self.index.run(tip, usize::MAX).into_iter().map(|id| self.index.get(id).key);
+            match parts.last_mut() {
+                Some((last, own)) if last.digest == namespace.digest => own.extend(keys),
+                _ => parts.push((namespace.clone(), keys.collect())),
+            }
+        }
+        Some(PinnedPrefix { name: *name, expires: pin.expires, parts })
     }
 
     /// A block counts once for each pin that has it.

@@ -14,10 +14,10 @@ use super::{Reply, Service, refusal};
 use crate::error::Error;
 use crate::observe::{explain, status};
 use crate::state::State;
-use crate::{mover, resize};
+use crate::state::pins::PIN_TIME_MAX;
+use crate::{mover, pins, resize};
 
 const MODEL_NAME_BYTES_MAX: usize = 1024;
-const PIN_SECONDS_MAX: f64 = 366.0 * 24.0 * 3600.0;
 
 fn check_name(name: &str) -> Result<(), Status> {
     if (1..=MODEL_NAME_BYTES_MAX).contains(&name.len()) {
@@ -47,9 +47,9 @@ fn clear_dram(state: &State, selection: &Selection) -> u64 {
     cache.clear(|namespace| selection.includes(namespace))
 }
 
-/// Brings the prefixes into the pool, and returns the namespace and the keys of each.
-async fn prefetch<'a>(
-    state: &Arc<State>,
+/// Returns the namespace and the keys of each prefix.
+fn parse<'a>(
+    state: &State,
     prefixes: &'a [v1::Prefix],
 ) -> Result<Vec<(Namespace, &'a [Key])>, Status> {
     if !(1..=PARTS_MAX).contains(&prefixes.len()) {
@@ -61,11 +61,13 @@ async fn prefetch<'a>(
         let namespace = namespace.ok_or(Status::not_found("the daemon has no such namespace"))?;
         Ok((namespace.clone(), parse_keys(&prefix.keys)?))
     };
-    let parsed = prefixes.iter().map(parse).collect::<Result<Vec<_>, Status>>()?;
-    for (namespace, keys) in &parsed {
+    prefixes.iter().map(parse).collect()
+}
+
+async fn prefetch(state: &Arc<State>, prefixes: &[(Namespace, &[Key])]) {
+    for (namespace, keys) in prefixes {
         mover::prefetch::prefetch(state, namespace, keys).await;
     }
-    Ok(parsed)
 }
 
 fn count(
@@ -115,6 +117,7 @@ impl Admin for Service {
         let selection = if all { Selection::All } else { Selection::Namespaces(digests) };
         let clear_dram = || clear_dram(state, &selection);
         let (mut in_dram, mut blocks) = (clear_dram(), BTreeMap::new());
+        pins::after_clear(state, &selection).await;
         // The slowest tier goes first, since a hit in it would refill the faster ones.
         for tier in
             Vec::from_iter(state.tiers.iter().rev().filter(|tier| remote || !tier.is_shared()))
@@ -143,20 +146,34 @@ impl Admin for Service {
 
     async fn pin(&self, request: Request<v1::PinRequest>) -> Reply<v1::PrefixResponse> {
         let (state, request) = (&self.0, request.get_ref());
-        if !(0.0..=PIN_SECONDS_MAX).contains(&request.seconds) {
+        if !(0.0..=PIN_TIME_MAX.as_secs_f64()).contains(&request.seconds) {
             return Err(Status::invalid_argument("a pin lasts from no time to a year"));
         }
-        let prefixes = prefetch(state, &request.prefixes).await?;
-        let (mut cache, now) = (state.cache.lock(), state.uptime());
-        let expires = now + Duration::from_secs_f64(request.seconds);
+        let prefixes = parse(state, &request.prefixes)?;
+        if request.seconds > 0.0 {
+            prefetch(state, &prefixes).await;
+        }
         let keys: Vec<_> = prefixes.iter().flat_map(|(_, keys)| keys.iter().copied()).collect();
-        // All parts share one pin, so that a refusal changes nothing.
-        cache.pin(&keys, expires, now).map_err(refusal)?;
-        Ok(Response::new(count(&prefixes, |key| expires > now && cache.has(key))))
+        let pinned = {
+            let (mut cache, now) = (state.cache.lock(), state.uptime());
+            let expires = now + Duration::from_secs_f64(request.seconds);
+            // All parts share one pin, so that a refusal changes nothing.
+            cache.pin(&keys, expires, now).map_err(refusal)?;
+            count(&prefixes, |key| expires > now && cache.has(key))
+        };
+        if let Some(&name) = keys.last() {
+            pins::after_change(state, name).await;
+        }
+        Ok(Response::new(pinned))
+    }
+
+    async fn list_pins(&self, _: Request<v1::ListPinsRequest>) -> Reply<v1::ListPinsResponse> {
+        Ok(Response::new(pins::list(&self.0).await))
     }
 
     async fn prefetch(&self, request: Request<v1::PrefetchRequest>) -> Reply<v1::PrefixResponse> {
-        let prefixes = prefetch(&self.0, &request.get_ref().prefixes).await?;
+        let prefixes = parse(&self.0, &request.get_ref().prefixes)?;
+        prefetch(&self.0, &prefixes).await;
         let cache = self.0.cache.lock();
         Ok(Response::new(count(&prefixes, |key| cache.has(key))))
     }

@@ -5,6 +5,7 @@ pub mod journal;
 pub mod lower_tier;
 mod meter;
 pub mod notes;
+pub mod pins;
 pub mod recorder;
 pub mod refresh_queue;
 pub mod requests;
@@ -25,6 +26,7 @@ use self::client::ClientInfo;
 use self::journal::{Journal, Medium};
 use self::lower_tier::LowerTier;
 use self::notes::Notes;
+use self::pins::Pins;
 use self::recorder::Recorder;
 use self::stats::Stats;
 use self::tiers::Tiers;
@@ -45,6 +47,7 @@ pub(crate) struct State {
     /// The HBM pools, by their `GpuId`.
     pub gpus: Vec<GpuPool>,
     pub tiers: Tiers,
+    pub pins: Pins,
     pub clients: DashMap<ClientId, ClientInfo>,
     pub recorder: Option<Recorder>,
     pub journal: Journal,
@@ -81,6 +84,7 @@ impl State {
             gpus,
             stats: Stats::with_latencies(latencies).into(),
             tiers,
+            pins: Pins::new(),
             clients: DashMap::new(),
             recorder,
             journal: Journal::default(),

@@ -17,6 +17,7 @@ use crate::observe::status;
 use crate::sockets;
 use crate::state::State;
 use crate::state::client::LeaseInfo;
+use crate::thread::on_a_thread;
 
 /// The new daemon may have to start a GPU's driver, and read the index of a large disk.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -91,15 +92,6 @@ async fn send_blocks(state: &State, peer: UnixStream) -> io::Result<Export> {
         wire::expect(&peer, PREPARED).map(|()| export)
     })
     .await
-}
-
-/// This uses a plain thread, since a shutdown would wait for one of the runtime's.
-async fn on_a_thread<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    let (done, result) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().spawn(move || drop(done.send(work())))?;
-    result.await.map_err(io::Error::other)?
 }
 
 /// Waits for the pool to stop growing or shrinking. A stuck client can keep a shrink from ending.
