@@ -55,6 +55,19 @@ fn blocks_outlive_a_kill_and_a_lookup_brings_them_back_into_dram() {
 }
 
 #[test]
+fn two_models_that_take_turns_on_a_full_disk_keep_their_newest_prompts() {
+    let host = TestHost::new();
+    let _daemon = host.serve_with_disk("1MiB", "4MiB", &[]);
+    let [a, b] = ["a", "b"].map(|model| Engine::attach(&host.socket(), 8, PAGE_BYTES).named(model));
+    let turns = (0..32).map(|_| &a).chain([&b, &a].into_iter().cycle().take(8));
+    for (prompt, engine) in (0..).zip(turns) {
+        assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8));
+        host.wait_for_disk();
+    }
+    assert_eq!(host.number("/models/1/disk_tokens"), 4 * 8 * 16);
+}
+
+#[test]
 fn a_prefix_of_ten_pools_streams_through_with_each_kind_of_io() {
     // The second size is no multiple of a disk's sector.
     for (io, page_bytes) in

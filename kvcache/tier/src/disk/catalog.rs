@@ -57,6 +57,7 @@ struct SegmentState {
     partition: PartitionId,
     slots: Vec<(State, Entry)>,
     last_use_sum: u128,
+    stored_blocks: u32,
 }
 
 #[derive(Debug)]
@@ -158,6 +159,7 @@ impl Catalog {
             partition,
             slots,
             last_use_sum: 0,
+            stored_blocks: 0,
         });
         for number in 0..count {
             let slot = Slot { segment: id as SegmentId, number };
@@ -208,7 +210,8 @@ impl Catalog {
         let is_idle =
             |own: &SegmentState| own.slots.iter().all(|(state, _)| *state != State::Writing);
         let others = self.segments.iter().filter(|(_, own)| Some(own.partition) != partition);
-        let mean = |own: &SegmentState| own.last_use_sum / own.slots.len().max(1) as u128;
+        // Free slots do not count, or two namespaces would keep taking each other's newest segment.
+        let mean = |own: &SegmentState| own.last_use_sum / u128::from(own.stored_blocks.max(1));
         let (id, least_recent) = others.min_by_key(|(_, own)| mean(own))?;
         (mean(least_recent) < limit && is_idle(least_recent)).then_some(id as SegmentId)
     }
@@ -346,6 +349,7 @@ impl Catalog {
         let (state, entry) = &mut contents.slots[slot.number as usize];
         *state = State::Stored;
         contents.last_use_sum += u128::from(entry.last_use);
+        contents.stored_blocks += 1;
         self.partitions[contents.partition].stored.insert((rank(entry), slot));
     }
 
@@ -353,6 +357,7 @@ impl Catalog {
         let contents = &mut self.segments[slot.segment as usize];
         let (_, entry) = &contents.slots[slot.number as usize];
         contents.last_use_sum -= u128::from(entry.last_use);
+        contents.stored_blocks -= 1;
         self.partitions[contents.partition].stored.remove(&(rank(entry), slot));
     }
 
