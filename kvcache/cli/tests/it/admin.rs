@@ -11,20 +11,20 @@ use serde_json::{Value, json};
 use crate::raw_client::RawClient;
 use crate::support::{self, Engine, TestHost, eventually, refusal};
 
-const PAGE_BYTES: usize = 16 << 10;
+pub const PAGE_BYTES: usize = 16 << 10;
 
-fn admin(host: &TestHost, args: &[&str]) -> Value {
+pub fn admin(host: &TestHost, args: &[&str]) -> Value {
     let mut command = host.command(args);
     support::json(command.current_dir(host.file("")))
         .unwrap_or_else(|| panic!("{}", refusal(&mut command)))
 }
 
-fn engines(host: &TestHost) -> [Engine; 2] {
+pub fn engines(host: &TestHost) -> [Engine; 2] {
     ["a", "b"].map(|model| Engine::attach(&host.socket(), 40, PAGE_BYTES).named(model))
 }
 
 /// Also writes the prompt's tokens to the file "prompt".
-fn prompt(host: &TestHost, engine: &Engine, blocks: u32, extras: Vec<Extra>) -> Vec<Key> {
+pub fn prompt(host: &TestHost, engine: &Engine, blocks: u32, extras: Vec<Extra>) -> Vec<Key> {
     let tokens = Vec::from_iter(0..blocks * 16 + 3);
     fs::write(host.file("prompt"), json!({ "count": tokens.len(), "tokens": tokens }).to_string())
         .unwrap();
@@ -33,7 +33,7 @@ fn prompt(host: &TestHost, engine: &Engine, blocks: u32, extras: Vec<Extra>) -> 
     chain.keys().to_vec()
 }
 
-fn flood(engine: &Engine, prompts: std::ops::Range<u32>) {
+pub fn flood(engine: &Engine, prompts: std::ops::Range<u32>) {
     prompts.for_each(|prompt| assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8)));
 }
 
@@ -124,6 +124,8 @@ fn a_prefetch_brings_a_prompt_from_the_disk_however_its_tokens_are_written() {
         assert_eq!(admin(&host, &["prefetch", "--model=a", "--tokens=prompt"])["tokens"], 640);
     }
     assert_eq!(host.number("/tiers/disk/loaded_bytes"), 40 * PAGE_BYTES as u64);
+    let mut miss = host.command(&["prefetch", "--model=a", "--tokens=prompt", "--salt=other"]);
+    assert!(refusal(miss.current_dir(host.file(""))).contains("no tier has the start"));
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn the_settings_page_is_current() {
 #[test]
 fn help_has_examples_and_no_secret() {
     let commands = "serve,run,status,plan,plan replay,doctor,bench,bench bandwidth,bench lookup,\
-                    migrate,completions,models,clear,pin,prefetch,quota,resize,";
+                    migrate,completions,models,clear,pin,prefetch,quota,resize,warm,pins,unpin,bench serve,";
     for command in commands.split(',') {
         let help = text(&command.split_whitespace().chain(["--help"]).collect::<Vec<_>>());
         assert!(help.contains(&format!("Examples:\n  kvcache {command}")), "{help}");

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvcache_core::Key;
+use kvcache_proto::v1;
 use kvcache_tier::Selection;
 use tokio::time::Instant;
 
@@ -20,25 +21,32 @@ use self::save::save;
 use crate::state::State;
 
 const TICK: Duration = Duration::from_millis(250);
-/// This limits the writes that keep pinned blocks on a disk that is evicting.
-const TOUCH_INTERVAL: Duration = Duration::from_secs(5);
+/// Pinned blocks are marked as used each time that the disk has evicted this fraction of its blocks.
+const TOUCH_DIVISOR: u64 = 8;
+/// They are also checked this long after any eviction, since the disk may evict a whole segment.
+const TOUCH_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Does the background work, and never returns if there is a disk tier.
 pub(crate) async fn run(state: &Arc<State>) {
     let Some(disk) = state.tiers.local().next() else { return };
     save(state).await;
-    let (mut evicted, mut next_touch) = (None, Instant::now());
+    let mut last_touch = None;
     loop {
-        if restore::restore(state).await || state.pins.fault.lock().is_some() {
+        if restore::restore(state).await {
+            last_touch = None;
+            save(state).await;
+        } else if state.pins.fault.lock().is_some() {
             save(state).await;
         }
-        if disk.can_write() && Instant::now() >= next_touch {
-            let evicted_now = Some(disk.backend.usage().evicted_blocks);
-            if std::mem::replace(&mut evicted, evicted_now) != evicted_now {
-                let names = state.cache.lock().pin_names();
-                keep_on_disk(state, names).await;
-                next_touch = Instant::now() + TOUCH_INTERVAL;
-            }
+        let v1::Tier { blocks, evicted_blocks, .. } = disk.report();
+        let is_due = last_touch.is_none_or(|(at, evicted_before): (Instant, u64)| {
+            let allowed = if at.elapsed() < TOUCH_INTERVAL { blocks / TOUCH_DIVISOR } else { 0 };
+            evicted_blocks.saturating_sub(evicted_before) > allowed
+        });
+        if is_due && disk.can_write() {
+            let names = state.cache.lock().pin_names();
+            keep_on_disk(state, names).await;
+            last_touch = Some((Instant::now(), evicted_blocks));
         }
         tokio::time::sleep(TICK).await;
     }
@@ -56,8 +64,9 @@ pub(crate) async fn after_change(state: &Arc<State>, name: Key) {
 
 /// Call this as soon as the cache has dropped the selected pins.
 pub(crate) async fn after_clear(state: &State, selection: &Selection) {
-    // The first save reads the file, if nothing has done so yet.
-    save(state).await;
+    if !state.pins.has_read_file() {
+        save(state).await;
+    }
     state.pins.waiting.lock().retain(|_, pin| match selection {
         Selection::All => false,
         Selection::Namespaces(digests) => !pin.parts.iter().any(|(own, _)| digests.contains(own)),

@@ -21,7 +21,7 @@ pub(super) fn path(state: &State) -> Option<PathBuf> {
     Some(disk.folder.join(file::NAME))
 }
 
-/// Writes the file, if there is a disk tier. A failure costs no pin while the daemon runs.
+/// Writes the file, after reading it if nothing has yet. A failure costs no pin while the daemon runs.
 pub(crate) async fn save(state: &State) {
     let Some(path) = path(state) else { return };
     let outcome = tokio::time::timeout(TIMEOUT, update(state, path.clone())).await;
@@ -36,7 +36,7 @@ pub(crate) async fn save(state: &State) {
 async fn update(state: &State, path: PathBuf) -> io::Result<()> {
     // The thread owns the lock, so that a write that hangs cannot overtake a later one.
     let mut lock = Arc::clone(&state.pins.file).lock_owned().await;
-    if state.pins.changed_before_read.lock().is_some() {
+    if !state.pins.has_read_file() {
         // A folder that has not opened may be unmounted, or another daemon's.
         if state.tiers.local().any(|tier| !tier.is_open() && !tier.is_opening()) {
             return Err(io::Error::other("the disk tier is not open"));

@@ -42,6 +42,10 @@ impl Pins {
         Self { changed_before_read: Some(HashSet::new()).into(), ..Self::default() }
     }
 
+    pub fn has_read_file(&self) -> bool {
+        self.changed_before_read.lock().is_none()
+    }
+
     /// Notes that a call has set or ended this pin, so that what the file says of it is obsolete.
     pub fn supersede(&self, name: Key) {
         self.waiting.lock().remove(&name);
