@@ -23,7 +23,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 CONTEXT = 2048
-ENGINE_PAGES = 160
+ENGINE_PAGES = 200
 BLOCK = 32
 ONLY_FULL_ATTENTION = pytest.mark.parametrize("server", ["llama"], indirect=True)
 
@@ -88,12 +88,13 @@ def server(request, tmp_path_factory):
     flags += [f"--block-size={BLOCK}", f"--num-gpu-blocks-override={ENGINE_PAGES}"]
     flags += ["--enable-prefix-caching", "--no-disable-hybrid-kv-cache-manager", "--max-num-seqs=8"]
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
+    log = tmp_path_factory.mktemp("log") / "vllm.log"
     # The folder is not under pytest's, whose path can be too long for a socket's name.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = connector_config(folder / "kvcache.sock", lookup_timeout_ms=10_000)
         options = {"args": flags, "connector": config, "env": env}
-        with Engine(str(args["model"]), folder / "vllm.log", **options) as engine:
+        with Engine(str(args["model"]), log, **options) as engine:
             yield Server(engine, folder)
 
 
