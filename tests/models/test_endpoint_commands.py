@@ -69,7 +69,10 @@ class Server:
         messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         body = {"messages": messages, "max_tokens": 1, **fields}
         body["kv_transfer_params"] = {"kvcache_report": True}
-        url, headers = f"{self.engine.url}/v1/chat/completions", {"Content-Type": "application/json"}
+        url, headers = (
+            f"{self.engine.url}/v1/chat/completions",
+            {"Content-Type": "application/json"},
+        )
         request = urllib.request.Request(url, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request) as reply:
             report = json.load(reply)["kv_transfer_params"]["kvcache_report"]
@@ -149,7 +152,9 @@ def test_a_full_pool_takes_a_prompt_that_it_had_left_to_vllm(server):
 def test_the_benchmark_misses_then_hits_vllm_and_then_hits_the_daemon(server, workload):
     with server.daemon("128MiB") as daemon:
         report = server.run("bench", "serve", "--workload", workload, "--samples=6")
-        loaded = idle_status(daemon)["loaded_bytes"] // daemon.status()["models"][0]["bytes_per_token"]
+        loaded = (
+            idle_status(daemon)["loaded_bytes"] // daemon.status()["models"][0]["bytes_per_token"]
+        )
     assert report["engine_cache"]["tokens"] == ENGINE_PAGES * BLOCK
     cold, warm, overflowed = report["servers"][0]["phases"]
     assert cold["cached_tokens"] == 0

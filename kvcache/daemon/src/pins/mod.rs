@@ -21,6 +21,7 @@ use self::save::save;
 use crate::state::State;
 
 const TICK: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Pinned blocks are marked as used each time that the disk has evicted this fraction of its blocks.
 const TOUCH_DIVISOR: u64 = 8;
 /// They are also checked this long after any eviction, since the disk may evict a whole segment.
@@ -36,6 +37,7 @@ pub(crate) async fn run(state: &Arc<State>) {
             last_touch = None;
             save(state).await;
         } else if state.pins.fault.lock().is_some() {
+            tokio::time::sleep(RETRY_PAUSE).await;
             save(state).await;
         }
         let v1::Tier { blocks, evicted_blocks, .. } = disk.report();
