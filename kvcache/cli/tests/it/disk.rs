@@ -64,7 +64,7 @@ fn two_models_that_take_turns_on_a_full_disk_keep_their_newest_prompts() {
         assert_eq!(engine.store(&engine.keys(prompt, 8)), Ok(8));
         host.wait_for_disk();
     }
-    assert_eq!(host.number("/models/1/disk_tokens"), 4 * 8 * 16);
+    assert_eq!(host.disk_tokens("b"), 4 * 8 * 16);
 }
 
 #[test]

@@ -68,7 +68,7 @@ fn a_pin_outlasts_a_full_disk_a_takeover_and_kills() {
         flood(&a, prompt..prompt + 1);
         host.wait_for_disk();
     }
-    eventually(|| admin(&host, &["models"])["models"][1]["disk_tokens"] == 128);
+    eventually(|| host.disk_tokens("b") == 128);
     let taken_over = host.take_over(old, &[]);
     let _daemon = restart(&host, restart(&host, taken_over));
     assert_eq!(host.lookup(&keys, true), 8);

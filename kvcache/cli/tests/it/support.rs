@@ -94,6 +94,13 @@ impl TestHost {
         self.status().unwrap().pointer(path).and_then(Value::as_u64).unwrap()
     }
 
+    /// The tokens that the disk has of the model with this name.
+    pub fn disk_tokens(&self, name: &str) -> u64 {
+        let status = self.status().unwrap();
+        let model = status["models"].as_array().unwrap().iter().find(|own| own["name"] == name);
+        model.map_or(0, |model| model["disk_tokens"].as_u64().unwrap())
+    }
+
     pub fn wait_for_disk(&self) {
         eventually(|| self.number("/leases") + self.number("/tiers/disk/queued_blocks") == 0);
     }
