@@ -45,4 +45,6 @@ class Executor:
 
     def _call(self, worker, method, args):
         with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", worker.connector):
-            return method(worker, *copy.deepcopy(args))
+            answer = method(worker, *copy.deepcopy(args))
+        assert not isinstance(answer, Exception), "vLLM's executor takes this for a failed call"
+        return answer

@@ -110,12 +110,14 @@ def test_the_advised_pool_keeps_what_was_evicted(simulate, socket, tmp_path):
 
 def test_a_clear_a_failed_load_an_outage_and_a_restart(daemon, simulate, socket, tmp_path):
     engine, first = simulate(delays=[0]).attached(), prompt()
-    engine.serve(first)
+    for salt in (None, "a"):
+        miss(engine, first, cache_salt=salt)
     assert kvcache(daemon, "clear", "--all").returncode == 0
-    assert miss(engine, first) == {"reason": "cleared", "at": 0}
+    assert miss(engine, first, cache_salt="a") == {"reason": "cleared", "at": 0}
+    assert miss(engine, first) == {"reason": "new", "at": 0}
     engine.fail_load(4)
     assert miss(engine, first) == {"reason": "unavailable", "at": 4 * BLOCK}
-    reported(daemon, 3)
+    assert reported(daemon, 5)["total"]["misses"]["cleared"] == 2 * HIT
     daemon.stop()
     assert miss(engine, first) == {"reason": "unavailable", "at": 0}
     with Daemon(socket, "1MiB", tmp_path / "log") as restarted:
@@ -140,9 +142,10 @@ def test_the_host_that_has_the_least_gives_the_reason(daemon, simulate, socket, 
     other = Path(stack.enter_context(tempfile.TemporaryDirectory()), "s")
     second = stack.enter_context(Daemon(other, "1MiB", tmp_path / "log"))
     engine, first = simulate(ranks=2, sockets=[socket, other]).attached(), prompt()
-    assert miss(engine, first) == {"reason": "new", "at": 0}
+    assert miss(engine, first, cache_salt="a") == {"reason": "new", "at": 0}
     kvcache(second, "clear", "--all")
-    assert [miss(engine, first), miss(engine, first)] == [{"reason": "cleared", "at": 0}, None]
+    misses = [miss(engine, first, cache_salt="a") for _ in range(2)]
+    assert misses == [{"reason": "cleared", "at": 0}, None]
 
 
 def test_each_tier_is_credited_with_its_own_tokens(simulate, socket, tmp_path, valkey):

@@ -8,8 +8,8 @@ from harness.daemon import connector_config
 from kvcache_connector import KVCacheConnector
 from kvcache_connector.vllm.compat import layouts
 from tests.other_connector import LAYOUT
-from tests.simulation import BLOCK, OLDEST, make_config
-from tests.support import fresh_prompt
+from tests.simulation import BLOCK, OLDEST, make_config, refused_on_oldest
+from tests.support import eventually, fresh_prompt
 
 HIT = 4 * BLOCK
 OTHER = {
@@ -44,6 +44,16 @@ def test_it_caches_and_only_the_other_connectors_failures_fail_a_request(daemon,
     engine.drain()
     assert (ours.status, engine.skipped(ours)) == (RequestStatus.FINISHED_LENGTH_CAPPED, BLOCK)
     assert theirs.status == RequestStatus.FINISHED_ERROR
+
+
+@refused_on_oldest
+def test_what_the_other_connector_fails_to_fetch_is_loaded_and_not_counted(daemon, simulate, both):
+    engine = simulate(transfer=both | {"kv_load_failure_policy": "recompute"}).attached()
+    prompt = fresh_prompt(HIT + 5)
+    engine.serve(prompt)
+    assert engine.serve(prompt, params={"do_remote_prefill": True}) == HIT
+    engine.serve([1])
+    eventually(lambda: daemon.status()["total"]["prompt_tokens"] == len(prompt) + 1)
 
 
 def test_the_layout_is_left_to_the_other_connector(model, socket, both, monkeypatch):

@@ -71,7 +71,9 @@ def test_a_finished_conversation_is_evicted_before_an_older_one(start, hosts):
     assert [engine.serve(older), engine.serve(finished)] == [HIT, 2 * BLOCK]
 
 
-@pytest.mark.parametrize("value", ["soon", "-1s", 600, True, ["10m"], "9" * 40 + "h"], ids=str)
+@pytest.mark.parametrize(
+    "value", ["soon", "-1s", 600, True, ["10m"], f"{2**64 - 1}s 1000ms"], ids=str
+)
 def test_a_bad_value_is_ignored_with_a_warning(start, warnings, value):
     engine, prompt = start(), fresh_prompt(BLOCK + 1)
     assert [engine.serve(prompt, params={"kvcache_retain": value}) for _ in range(2)] == [0, BLOCK]

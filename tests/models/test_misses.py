@@ -117,9 +117,10 @@ def test_not_stored_cleared_and_uncacheable(server, start):
     server.report(first, {"kvcache_store": False})
     assert server.miss(first) == {"reason": "not_stored", "at": 5 * BLOCK}
     assert server.miss(first, prompt_logprobs=0) == {"reason": "uncacheable", "at": 0}
+    server.report(first, cache_salt="a")
     command = [installed_program("kvcache"), "clear", "--all", "--socket", daemon.socket]
     subprocess.run(command, check=True)
-    assert server.miss(first) == {"reason": "cleared", "at": 0}
+    assert server.miss(first, cache_salt="a") == {"reason": "cleared", "at": 0}
 
 
 def test_unavailable(server, start):

@@ -14,7 +14,13 @@ REFUSED = (
         "pipeline stage": replace(KINDS["pp2"], absence=None),
     }
     if ON_OLDEST_VLLM
-    else {"--enable-prefix-caching": KINDS["mamba_hybrid"].using(enable_prefix_caching=False)}
+    else {
+        "--enable-prefix-caching": KINDS["mamba_hybrid"].using(enable_prefix_caching=False),
+        # The workers refuse this one, from processes of their own.
+        "--long-prefill-token-threshold": KINDS["tp2"].using(
+            scheduling_policy="priority", long_prefill_token_threshold=64
+        ),
+    }
 )
 
 

@@ -138,7 +138,8 @@ def under_load(cluster, references):
     def send(own):
         while not stop.is_set():
             for prompt, reference in own:
-                assert same(reply := cluster.ask(prompt), reference)
+                reply = cluster.ask(prompt)
+                assert same(reply, reference)
                 replies.append(reply)
 
     def wait_for(count):

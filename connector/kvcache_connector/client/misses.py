@@ -8,6 +8,8 @@ from kvcache_connector import _native
 from kvcache_connector.client.lookups import Explanation
 
 TIERS = ("dram", "disk", "remote")
+# These would tell one user of another's text, even where no request could ever hit it.
+_PRIVATE_REASONS = ("changed_prefix", "cleared")
 
 
 class Miss(NamedTuple):
@@ -33,11 +35,11 @@ class Outcome(NamedTuple):
         return sum(self.tiers.values())
 
     def for_reply(self, is_salted: bool) -> dict[str, Any]:
-        """Without a salt, `changed_prefix` would tell one user what text another has sent."""
+        """`is_salted` says that the reasons can come only from its own user's prompts."""
         miss: dict[str, Any] | None = None
         reason, at, _, pool_bytes, changed_tokens = self.misses[0]
         if reason != "partial_block" or at == 0:
-            is_hidden = reason == "changed_prefix" and not is_salted
+            is_hidden = reason in _PRIVATE_REASONS and not is_salted
             miss = {"reason": "new" if is_hidden else reason, "at": at}
             if reason == "evicted":
                 miss["pool_bytes"] = pool_bytes or None
@@ -94,7 +96,9 @@ class RecentPrompts:
         self._text = _native.RecentText(secrets.randbits(64))
         self._reason_if_repeated = reason_if_repeated
 
-    def add(self, scope: bytes, tokens: list[int], keys: _native.KeyChain, causes: Causes) -> None:
+    def add(
+        self, scope: bytes, tokens: list[int] | bytes, keys: _native.KeyChain, causes: Causes
+    ) -> None:
         """Remembers a prompt, and adds the cause that earlier prompts of its `scope` reveal."""
         known, changed = self._text.observe(scope, tokens, keys, causes.position)
         reason = "changed_prefix" if changed else self._reason_if_repeated

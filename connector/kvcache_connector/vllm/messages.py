@@ -15,6 +15,21 @@ from kvcache_connector.client.lookups import Hit, Query, Retention
 from kvcache_connector.client.parts import Part, RankGroup
 
 
+class Refusal(NamedTuple):
+    """Why a rank cannot be cached. vLLM would take a returned exception for a failed call."""
+
+    reason: str
+    remedy: str | None
+
+
+class HostIdentity(NamedTuple):
+    """What the first rank of a host tells the scheduler, if the engine spans several."""
+
+    rank: int
+    weights: Any
+    settings_digest: str
+
+
 @dataclass
 class RankInfo:
     """What a worker tells the scheduler once, at start."""

@@ -3,10 +3,11 @@
 use std::num::NonZeroU32;
 
 use kvcache_core::{Extra, ExtraTag, KEY_BYTES, Key};
-use kvcache_transfer::read_tokens;
 use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList};
+use pyo3::types::PyBytes;
+
+use crate::tokens::Tokens;
 
 /// Tokens are converted this many at a time, so that they are hashed while still in the L1 cache.
 const BATCH_TOKENS: usize = 2048;
@@ -62,12 +63,12 @@ impl KeyChain {
     }
 
     #[pyo3(signature = (tokens, extras = Vec::new()))]
-    fn extend(&mut self, tokens: &Bound<'_, PyList>, extras: Vec<NamedExtra>) -> PyResult<()> {
+    fn extend(&mut self, tokens: Tokens<'_>, extras: Vec<NamedExtra>) -> PyResult<()> {
         self.chain.add_extras(parse_extras(extras)?);
         let mut batch = Vec::with_capacity(BATCH_TOKENS.min(tokens.len()));
         for start in (0..tokens.len()).step_by(BATCH_TOKENS) {
             batch.clear();
-            read_tokens(tokens, start..tokens.len().min(start + BATCH_TOKENS), &mut batch)?;
+            tokens.read(start..tokens.len().min(start + BATCH_TOKENS), &mut batch)?;
             self.chain.extend(&batch);
         }
         Ok(())

@@ -5,6 +5,7 @@
 mod client;
 mod keys;
 mod recent_text;
+mod tokens;
 mod worker;
 
 use pyo3::prelude::*;
@@ -41,9 +42,8 @@ mod _native {
     /// Reads a time such as `10m` or `1h 30min`, and returns it in seconds.
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {
-        let time = humantime::parse_duration(&text.trim().to_lowercase());
-        time.map(|time| time.as_secs_f64())
-            .map_err(|error| PyValueError::new_err(error.to_string()))
+        let time = kvcache::parse_duration(text);
+        time.map(|time| time.as_secs_f64()).map_err(PyValueError::new_err)
     }
 
     #[pyfunction]

@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use kvcache_core::{Key, Recognition, Text};
-use kvcache_transfer::read_tokens;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::keys::KeyChain;
+use crate::tokens::Tokens;
 
 struct Prompt<'a, 'py> {
-    tokens: &'a Bound<'py, PyList>,
+    tokens: Tokens<'py>,
     keys: &'a [Key],
     block_tokens: usize,
 }
@@ -23,7 +22,7 @@ impl Text for Prompt<'_, '_> {
     }
 
     fn read(&self, part: Range<usize>, into: &mut Vec<u32>) -> PyResult<()> {
-        read_tokens(self.tokens, part, into)
+        self.tokens.read(part, into)
     }
 
     fn prefix_hash(&self, position: usize) -> u32 {
@@ -47,7 +46,7 @@ impl RecentText {
     fn observe(
         &mut self,
         scope: &[u8],
-        tokens: &Bound<'_, PyList>,
+        tokens: Tokens<'_>,
         chain: &KeyChain,
         start: usize,
     ) -> PyResult<(usize, usize)> {

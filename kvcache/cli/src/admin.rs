@@ -42,7 +42,7 @@ pub enum Command {
         #[command(flatten)]
         prompt: Prompt,
         /// How long to keep the blocks, such as 30m or 12h. 0s removes the pin
-        #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+        #[arg(long = "for", value_name = "TIME", value_parser = crate::parse_duration)]
         time: Duration,
         #[command(flatten)]
         flags: ClientFlags,

@@ -210,7 +210,7 @@ fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let time = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
+    let time = crate::parse_duration(text).ok();
     (time.filter(|time| (Duration::from_millis(1)..=TIMEOUT_MAX).contains(time)))
         .ok_or("give a time from 1ms to 1h with its unit, such as 500ms or 2s")
 }

@@ -8,6 +8,7 @@ mod completions;
 mod config;
 mod conflicts;
 mod doctor;
+mod duration;
 mod endpoint;
 mod engine_command;
 mod examples;
@@ -30,6 +31,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 pub use child_daemon::Launcher;
+pub use duration::parse_duration;
 
 const SETTINGS_NOTE: &str = "\
 Each flag can also be set as an environment variable, or as a key in the --config file.

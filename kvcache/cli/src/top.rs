@@ -43,7 +43,7 @@ enum Event {
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    (seconds.or_else(|| humantime::parse_duration(text).ok()))
+    (seconds.or_else(|| crate::parse_duration(text).ok()))
         .filter(|&time| time >= Duration::from_millis(50))
         .ok_or("give at least 50ms, such as 2, 0.5 or 1min")
 }

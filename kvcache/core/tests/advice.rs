@@ -169,6 +169,7 @@ fn a_finished_context_goes_first_but_not_the_prefix_that_others_use() {
         traffic.send(&oldest);
         traffic.send(&other);
         traffic.send_retained(&prompt(&[(1, 10), (3, 20)]), LONG, 0);
+        traffic.store(&prompt(&[(1, 10), (3, 22)])); // The reply.
         let last_turn = prompt(&[(1, 10), (3, 40)]);
         traffic.finish(&last_turn);
         traffic.flood(50);
@@ -181,7 +182,7 @@ fn a_finished_context_goes_first_but_not_the_prefix_that_others_use() {
 #[test]
 fn nobody_can_finish_what_another_has_sent() {
     let theirs = [(1, 20), (2, 20)];
-    for attempt in [&theirs[..], &[(1, 20)], &[(1, 20), (2, 10), (3, 10)]] {
+    for attempt in [&theirs[..], &[(1, 20)], &[(1, 20), (2, 10), (3, 10)], &[(1, 20), (2, 30)]] {
         let (mut traffic, oldest) = (Traffic::new(Policy::Lru, POOL_BLOCKS), prompt(&[(9, 150)]));
         traffic.send(&oldest);
         traffic.send(&prompt(&theirs));
@@ -190,6 +191,30 @@ fn nobody_can_finish_what_another_has_sent() {
         assert_eq!(traffic.cache.leading_hits(&prompt(&theirs)), 40);
         assert_eq!(traffic.cache.leading_hits(&oldest), 100);
     }
+}
+
+#[test]
+fn a_document_that_was_sent_alone_stays_when_a_conversation_about_it_is_finished() {
+    let (mut traffic, document) = (Traffic::new(Policy::Lru, POOL_BLOCKS), prompt(&[(1, 20)]));
+    traffic.send(&prompt(&[(9, 150)]));
+    traffic.send(&document);
+    for turn in 1..3 {
+        traffic.send(&prompt(&[(1, 20), (2, 10 * turn)]));
+        traffic.store(&prompt(&[(1, 20), (2, 10 * turn + 2)]));
+    }
+    traffic.finish(&prompt(&[(1, 20), (2, 30)]));
+    traffic.flood(60);
+    assert_eq!(traffic.cache.leading_hits(&prompt(&[(1, 20), (2, 30)])), 20);
+    assert_eq!(traffic.cache.leading_hits(&prompt(&[(9, 150)])), 120);
+}
+
+#[test]
+fn many_small_contexts_of_one_owner_do_not_end_anothers_large_one() {
+    let (mut traffic, large) = (Traffic::new(Policy::Lru, 20_000), prompt(&[(1, 3_000)]));
+    traffic.send_retained(&large, 24 * LONG, 1);
+    (2..1100).for_each(|text| traffic.send_retained(&prompt(&[(text, 1)]), LONG, 2));
+    (0..3).for_each(|text| _ = traffic.send(&prompt(&[(5_000 + text, 10_000)])));
+    assert_eq!(traffic.cache.leading_hits(&large), 3_000);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 `kv_groups.py` has the differences in how KV groups are described.
 """
 
+import array
 import importlib
 from collections.abc import Mapping
 from typing import Any
@@ -108,6 +109,14 @@ def must_compute_everything(request: Request) -> bool:
     if hasattr(request, "skip_reading_external_kv"):
         return bool(request.skip_reading_external_kv)
     return bool(request.skip_reading_prefix_cache)
+
+
+def prompt_tokens(request: Request) -> list[int] | bytes | None:
+    """The prompt as the native module reads it fastest. From 0.36 on, vLLM keeps it in an array."""
+    tokens = request.prompt_token_ids
+    if isinstance(tokens, array.array) and tokens.typecode == "i":
+        return tokens.tobytes()
+    return tokens if tokens is None or isinstance(tokens, list) else list(tokens)
 
 
 def token_mask(request: Request) -> list[bool]:

@@ -77,14 +77,16 @@ class KeyFactory:
             raise NotCacheable("streaming input can rewrite a request's tokens")
         if request.num_tokens < self._lookahead:
             raise NotCacheable("its prompt has fewer tokens than the model has MTP modules")
-        # The prompt's own list is used where it has all the tokens, which saves a long copy.
+        # The prompt is used as it is where it has the right tokens, which saves a long copy.
         is_plain_prompt = request.prompt_embeds is None and request.num_output_tokens == 0
-        tokens = request.prompt_token_ids if is_plain_prompt else None
-        tokens = tokens if isinstance(tokens, list) else request.all_token_ids[:]
+        prompt = (
+            versions.prompt_tokens(request) if is_plain_prompt and not self._lookahead else None
+        )
+        tokens = prompt or request.all_token_ids[self._lookahead :]
         chains = []
         try:
             if self._lookahead:
-                first, tokens = tokens[: self._lookahead], tokens[self._lookahead :]
+                first = request.all_token_ids[: self._lookahead]
                 common.append((0, "first_tokens", struct.pack(f"<{len(first)}I", *first)))
             for digest, _, size, *_ in self._namespaces:
                 extras = [*common, *self._media(request, contents, size)]
@@ -95,7 +97,9 @@ class KeyFactory:
             raise NotCacheable("a token id is negative or too large") from error
         return RequestKeys(chains, contents, scope, self, request, request.num_tokens)
 
-    def extend(self, request: Request, chains: list[_native.KeyChain], tokens: list[int]) -> None:
+    def extend(
+        self, request: Request, chains: list[_native.KeyChain], tokens: list[int] | bytes
+    ) -> None:
         for chain, namespace in zip(chains, self._namespaces, strict=True):
             chain.extend(tokens, self._block_hashes(request, len(chain), namespace.block_tokens))
 

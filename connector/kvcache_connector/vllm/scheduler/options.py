@@ -19,7 +19,7 @@ class RequestOptions(NamedTuple):
     retain_s: float | None = None
     """How soon its context will come back. Zero says that it is finished."""
     is_prefilled_elsewhere: bool = False
-    """Another connector, such as NIXL's, is to fetch the whole prompt from a prefiller."""
+    """As `awaits_other_connector` gave it at the request's arrival."""
 
     @classmethod
     def parse(cls, params: Any, engine_role: str, has_other_connectors: bool) -> "RequestOptions":
@@ -40,9 +40,14 @@ class RequestOptions(NamedTuple):
         if (role := str(params.get("kvcache_phase", engine_role)).lower()) not in ROLES:
             warn_once(f"kvcache_phase must be one of {', '.join(ROLES)}; another is ignored")
             role = engine_role
-        is_fetched = has_other_connectors and bool(params.get("do_remote_prefill"))
+        is_fetched = has_other_connectors and awaits_other_connector(params)
         retain_s = _seconds(params.get("kvcache_retain"))
         return cls(bool(store) and not is_skipped, role, retain_s, is_fetched)
+
+
+def awaits_other_connector(params: Any) -> bool:
+    """Whether one such as NIXL's has yet to try to fetch the whole prompt from a prefiller."""
+    return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
 
 def _seconds(value: Any) -> float | None:

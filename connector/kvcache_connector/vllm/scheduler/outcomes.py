@@ -10,9 +10,15 @@ from kvcache_connector.vllm.scheduler.stats import Stats
 
 class Outcomes:
     def __init__(
-        self, client: _native.Client, limits: HitLimits, stats: Stats, may_load: bool
+        self,
+        client: _native.Client,
+        limits: HitLimits,
+        stats: Stats,
+        may_load: bool,
+        has_other_connectors: bool,
     ) -> None:
         self._client, self._limits, self._stats, self._may_load = client, limits, stats, may_load
+        self._has_others = has_other_connectors
         # The daemon remembers only the prompts of models that have full attention.
         self._recent = RecentPrompts("evicted" if limits.has_full_attention else "no_state")
 
@@ -27,7 +33,8 @@ class Outcomes:
             self._add_causes(state, causes, limit)
         tiers = split_by_tier(state.tier_runs, range(state.local_tokens, hit))
         outcome = Outcome(state.local_tokens, tiers, causes.of_prompt(request.num_tokens))
-        if not state.options.is_prefilled_elsewhere:
+        # Only that connector could say how much of the prompt is computed.
+        if not self._is_left_to_another_connector(state):
             cached = (outcome.local, *tiers.values())
             request_id = request.request_id.encode(errors="replace").decode()
             rate = self._stats.measured_prefill_rate
@@ -38,10 +45,16 @@ class Outcomes:
         return (
             state.phase is Phase.UNCACHED
             or state.has_stale_keys
-            or state.options.is_prefilled_elsewhere
+            or self._is_left_to_another_connector(state)
             or versions.must_compute_everything(state.request)
             or not self._may_load
         )
+
+    def _is_left_to_another_connector(self, state: RequestState) -> bool:
+        """It fetches a prefiller's blocks, or vLLM took its hit instead of the one on offer."""
+        offered = min(state.hit_tokens, self._limits.most(state.request))
+        is_passed_over = state.phase is Phase.ALLOCATING and offered > state.local_tokens
+        return state.options.is_prefilled_elsewhere or (self._has_others and is_passed_over)
 
     def _add_causes(self, state: RequestState, causes: Causes, limit: int) -> None:
         causes.add("unavailable", state.promised_tokens)
@@ -50,7 +63,8 @@ class Outcomes:
         else:
             causes.add("partial_block", min(state.hit_tokens, self._limits.replayed_tokens))
             causes.add("slower_than_compute", state.explanation.bypassed_tokens)
-            causes.add("no_state", self._limits.longest_match(state))
+            if self._limits.has_sparse_part:
+                causes.add("no_state", self._limits.longest_match(state))
             causes.add_recalled(state.explanation)
-        if isinstance(tokens := state.request.prompt_token_ids, list):
+        if tokens := versions.prompt_tokens(state.request):
             self._recent.add(state.keys.scope, tokens, state.keys.chains[0], causes)

@@ -29,7 +29,7 @@ from kvcache_connector.vllm.scheduler.hit_limits import HitLimits
 from kvcache_connector.vllm.scheduler.load_admission import LoadAdmission
 from kvcache_connector.vllm.scheduler.loads import LoadPlanner
 from kvcache_connector.vllm.scheduler.lookups import LookupClient
-from kvcache_connector.vllm.scheduler.options import RequestOptions
+from kvcache_connector.vllm.scheduler.options import RequestOptions, awaits_other_connector
 from kvcache_connector.vllm.scheduler.outcomes import Outcomes
 from kvcache_connector.vllm.scheduler.recurrent_states import Checkpoints
 from kvcache_connector.vllm.scheduler.request import (
@@ -102,7 +102,9 @@ class ConnectorScheduler:
         namespaces = [part.namespace for part in parts]
         self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
         self._lookups = LookupClient(client, engine, settings.lookup_timeout_ms, self.stats)
-        self._outcomes = Outcomes(client, self._limits, self.stats, self._may_load)
+        self._outcomes = Outcomes(
+            client, self._limits, self.stats, self._may_load, has_other_connectors
+        )
         self._loads = LoadPlanner(parts, has_own_cache)
         self._stores = StorePlanner(config, parts, pool)
         is_storing = self._stores.is_in_flight
@@ -201,7 +203,9 @@ class ConnectorScheduler:
         if state.phase is Phase.RUNNING:
             state.requeue()
 
-        if versions.must_compute_everything(request) or state.options.is_prefilled_elsewhere:
+        if versions.must_compute_everything(request):
+            return 0
+        if self.has_other_connectors and awaits_other_connector(request.kv_transfer_params):
             return 0
         if self._prefills is not None and self._prefills.is_being_computed(state):
             return None

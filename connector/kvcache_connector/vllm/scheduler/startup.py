@@ -9,6 +9,7 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat import cache_kinds
 from kvcache_connector.vllm.identity import facts, namespace, summary
+from kvcache_connector.vllm.messages import Refusal
 from kvcache_connector.vllm.settings import Settings
 from kvcache_connector.vllm.worker import rpc
 
@@ -40,7 +41,9 @@ def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts
     else:
         answers = ask(rpc.identify_host, args=(list(hosts.values()),))
         identity = {"hosts": sorted(filter(None, _unless_refused(answers)))}
-        weights, engine = identity["hosts"], facts.of_engine(config)
+        each = [own.weights for own in identity["hosts"]]
+        weights = each[0] if each.count(each[0]) == len(each) else each
+        engine = facts.of_engine(config)
     parts = namespace.build_parts(config, kinds, ranks, identity)
     found = EngineParts(parts, own_host, summary.of_engine(config, weights, engine, ranks, parts))
     if found.spans_hosts:
@@ -49,10 +52,10 @@ def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts
     return found
 
 
-def _unless_refused(answers: list[_Answer | NotCacheable]) -> list[_Answer]:
+def _unless_refused(answers: list[_Answer | Refusal]) -> list[_Answer]:
     accepted = []
     for answer in answers:
-        if isinstance(answer, NotCacheable):
-            raise answer
+        if isinstance(answer, Refusal):
+            raise NotCacheable(*answer)
         accepted.append(answer)
     return accepted

@@ -13,21 +13,21 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat.engine_core import refusing_changed_internals
 from kvcache_connector.vllm.identity import namespace
-from kvcache_connector.vllm.messages import RankInfo, StepJobs
+from kvcache_connector.vllm.messages import HostIdentity, RankInfo, Refusal, StepJobs
 from kvcache_connector.vllm.worker.live_weights import LiveWeights
 from kvcache_connector.vllm.worker.worker import ConnectorWorker
 
 
-def describe(worker: Any) -> RankInfo | NotCacheable:
+def describe(worker: Any) -> RankInfo | Refusal:
     try:
         with refusing_changed_internals():
             return _own_side(worker).describe()
     except NotCacheable as reason:
-        return reason
+        return Refusal(str(reason), reason.remedy)
 
 
-def identify_host(worker: Any, ranks: Sequence[int]) -> tuple[int, str] | NotCacheable | None:
-    """Each of `ranks` gives its number, and a digest of its own host's weights and settings."""
+def identify_host(worker: Any, ranks: Sequence[int]) -> HostIdentity | Refusal | None:
+    """Each of `ranks` identifies its own host's weights and settings."""
     side = _own_side(worker)
     if side.rank not in ranks:
         return None
@@ -35,8 +35,8 @@ def identify_host(worker: Any, ranks: Sequence[int]) -> tuple[int, str] | NotCac
         with refusing_changed_internals(), on_all_process_cores():
             identity = namespace.of_this_host(side.config, side.settings.weights_id)
     except NotCacheable as reason:
-        return NotCacheable(f"on the host of rank {side.rank}, {reason}", reason.remedy)
-    return side.rank, namespace.digest(identity).hex()
+        return Refusal(f"on the host of rank {side.rank}, {reason}", reason.remedy)
+    return HostIdentity(side.rank, identity["weights"], namespace.digest(identity["engine"]).hex())
 
 
 def prepare_lookups(worker: Any, parts: Sequence[Part], summary: dict[str, str]) -> None:

@@ -77,7 +77,7 @@ impl Endpoint {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    let time = humantime::parse_duration(text).ok();
+    let time = crate::parse_duration(text).ok();
     time.filter(|time| !time.is_zero() && *time <= TIMEOUT_MAX)
         .ok_or("give a time of up to 24h with its unit, such as 30s or 5m")
 }

@@ -58,7 +58,7 @@ pub fn rate(text: &str) -> anyhow::Result<f64> {
 /// Parses a time such as `2`, `2s` or `500 ms`.
 pub fn seconds(text: &str) -> anyhow::Result<f64> {
     const SECONDS_MAX: f64 = 1e6;
-    let with_unit = || Some(humantime::parse_duration(&text.to_lowercase()).ok()?.as_secs_f64());
+    let with_unit = || Some(crate::parse_duration(text).ok()?.as_secs_f64());
     let seconds = text.trim().parse().ok().or_else(with_unit);
     let seconds = seconds.filter(|seconds| (0.0..=SECONDS_MAX).contains(seconds));
     seconds.with_context(|| format!("write a time of up to {SECONDS_MAX} s, such as 2s or 500ms"))

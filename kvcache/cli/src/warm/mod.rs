@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     system: Option<PathBuf>,
     /// Keep the prompts in DRAM for this long, such as 30m or 12h. 0s ends their pins
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = crate::parse_duration)]
     pin: Option<Duration>,
     /// The cache_salt that later requests use
     #[arg(long, value_name = "TEXT")]

@@ -136,13 +136,18 @@ fn a_model_at_its_quota_evicts_only_its_own() {
     flood(&b, 0..4);
     flood(&a, 0..4);
     admin(&host, &["quota", "--model=a", "--dram=256KiB"]);
-    assert_eq!(host.number("/models/0/used_bytes"), 256 << 10);
+    let used_by_a = || {
+        let status = host.status().unwrap();
+        let own = status["models"].as_array().unwrap().iter().find(|own| own["name"] == "a");
+        own.unwrap()["used_bytes"].as_u64().unwrap()
+    };
+    assert_eq!(used_by_a(), 256 << 10);
     flood(&a, 4..30);
-    assert_eq!((host.number("/models/0/used_bytes"), a.load(&a.keys(29, 8))), (256 << 10, Ok(8)));
+    assert_eq!((used_by_a(), a.load(&a.keys(29, 8))), (256 << 10, Ok(8)));
     assert!((0..4).all(|prompt| b.load(&b.keys(prompt, 8)) == Ok(8)));
     admin(&host, &["quota", "--model=a", "--none"]);
     flood(&a, 30..40);
-    assert_eq!(host.number("/models/0/used_bytes"), 1 << 20);
+    assert_eq!(used_by_a(), 1 << 20);
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn plain_frames_give_a_scripted_runs_totals_and_names_stay_text() {
     let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
     let name = HOSTILE.escape_debug();
     for (part, times) in [
-        ("Hit rate: 50.0% (12 of 24 blocks). Loaded: 48 KiB. Stored: 32 KiB.", 2),
+        ("Lookups found 50.0% (12 of 24 blocks). Loaded: 48 KiB. Stored: 32 KiB.", 2),
         ("Prefill saved (estimate): 1.5 s, by loading 192 tokens.", 2),
         ("dram 3.1% 32 KiB 1 MiB 50.0% - - - ", 1),
         ("dram 3.1% 32 KiB 1 MiB 50.0% - 0 B/s 0 B/s ", 1),

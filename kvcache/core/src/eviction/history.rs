@@ -45,8 +45,10 @@ pub(super) struct RadixNode {
     pub features: Features,
     /// Its last block has been offered to the pool.
     pub was_stored: bool,
-    /// A prompt has ended in it without adding a block, so it is not just one growing context's.
-    pub was_repeated: bool,
+    /// How many of its leading blocks may be more than one growing context's.
+    pub shared_blocks: usize,
+    /// No lookup had its last block before that was stored, so a model generated it.
+    pub ends_in_reply: bool,
 }
 
 impl RadixNode {
@@ -157,19 +159,23 @@ impl History {
         fingerprints.shrink_to_fit();
         let head = self.insert(fingerprints, self[tail].parent, self[tail].last_used);
         (self[head].children, self[head].features) = (1, self[tail].features);
-        (self[head].was_stored, self[head].was_repeated) =
-            (self[tail].was_stored, self[tail].was_repeated);
+        self[head].was_stored = self[tail].was_stored;
+        self[head].shared_blocks = self[tail].shared_blocks.min(len);
+        self[tail].shared_blocks -= self[head].shared_blocks;
         self[tail].parent = Some(head);
         head
     }
 
     /// Moves the blocks of `head` into `tail`, its only child.
     pub fn merge(&mut self, head: NodeIndex, tail: NodeIndex) {
-        let RadixNode { mut fingerprints, parent, last_used, was_repeated, .. } =
+        let RadixNode { mut fingerprints, parent, last_used, shared_blocks, .. } =
             self.nodes.remove(head as usize);
         self.recency.remove(last_used, fingerprints.len());
         self.recency.add(self[tail].last_used, fingerprints.len());
-        self[tail].was_repeated |= was_repeated;
+        self[tail].shared_blocks = match self[tail].shared_blocks {
+            0 => shared_blocks,
+            own => fingerprints.len() + own,
+        };
         self.unindex(self[tail].fingerprints[0], tail);
         self.by_first_block.insert(fingerprints[0], tail);
         fingerprints.append(&mut self[tail].fingerprints);
@@ -222,7 +228,8 @@ impl History {
             last_used,
             features,
             was_stored: false,
-            was_repeated: false,
+            shared_blocks: 0,
+            ends_in_reply: false,
         };
         let id = self.nodes.insert(node) as NodeIndex;
         self.by_first_block.insert(first, id);

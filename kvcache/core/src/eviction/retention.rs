@@ -46,7 +46,7 @@ impl Retention {
     }
 
     /// Ends the contexts whose time is up. While the rest exceed their share, it ends the oldest of
-    /// the owner who has the most, so that one owner cannot displace another's.
+    /// the owner who has the most of what is short, so that one owner cannot displace another's.
     pub fn enforce(&mut self, history: &History, pool_blocks: usize, now: Duration) {
         self.keep_if(|own| own.until > now && history.resolve(own.last).is_some());
         let share = pool_blocks / POOL_DIVISOR;
@@ -67,8 +67,10 @@ impl Retention {
         }
         let mut total: usize = by_owner.values().map(|(blocks, _)| blocks).sum();
         while (total > share || self.contexts.len() - ended.len() > CONTEXTS_MAX)
-            && let Some((_, (owned, own))) = (by_owner.iter_mut())
-                .max_by_key(|(owner, (blocks, own))| (*blocks, own.len(), **owner))
+            && let Some((_, (owned, own))) =
+                (by_owner.iter_mut()).max_by_key(|(owner, (blocks, own))| {
+                    (if total > share { *blocks } else { 0 }, own.len(), **owner)
+                })
             && let Some((last, blocks)) = own.pop()
         {
             (*owned, total) = (*owned - blocks, total - blocks);

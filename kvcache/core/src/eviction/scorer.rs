@@ -176,10 +176,14 @@ impl Scorer {
             ..self.next_turn(path.last().copied(), known < keys.len())
         };
         let reused = path.len();
+        if let Some(last) = path.last().map(|&id| &mut self.history[id]) {
+            // Only a prompt that goes on after a reply is surely that context's own next turn.
+            if known == keys.len() || !last.ends_in_reply {
+                last.shared_blocks = last.len();
+            }
+        }
         if known < keys.len() {
             path.push(self.history.add(path.last().copied(), &keys[known..], self.now));
-        } else if let Some(&last) = path.last() {
-            self.history[last].was_repeated = true;
         }
         let pool = self.pool_blocks.unwrap_or(usize::MAX);
         self.duels.iter_mut().for_each(|duel| duel.access(&self.history, &path, keys.len(), pool));
@@ -220,7 +224,7 @@ impl Scorer {
             });
             let Some(id) = id else {
                 let id = self.append(before.map(|(id, _)| id), &keys[nodes.len()..]);
-                self.history[id].was_stored = true;
+                (self.history[id].was_stored, self.history[id].ends_in_reply) = (true, true);
                 nodes.resize(keys.len(), self.history.id(id));
                 self.trim_history();
                 break;

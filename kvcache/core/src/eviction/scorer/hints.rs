@@ -23,12 +23,18 @@ impl Scorer {
         }
         let mut own = Vec::new();
         for &id in path.iter().rev() {
-            let node = &mut self.history[id];
-            if node.was_repeated || node.children > u32::from(!own.is_empty()) {
+            let (node, shared) = (&self.history[id], self.history[id].shared_blocks);
+            if shared == node.len() || node.children > u32::from(!own.is_empty()) {
                 break;
             }
-            node.features.is_finished = true;
+            if shared > 0 {
+                self.split(id, shared);
+            }
+            self.history[id].features.is_finished = true;
             own.push(self.history.id(id));
+            if shared > 0 {
+                break;
+            }
         }
         own.iter().for_each(|&node| self.window.remove(node));
         self.retention.remove(&own);
