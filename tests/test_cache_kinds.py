@@ -154,12 +154,14 @@ def test_a_reload_from_the_disk(simulate, socket, tmp_path, caches):
 
 @pytest.mark.parametrize(
     ("caches", "count"),
-    [(LLAMA_4, 44), (DEEPSEEK_V4, 76), pytest.param(DEEPSEEK_V41, 24, marks=with_replay)],
+    [(LLAMA_4, 44), (DEEPSEEK_V4, 66), pytest.param(DEEPSEEK_V41, 24, marks=with_replay)],
     ids=["chunks", "compressed", "replay"],
 )
 def test_slow_copies_through_preemption_and_aborts(daemon, simulate, caches, count):
     options = {"caches": caches, "ranks": 2}
-    engine = simulate(pages=count, delays=[2, 7], run_ahead=True, **options).attached()
+    # A step of more tokens would need more of a compressor's small pages than there are.
+    steps = {"run_ahead": True, "engine_args": {"max_num_batched_tokens": UNIT}}
+    engine = simulate(pages=count, delays=[2, 7], **steps, **options).attached()
     requests = run_turmoil(engine, daemon, seed=0, count=20)
     assert replayed_fraction(simulate(pages=256, **options).attached(), requests) > 0.4
 

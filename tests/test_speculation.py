@@ -31,7 +31,8 @@ def drafting_by(method, draft_config, modules=1):
         speculation = config.speculative_config
         speculation.method, speculation.draft_model_config = method, draft_config.model_config
         if modules > 1:
-            draft_config.model_config.hf_config.num_nextn_predict_layers = modules
+            draft = draft_config.model_config.hf_config
+            draft.num_nextn_predict_layers = draft.n_predict = modules
         if hasattr(config, "_resolve_num_hash_lookahead_tokens"):
             config.num_hash_lookahead_tokens = config._resolve_num_hash_lookahead_tokens()
 

@@ -109,7 +109,9 @@ fn flags(settings: &Settings) -> Vec<OsString> {
         disk.map(|disk| format!("--disk-size={}B", disk.size.0)),
         disk.map(|disk| format!("--disk-io={}", disk.io)),
         remote.and_then(|remote| remote.connections).map(|n| format!("--remote-connections={n}")),
-        remote.map(|remote| format!("--remote-timeout={}ns", remote.timeout.as_nanos())),
+        remote.map(|remote| {
+            format!("--remote-timeout={}", humantime::format_duration(remote.timeout))
+        }),
         output::logs_json().then(|| "--log-format=json".into()),
     ];
     let nodes = settings.numa_nodes.iter().map(|node| format!("--numa-nodes={node}"));

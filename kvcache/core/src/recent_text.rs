@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use foldhash::quality::FixedState;
 
-const RUN_TOKENS: usize = 8;
+const RUN_TOKENS: usize = 6;
 const STRIDE: usize = 128;
 /// A prompt's first tokens are sampled more densely, so that short prompts are recognised too.
 const SHORT_STRIDE: usize = 32;
@@ -106,24 +106,21 @@ impl RecentText {
             .chain((SHORT_TOKENS..end).step_by(STRIDE))
             .chain((start..end.min(start.saturating_add(DENSE_TOKENS))).step_by(DENSE_STRIDE));
         self.prompts = self.prompts.wrapping_add(1);
-        let mut run = Vec::with_capacity(RUN_TOKENS);
-        let sample = |position| {
-            run.clear();
-            text.read(position..position + RUN_TOKENS, &mut run)?;
-            let (run, prefix) =
+        // Each loop does one thing for all runs, so that the CPU can overlap its cache misses.
+        let positions = Vec::from_iter(positions);
+        let mut columns = [const { Vec::new() }; RUN_TOKENS];
+        for (offset, column) in columns.iter_mut().enumerate() {
+            column.reserve(positions.len());
+            positions.iter().try_for_each(|at| text.read(at + offset..at + offset + 1, column))?;
+        }
+        let sample = |(index, &position): (usize, &usize)| {
+            let run = columns.each_ref().map(|column| column[index]);
+            let (hash, prefix) =
                 (self.hasher.hash_one((scope, &run[..])), text.prefix_hash(position));
-            Ok((
-                slot(run),
-                Entry {
-                    check: check(run),
-                    prompt: self.prompts,
-                    position: position as u32,
-                    prefix,
-                },
-            ))
+            let (prompt, position) = (self.prompts, position as u32);
+            (slot(hash), Entry { check: check(hash), prompt, position, prefix })
         };
-        // The writes come last, so that the CPU can overlap their cache misses.
-        for (slot, entry) in positions.map(sample).collect::<Result<Vec<_>, _>>()? {
+        for (slot, entry) in Vec::from_iter(positions.iter().enumerate().map(sample)) {
             self.entries[slot] = entry;
         }
         Ok(())

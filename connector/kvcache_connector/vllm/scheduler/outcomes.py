@@ -46,7 +46,8 @@ class Outcomes:
             state.phase is Phase.UNCACHED
             or state.has_stale_keys
             or self._is_left_to_another_connector(state)
-            or versions.must_compute_everything(state.request)
+            # vLLM may also keep a request from the cache because its load has failed.
+            or (versions.must_compute_everything(state.request) and not state.promised_tokens)
             or not self._may_load
         )
 
