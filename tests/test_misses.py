@@ -224,6 +224,8 @@ def test_two_engines_that_share_nothing_are_told_which_setting_differs(daemon, s
         config.load_config.model_loader_extra_config = {"token": "hunter2"}
 
     simulate().attached().serve(prompt())
+    # Reports are batched, and a late one would make this namespace the one that was used last.
+    reported(daemon, 1)
     simulate().attached()
     assert daemon.explain()["mismatches"] == []
     simulate(engine_args={"dtype": "bfloat16"}, adjust=with_secret).attached().serve(prompt())
