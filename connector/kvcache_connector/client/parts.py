@@ -9,7 +9,8 @@ Each part has its own namespace and keys. A block of a part is one page of each 
 unless its kind has `page_tokens`.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,6 +83,11 @@ class Part(NamedTuple):
         return _native.Client(
             socket, engine_name, self.namespace.to_native(), capacity_tokens, settings
         )
+
+
+def hit_unit(kinds: Iterable[CacheKind | None]) -> int:
+    """A hit is a multiple of this many tokens, since it must end where every kind's block does."""
+    return math.lcm(*(kind.block_tokens for kind in kinds if kind is not None))
 
 
 def on_host(parts: Sequence[Part], host: int) -> list[int]:

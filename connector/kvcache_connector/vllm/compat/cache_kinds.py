@@ -5,14 +5,13 @@ finds the rule behind those answers, so a new manager of such a rule needs only 
 """
 
 import bisect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 
 from kvcache_connector.client.errors import NotCacheable
-from kvcache_connector.client.parts import CacheKind
+from kvcache_connector.client.parts import CacheKind, hit_unit
 from kvcache_connector.vllm.compat import kv_groups, versions
 
 # In these, a page's bytes depend on the prefix alone, and only leading pages are ever freed.
@@ -96,7 +95,7 @@ def _with_packed_windows(kinds: Sequence[CacheKind | None]) -> list[CacheKind | 
     A compressor keeps a few tokens in each page, of which a hit needs as few as one in 32. Other
     models keep a block for each page, since that is how users have stored them.
     """
-    unit = math.lcm(*(kind.block_tokens for kind in kinds if kind is not None))
+    unit = hit_unit(kinds)
 
     def packed(kind: CacheKind) -> CacheKind:
         is_window = kind.is_sparse and not (kind.is_recurrent or kind.is_chunked)

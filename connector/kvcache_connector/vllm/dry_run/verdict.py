@@ -1,6 +1,5 @@
 """Puts a dry engine through the connector's own checks, and says what came of it."""
 
-import math
 import traceback
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,6 +8,7 @@ from unittest import mock
 from vllm.platforms import current_platform
 
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.parts import hit_unit
 from kvcache_connector.vllm import engine_config, entry
 from kvcache_connector.vllm.compat import cache_kinds, engine_core, kv_groups
 from kvcache_connector.vllm.dry_run import flags
@@ -75,7 +75,7 @@ def _cached(kinds: Sequence[Any]) -> Verdict:
     stored = [kind for kind in kinds if kind is not None]
     names = ", ".join(dict.fromkeys(map(str, stored)))
     rebuilt = "; vLLM rebuilds its other caches after a hit" if None in kinds else ""
-    unit = math.lcm(*(kind.block_tokens for kind in stored))
+    unit = hit_unit(stored)
     detail = f"will be cached ({names}{rebuilt}), and hits are rounded down to {unit} tokens"
     return Verdict("ok", detail)
 

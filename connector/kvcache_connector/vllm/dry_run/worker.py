@@ -66,10 +66,8 @@ class DryWorker(worker_base.WorkerBase):  # type: ignore[misc]
 
 def _add_draft_layers(config: VllmConfig) -> None:
     """vLLM's speculators need a GPU to be made, so this builds their model without them."""
-    speculation, layers = (
-        config.speculative_config,
-        config.compilation_config.static_forward_context,
-    )
+    speculation = config.speculative_config
+    layers = config.compilation_config.static_forward_context
     target_layers, draft, prefix = set(layers), speculation.draft_model_config, ""
     if hasattr(speculation, "apply_draft_overrides"):
         config = speculation.apply_draft_overrides(config)

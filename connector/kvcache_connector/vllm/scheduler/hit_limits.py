@@ -1,21 +1,19 @@
 """Where a hit can end, for this model and this way of decoding."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from kvcache_connector.client.parts import Part
+from kvcache_connector.client.parts import Part, hit_unit
 from kvcache_connector.vllm.compat import versions
 from kvcache_connector.vllm.scheduler.request import RequestState
 
 
 class HitLimits:
     def __init__(self, config: VllmConfig, parts: Sequence[Part], scheduler: Any) -> None:
-        self.unit = math.lcm(*(part.kind.block_tokens for part in parts))
-        """A hit must end where a block of every part does."""
+        self.unit = hit_unit(part.kind for part in parts)
         self.lookahead = versions.lookahead_tokens(config)
         self.replayed_tokens = versions.replayed_tokens(scheduler)
         self.has_full_attention = not parts[0].kind.is_sparse

@@ -6,7 +6,6 @@ deadline, so it always answers.
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 
 from kvcache_connector.client.log import logger
@@ -19,7 +18,7 @@ from kvcache_connector.client.lookups import (
     Query,
     Retention,
 )
-from kvcache_connector.client.parts import Part, on_host
+from kvcache_connector.client.parts import Part, hit_unit, on_host
 from kvcache_connector.vllm.messages import RelayedQuery
 
 # Hosts that still disagree on a window after this many rounds have probably lost much of it.
@@ -45,7 +44,7 @@ class Hosts:
         self.parts = parts
         self.indexes = {part.host: on_host(parts, part.host) for part in parts}
         """The indexes of each host's parts."""
-        self.hit_unit = math.lcm(*(part.kind.block_tokens for part in parts))
+        self.hit_unit = hit_unit(part.kind for part in parts)
         self._own_host, self._own_daemon = own_host, own_daemon
         self._ids = itertools.count()
         self._planned: list[RelayedQuery] = []

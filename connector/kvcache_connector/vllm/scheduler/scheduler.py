@@ -66,11 +66,8 @@ class ConnectorScheduler:
         """`core` is vLLM's `EngineCore`."""
         self._requests: dict[str, RequestState] = {}
 
-        pool, parts, first = (
-            core.scheduler.kv_cache_manager.block_pool,
-            engine.parts,
-            engine.parts[0],
-        )
+        pool = core.scheduler.kv_cache_manager.block_pool
+        parts, first = engine.parts, engine.parts[0]
         self._settings, self._parts, self._core, self._pool = settings, parts, core, pool
         self.has_other_connectors = has_other_connectors
         self._is_paused_or_asleep = core.is_sleeping
@@ -209,10 +206,8 @@ class ConnectorScheduler:
             return 0
         if self._prefills is not None and self._prefills.is_being_computed(state):
             return None
-        limit, is_cached = (
-            self._limits.most(request),
-            self._limits.is_nearly_whole(request, local_tokens),
-        )
+        limit = self._limits.most(request)
+        is_cached = self._limits.is_nearly_whole(request, local_tokens)
         if is_cached or not self._may_load or state.has_stale_keys:
             return 0
         state.keys.hash_new_tokens()
@@ -325,10 +320,8 @@ class ConnectorScheduler:
         """Returns how many tokens the load brought."""
         self._loads.release_followers(state)
         request, promised = state.request, len(state.load_tokens)
-        hit = (
-            request.num_computed_tokens
-            and request.num_computed_tokens + self._limits.replayed_tokens
-        )
+        computed = request.num_computed_tokens
+        hit = computed + self._limits.replayed_tokens if computed else 0
         loaded: int = max(0, hit - state.local_tokens)
         if (loaded == 0 or loaded < promised) and state.stored_blocks is not None:
             state.store_from_start()  # The daemon has lost blocks since the lookup.
