@@ -13,7 +13,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, Args, Command, value_parser};
 use kvcache_core::{ByteSize, Policy};
-use kvcache_daemon::{Settings, default_pool_size, disk, remote};
+use kvcache_daemon::{Settings, compression, default_pool_size, disk, remote};
 use kvcache_proto::{socket_path, user_path};
 
 use crate::output::LogFormat;
@@ -118,6 +118,10 @@ pub struct DaemonFlags {
     /// more time [default: 1s]
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     remote_timeout: Option<Duration>,
+    /// When to compress blocks, without loss, on the disk and in the remote store: auto (where that
+    /// does not slow loads), on or off [default: auto]
+    #[arg(long, value_name = "MODE")]
+    pub compression: Option<compression::Mode>,
     /// Serve metrics, health checks and a status page at this address, such as 9400 (this host
     /// only) or 0.0.0.0:9400 [default: none]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
@@ -143,6 +147,7 @@ impl DaemonFlags {
     pub fn settings(&self) -> Settings {
         let disk = self.disk.clone().zip(self.disk_size);
         let io = self.disk_io.unwrap_or_default();
+        let compression = self.compression.unwrap_or_default();
         Settings {
             socket: self.socket.path(),
             socket_group: self.socket_group.clone(),
@@ -154,11 +159,12 @@ impl DaemonFlags {
             http_token_file: self.http_token_file.clone(),
             policy: self.policy.unwrap_or_default(),
             record_trace: self.record_trace.clone(),
-            disk: disk.map(|(folder, size)| disk::Settings { folder, size, io }),
+            disk: disk.map(|(folder, size)| disk::Settings { folder, size, io, compression }),
             remote: self.remote.clone().map(|address| remote::Settings {
                 address,
                 connections: self.remote_connections.map(usize::from),
                 timeout: self.remote_timeout.unwrap_or(remote::DEFAULT_TIMEOUT),
+                compression,
             }),
             takeover: None,
         }

@@ -21,7 +21,7 @@ mod thread;
 
 pub use daemon::Daemon;
 pub use error::Error;
-pub use kvcache_tier::{disk, remote};
+pub use kvcache_tier::{compression, disk, remote};
 pub use observe::token::TOKEN_VARIABLE;
 pub use pool::memory_limit::{check_pool_fits, default_pool_size, free_memory};
 pub use settings::{Settings, Takeover};

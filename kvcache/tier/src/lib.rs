@@ -2,6 +2,7 @@
 //!
 //! To add one, give it a folder here, a variant of [`Settings`] and a line in [`create`].
 
+pub mod compression;
 pub mod disk;
 pub mod remote;
 mod s3;

@@ -6,6 +6,8 @@ use async_trait::async_trait;
 use kvcache_core::{Fingerprint, Key, Listing, Namespace, NamespaceUsage};
 use kvcache_transfer::Span;
 
+use crate::compression::Totals;
+
 /// A place that keeps whole blocks, and copies them to and from the DRAM pool.
 ///
 /// A tier may lose any block at any time, but it never returns other bytes than those written under
@@ -108,7 +110,7 @@ impl Health {
     }
 }
 
-/// A shared tier knows only its location, and leaves the rest at zero.
+/// A shared tier leaves at zero what it does not know.
 #[derive(Clone, Debug, Default)]
 pub struct Usage {
     /// A directory or a URL, without credentials.
@@ -118,6 +120,8 @@ pub struct Usage {
     pub used_bytes: u64,
     pub evicted_blocks: u64,
     pub namespaces: Vec<NamespaceUsage>,
+    /// Covers the blocks that a local tier holds, or those that this daemon wrote to a shared one.
+    pub compression: Totals,
 }
 
 /// A block's memory in the DRAM pool.

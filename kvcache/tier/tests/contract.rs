@@ -189,7 +189,8 @@ async fn a_local_tiers_changes_keep_its_listing_exact(mut fixture: Fixture) {
 
 fn on_disk(io: disk::Io) -> impl Fn(&TempDir) -> Settings {
     move |folder| {
-        Settings::Disk(disk::Settings { folder: folder.path().into(), size: ByteSize(1 << 20), io })
+        let (folder, compression) = (folder.path().into(), Default::default());
+        Settings::Disk(disk::Settings { folder, size: ByteSize(1 << 20), io, compression })
     }
 }
 
@@ -200,6 +201,7 @@ fn in_store(variable: &str) -> impl Fn(&TempDir) -> Settings {
             address,
             connections: None,
             timeout: 20 * remote::DEFAULT_TIMEOUT,
+            compression: Default::default(),
         })
     }
 }

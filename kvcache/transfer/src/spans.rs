@@ -2,10 +2,11 @@
 //! out of range or on a GPU, or if the two sides of a copy differ in length.
 
 use std::hash::Hasher;
+use std::ops::Range;
 
 use twox_hash::XxHash3_64;
 
-use crate::Span;
+use crate::{Memory, Span};
 
 pub fn len(spans: &[Span]) -> usize {
     spans.iter().map(|span| span.len).sum()
@@ -46,6 +47,34 @@ pub fn scatter(mut bytes: &[u8], spans: &[Span]) {
     }
 }
 
+/// Fills `into` from the stream, starting at `start`.
+pub fn read_at(spans: &[Span], start: usize, into: &mut [u8]) {
+    for_each_part(spans, start, into.len(), |memory, at, part| memory.read(at, &mut into[part]));
+}
+
+/// Overwrites part of the stream, starting at `start`.
+pub fn write_at(spans: &[Span], start: usize, bytes: &[u8]) {
+    for_each_part(spans, start, bytes.len(), |memory, at, part| memory.write(at, &bytes[part]));
+}
+
+/// Gives `visit` the memory and offset of each part of a range, and its place within that range.
+fn for_each_part(
+    spans: &[Span],
+    mut start: usize,
+    len: usize,
+    mut visit: impl FnMut(&Memory, usize, Range<usize>),
+) {
+    let mut done = 0;
+    for span in spans {
+        let count = span.len.saturating_sub(start).min(len - done);
+        if count > 0 {
+            visit(&span.memory, span.offset + start, done..done + count);
+        }
+        (start, done) = (start.saturating_sub(span.len), done + count);
+    }
+    assert_eq!(done, len);
+}
+
 pub fn copy(from: &[Span], to: &[Span]) {
     assert_eq!(len(from), len(to));
     let (mut targets, mut target, mut room) = (to.iter(), std::ptr::null_mut(), 0);
@@ -73,7 +102,6 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::Memory;
 
     fn cut(lens: &[usize]) -> Vec<Span> {
         let memory = Arc::new(Memory::anonymous(1 << 16).unwrap());

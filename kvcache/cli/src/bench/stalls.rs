@@ -208,6 +208,7 @@ fn run_round(launcher: &Launcher, options: &Options) -> anyhow::Result<Vec<f64>>
         folder: folder.path().into(),
         size: ByteSize(blocks as u64 * 4096),
         io: disk::Io::Auto,
+        compression: Default::default(),
     });
     let daemon = BenchDaemon::start_as(launcher, |socket| Settings {
         disk,

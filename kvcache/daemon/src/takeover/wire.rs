@@ -78,6 +78,8 @@ pub struct Disk {
     pub bytes: u64,
     #[prost(string)]
     pub io: String,
+    #[prost(string, tag = "4")]
+    pub compression: String,
 }
 
 #[derive(Message)]
@@ -88,6 +90,8 @@ pub struct Remote {
     pub connections: Option<u32>,
     #[prost(uint64)]
     pub timeout_milliseconds: u64,
+    #[prost(string, tag = "4")]
+    pub compression: String,
 }
 
 /// The old daemon's state once it has stopped serving. The socket of each session follows it.
@@ -144,15 +148,17 @@ pub struct Cursor {
 impl Offer {
     pub fn add_tier(&mut self, settings: &TierSettings) {
         match settings {
-            TierSettings::Disk(disk::Settings { folder, size, io }) => {
+            TierSettings::Disk(disk::Settings { folder, size, io, compression }) => {
                 let folder = folder.as_os_str().as_bytes().into();
-                self.disk = Some(Disk { folder, bytes: size.0, io: io.to_string() });
+                let (io, compression) = (io.to_string(), compression.to_string());
+                self.disk = Some(Disk { folder, bytes: size.0, io, compression });
             }
-            TierSettings::Remote(remote::Settings { address, connections, timeout }) => {
+            TierSettings::Remote(remote::Settings { address, connections, timeout, compression }) => {
                 self.remote = Some(Remote {
                     url: address.reveal().into(),
                     connections: connections.map(|count| count as u32),
                     timeout_milliseconds: timeout.as_millis() as u64,
+                    compression: compression.to_string(),
                 });
             }
         }
@@ -160,16 +166,18 @@ impl Offer {
 
     pub fn tiers(&self) -> Result<Vec<TierSettings>, kvcache_tier::Error> {
         let mut tiers = Vec::new();
-        if let Some(Disk { folder, bytes, io }) = &self.disk {
+        if let Some(Disk { folder, bytes, io, compression }) = &self.disk {
             let (folder, io) =
                 (OsString::from_vec(folder.clone()).into(), io.parse().unwrap_or_default());
-            tiers.push(TierSettings::Disk(disk::Settings { folder, size: ByteSize(*bytes), io }));
+            let (size, compression) = (ByteSize(*bytes), compression.parse().unwrap_or_default());
+            tiers.push(TierSettings::Disk(disk::Settings { folder, size, io, compression }));
         }
-        if let Some(Remote { url, connections, timeout_milliseconds }) = &self.remote {
+        if let Some(Remote { url, connections, timeout_milliseconds, compression }) = &self.remote {
             tiers.push(TierSettings::Remote(remote::Settings {
                 address: url.parse()?,
                 connections: connections.map(|count| count as usize),
                 timeout: Duration::from_millis(*timeout_milliseconds),
+                compression: compression.parse().unwrap_or_default(),
             }));
         }
         Ok(tiers)

@@ -185,6 +185,7 @@ impl Tier for DiskTier {
             used_bytes: namespaces.iter().map(bytes).sum(),
             evicted_blocks: catalog.evicted_blocks,
             namespaces,
+            compression: Default::default(),
         }
     }
 

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use kvcache_core::ByteSize;
 
 use super::format;
+use crate::compression::Mode;
 
 pub const SIZE_MIN: ByteSize = ByteSize(64 << 10);
 
@@ -43,6 +44,7 @@ pub struct Settings {
     /// The limit for all of the tier's files together.
     pub size: ByteSize,
     pub io: Io,
+    pub compression: Mode,
 }
 
 #[derive(Debug, thiserror::Error)]

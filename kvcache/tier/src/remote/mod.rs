@@ -4,7 +4,7 @@ mod address;
 mod guard;
 pub(crate) mod store;
 mod threads;
-mod value;
+pub(crate) mod value;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +18,7 @@ pub use self::address::{Address, AddressError, PASSWORD_VARIABLE};
 use self::guard::{Direction, GuardedClient};
 use self::store::{ROOT, Store, StoreResult, Tuning};
 use self::threads::Threads;
+use crate::compression::{Compressor, Mode};
 use crate::support::checksum_seed;
 use crate::tier::{
     Block, Eviction, Health, Profile, ReadResult, Scope, Selection, Tier, Usage, WriteResult,
@@ -42,6 +43,7 @@ pub struct Settings {
     pub connections: Option<usize>,
     /// How long the store may take to answer. A transfer gets longer, in step with its size.
     pub timeout: Duration,
+    pub compression: Mode,
 }
 
 /// Each kind of call has its own client, so that a lookup never waits behind a transfer or a touch.
@@ -55,6 +57,7 @@ pub(crate) struct RemoteTier {
     writes: Arc<GuardedClient>,
     foreground: Threads,
     background: Threads,
+    compressor: Arc<Compressor>,
 }
 
 /// Why the store is asked which blocks it has.
@@ -87,7 +90,7 @@ impl RemoteTier {
         #[expect(deprecated, reason = "the provider that replaces ring takes minutes to compile")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         heap::keep_freed_buffers();
-        let Settings { address, connections, timeout } = settings.clone();
+        let Settings { address, connections, timeout, .. } = settings.clone();
         let connections = connections.unwrap_or(tuning.default_connections);
         let unusable =
             |cause: &str| AddressError(format!("cannot be used: {}", address.scrub(cause)));
@@ -105,6 +108,7 @@ impl RemoteTier {
             writes: client(Direction::Write, connections.div_ceil(2), 2 * timeout)?,
             foreground: threads("kvcache-get", cores)?,
             background: threads("kvcache-put", cores.div_ceil(2))?,
+            compressor: Arc::new(Compressor::new(settings.compression)),
             address: address.clone(),
             tuning,
             connections,
@@ -184,8 +188,9 @@ impl RemoteTier {
         let (client, name) = (Arc::clone(&self.writes), value::name(digest, &block.key));
         let seed = checksum_seed(digest, &block.key);
         let extra_time = self.transfer_time(spans::len(&block.spans));
+        let compressor = Arc::clone(&self.compressor);
         let write = self.background.run(async move {
-            let value = value::encode(&block.spans, seed);
+            let value = value::encode(&block.spans, seed, &compressor);
             client.call(extra_time, 1, |store| store.put(&name, value.clone())).await
         });
         write.await.map_or(WriteResult::Failed, |()| WriteResult::Written)
@@ -235,6 +240,7 @@ impl Tier for RemoteTier {
         let (seed, len) = (checksum_seed(&namespace.digest, &block.key), spans::len(&block.spans));
         let (extra_time, pipeline) = (self.transfer_time(len), self.pipeline(len));
         let mut waits = self.tuning.absent_retry_waits.iter();
+        let compressor = Arc::clone(&self.compressor);
         let read = self.foreground.run(async move {
             let value_len = (value::CHECKSUM_BYTES + len) as u64;
             let value = loop {
@@ -245,8 +251,7 @@ impl Tier for RemoteTier {
                     (None, None) => return Some(ReadResult::Absent),
                 }
             };
-            if let Some(bytes) = value::decode(&value, len, seed) {
-                spans::scatter(bytes, &block.spans);
+            if value::decode(&value, &block.spans, seed, &compressor) {
                 return Some(ReadResult::Read);
             }
             // The deletion bypasses the breaker, or a daemon that may only read would open it.

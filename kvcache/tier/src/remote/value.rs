@@ -1,4 +1,6 @@
-//! Version 1 of a block's name and value in a store. Every later release must still read them.
+//! A block's name and value in a store. Every later release must still read them.
+
+use std::cmp::Ordering;
 
 use bytes::Bytes;
 use kvcache_core::Key;
@@ -6,8 +8,9 @@ use kvcache_transfer::{Span, spans};
 use twox_hash::XxHash3_64;
 
 use super::store::ROOT;
+use crate::compression::Compressor;
 
-/// A value is a checksum of this size, and then the block's bytes.
+/// A value is a checksum of the block's raw bytes, of this size, and then the block.
 pub const CHECKSUM_BYTES: usize = size_of::<u64>();
 
 pub fn prefix(digest: &Key) -> String {
@@ -18,17 +21,27 @@ pub fn name(digest: &Key, key: &Key) -> String {
     prefix(digest) + &hex::encode(key)
 }
 
-pub fn encode(block: &[Span], seed: u64) -> Bytes {
-    let mut value = Vec::with_capacity(CHECKSUM_BYTES + spans::len(block));
-    value.extend([0; CHECKSUM_BYTES]);
-    spans::gather(block, &mut value);
-    let (checksum, bytes) = value.split_at_mut(CHECKSUM_BYTES);
-    checksum.copy_from_slice(&XxHash3_64::oneshot_with_seed(seed, bytes).to_le_bytes());
+/// A value is shorter than `CHECKSUM_BYTES` and the block together only if it is compressed.
+pub fn encode(block: &[Span], seed: u64, compressor: &Compressor) -> Bytes {
+    let mut value = Vec::from(spans::checksum(block, seed).to_le_bytes());
+    if !compressor.compress(block, &mut value) {
+        spans::gather(block, &mut value);
+    }
     value.into()
 }
 
-/// Returns the block's bytes, if there are `len` of them and they match their checksum.
-pub fn decode(value: &[u8], len: usize, seed: u64) -> Option<&[u8]> {
-    let (checksum, bytes) = value.split_first_chunk().filter(|(_, bytes)| bytes.len() == len)?;
-    (XxHash3_64::oneshot_with_seed(seed, bytes) == u64::from_le_bytes(*checksum)).then_some(bytes)
+/// Fills the block, and returns whether it then matches the value's checksum.
+pub fn decode(value: &[u8], block: &[Span], seed: u64, compressor: &Compressor) -> bool {
+    let Some((checksum, bytes)) = value.split_first_chunk() else { return false };
+    let checksum = u64::from_le_bytes(*checksum);
+    match bytes.len().cmp(&spans::len(block)) {
+        Ordering::Less => {
+            compressor.decompress(bytes, block) && spans::checksum(block, seed) == checksum
+        }
+        Ordering::Equal if XxHash3_64::oneshot_with_seed(seed, bytes) == checksum => {
+            spans::scatter(bytes, block);
+            true
+        }
+        _ => false,
+    }
 }

@@ -59,7 +59,8 @@ impl Place {
 }
 
 fn remote_settings(url: &str, connections: Option<usize>) -> anyhow::Result<remote::Settings> {
-    Ok(remote::Settings { address: url.parse()?, connections, timeout: remote::DEFAULT_TIMEOUT })
+    let (timeout, compression) = (remote::DEFAULT_TIMEOUT, Default::default());
+    Ok(remote::Settings { address: url.parse()?, connections, timeout, compression })
 }
 
 /// Returns the directory's real path.
@@ -119,7 +120,8 @@ impl Scratch {
         match &self.place {
             Place::Disk(disk) => {
                 let (folder, size) = (own_folder(disk, &self.digest), ByteSize(2 * room.0));
-                settings.disk = Some(disk::Settings { folder, size, io: disk::Io::Auto });
+                let (io, compression) = Default::default();
+                settings.disk = Some(disk::Settings { folder, size, io, compression });
             }
             Place::Remote(remote) => settings.remote = Some(remote.clone()),
         }

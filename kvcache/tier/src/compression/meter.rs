@@ -1,0 +1,93 @@
+//! Measures how fast a disk or a store moves bytes, over all the transfers that run at once.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// One measurement covers at least this much.
+const WINDOW_BYTES: u64 = 4 << 20;
+/// A transfer's bytes all count at its end. So while others are running, a measurement must cover
+/// this many times as many transfers, or it would be far off.
+const ROUNDS_MIN: usize = 8;
+const WINDOWS_KEPT: usize = 256;
+
+#[derive(Debug, Default)]
+pub struct Meter(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    running: usize,
+    /// When the busy time was last brought up to date, if any transfer is running.
+    counted_until: Option<Instant>,
+    window: Window,
+    speeds: VecDeque<f64>,
+    best: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+struct Window {
+    busy: Duration,
+    bytes: u64,
+    transfers: usize,
+    running_max: usize,
+}
+
+/// A transfer in progress. If it is dropped without [`Self::end`], it counts as failed.
+#[derive(Debug)]
+pub struct Timing {
+    meter: Arc<Mutex<State>>,
+    bytes: Option<u64>,
+}
+
+impl Meter {
+    pub fn begin(&self) -> Timing {
+        self.0.lock().begin(Instant::now());
+        Timing { meter: Arc::clone(&self.0), bytes: None }
+    }
+
+    /// The best recent speed in bytes per second. A lower one may only mean that little was asked.
+    pub fn speed(&self) -> Option<f64> {
+        self.0.lock().best
+    }
+}
+
+impl Timing {
+    pub fn end(mut self, stored_bytes: usize) {
+        self.bytes = Some(stored_bytes as u64);
+    }
+}
+
+impl Drop for Timing {
+    fn drop(&mut self) {
+        self.meter.lock().end(Instant::now(), self.bytes);
+    }
+}
+
+impl State {
+    fn begin(&mut self, now: Instant) {
+        self.running += 1;
+        self.counted_until.get_or_insert(now);
+        self.window.running_max = self.window.running_max.max(self.running);
+    }
+
+    fn end(&mut self, now: Instant, bytes: Option<u64>) {
+        self.running -= 1;
+        let since = std::mem::replace(&mut self.counted_until, (self.running > 0).then_some(now));
+        let window = &mut self.window;
+        if let Some(bytes) = bytes {
+            window.busy += now.saturating_duration_since(since.unwrap_or(now));
+            window.bytes += bytes;
+            window.transfers += 1;
+            let is_exact = self.running == 0 || window.transfers >= ROUNDS_MIN * window.running_max;
+            if window.bytes < WINDOW_BYTES || !is_exact {
+                return;
+            }
+            self.speeds.truncate(WINDOWS_KEPT - 1);
+            self.speeds.push_front(window.bytes as f64 / window.busy.as_secs_f64());
+            self.best = self.speeds.iter().copied().reduce(f64::max);
+        }
+        *window = Window { running_max: self.running, ..Window::default() };
+    }
+}
