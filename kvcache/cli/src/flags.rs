@@ -20,11 +20,12 @@ use crate::output::LogFormat;
 
 /// The first setting of each pair needs the second. clap's `requires` cannot check this, since
 /// either setting may come from a variable or the config file.
-pub const NEEDS: [(&str, &str); 7] = [
+pub const NEEDS: [(&str, &str); 8] = [
     ("hbm-gpus", "hbm"),
     ("disk", "disk-size"),
     ("disk-size", "disk"),
     ("disk-io", "disk"),
+    ("remote-size", "remote"),
     ("remote-connections", "remote"),
     ("remote-timeout", "remote"),
     ("http-token-file", "http"),
@@ -106,12 +107,15 @@ pub struct DaemonFlags {
     #[arg(long, value_name = "MODE")]
     disk_io: Option<disk::Io>,
     /// A remote store that several daemons can share: valkey://HOST:PORT or redis://HOST:PORT
-    /// (valkeys:// or rediss:// for TLS), or s3://BUCKET/PREFIX, optionally followed by
-    /// ?endpoint=URL&region=NAME [default: none]
+    /// (valkeys:// or rediss:// for TLS), s3://BUCKET/PREFIX, optionally followed by
+    /// ?endpoint=URL&region=NAME, or a shared folder as file:///PATH [default: none]
     #[arg(long, value_name = "URL", value_parser = SecretUrl)]
     remote: Option<remote::Address>,
+    /// The most space that all daemons together may use in a shared folder, such as 10TiB
+    #[arg(long, value_name = "SIZE", allow_negative_numbers = true)]
+    remote_size: Option<ByteSize>,
     /// The number of connections that read from the remote store, 1 to 1024. Writes use half as
-    /// many [default: 8, or 32 for S3]
+    /// many [default: 8, or 16 for a folder, or 32 for S3]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     remote_connections: Option<u16>,
     /// How long to wait for the remote store to answer, such as 500ms. Larger transfers are allowed
@@ -162,6 +166,7 @@ impl DaemonFlags {
             disk: disk.map(|(folder, size)| disk::Settings { folder, size, io, compression }),
             remote: self.remote.clone().map(|address| remote::Settings {
                 address,
+                size: self.remote_size,
                 connections: self.remote_connections.map(usize::from),
                 timeout: self.remote_timeout.unwrap_or(remote::DEFAULT_TIMEOUT),
                 compression,

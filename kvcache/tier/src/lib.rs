@@ -4,6 +4,8 @@
 
 pub mod compression;
 pub mod disk;
+mod folder;
+mod packed;
 pub mod remote;
 mod s3;
 mod support;
@@ -11,7 +13,7 @@ mod tier;
 mod valkey;
 
 pub use tier::{
-    Block, Change, Eviction, Health, Profile, ReadResult, Scope, Selection, Tier, Usage,
+    Block, Change, Eviction, Health, Packing, PendingRead, Profile, ReadResult, Scope, Selection, Tier, Usage,
     WriteResult,
 };
 
@@ -39,8 +41,11 @@ pub fn create(settings: &Settings, previous: &[Settings]) -> Result<Box<dyn Tier
             let mut old = previous.iter().filter_map(Settings::as_disk);
             Box::new(disk::DiskTier::new(disk, old.next())?)
         }
-        Settings::Remote(remote) if remote.address.is_s3() => Box::new(s3::create(remote)?),
-        Settings::Remote(remote) => Box::new(valkey::create(remote)?),
+        Settings::Remote(remote) => match remote.folder()? {
+            Some((root, size)) => Box::new(folder::create(remote, root, size)?),
+            None if remote.address.is_s3() => Box::new(s3::create(remote)?),
+            None => Box::new(valkey::create(remote)?),
+        },
     })
 }
 

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use kvcache_core::{Fingerprint, Key, Listing, Namespace, NamespaceUsage};
 use kvcache_transfer::Span;
 
@@ -22,6 +23,11 @@ pub trait Tier: Debug + Send + Sync {
 
     /// How many of this namespace's blocks the tier reads at once.
     fn read_depth(&self, namespace: &Namespace) -> usize;
+
+    /// Only a tier that stores many blocks in one object has this.
+    fn packing(&self) -> Option<&dyn Packing> {
+        None
+    }
 
     /// Waits until the tier can be used. The daemon calls this once, before any method below.
     ///
@@ -58,6 +64,28 @@ pub trait Tier: Debug + Send + Sync {
     /// Deletes all blocks of the selected namespaces. Returns how many, or why it could not.
     async fn remove(&self, selection: &Selection) -> Result<u64, String>;
 }
+
+/// A tier that stores consecutive blocks together, in packs. It works best if it is given whole
+/// runs of blocks to write and to read.
+pub trait Packing: Sync {
+    /// Tells the tier a prompt's keys, before it is asked for those from `from` on. It needs the
+    /// earlier ones to find the pack that holds a block.
+    fn note_chain(&self, namespace: &Namespace, keys: &[Key], from: usize);
+
+    /// The key before this one, if a recent prompt had both.
+    fn parent(&self, namespace: &Namespace, key: &Key) -> Option<Key>;
+
+    /// Whether a pack starts at this block on every host.
+    fn is_boundary(&self, namespace: &Namespace, key: &Key) -> bool;
+
+    fn pack_blocks_max(&self, namespace: &Namespace) -> usize;
+
+    /// Starts to read blocks that come in their chain's order, and of which only the first may be
+    /// a boundary. The caller must await each block's result before it reuses that block's spans.
+    fn start_reads(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<PendingRead>;
+}
+
+pub type PendingRead = BoxFuture<'static, ReadResult>;
 
 /// The fixed facts about a tier that decide how the daemon uses it.
 #[derive(Clone, Copy, Debug)]

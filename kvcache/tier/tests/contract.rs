@@ -199,11 +199,22 @@ fn in_store(variable: &str) -> impl Fn(&TempDir) -> Settings {
         let address = std::env::var(variable).expect(variable).parse().unwrap();
         Settings::Remote(remote::Settings {
             address,
+            size: None,
             connections: None,
             timeout: 20 * remote::DEFAULT_TIMEOUT,
             compression: Default::default(),
         })
     }
+}
+
+fn in_folder(folder: &TempDir) -> Settings {
+    Settings::Remote(remote::Settings {
+        address: format!("file://{}", folder.path().display()).parse().unwrap(),
+        size: Some(ByteSize(16 << 20)),
+        connections: None,
+        timeout: 20 * remote::DEFAULT_TIMEOUT,
+        compression: Default::default(),
+    })
 }
 
 macro_rules! contract {
@@ -239,5 +250,6 @@ macro_rules! contract {
 contract!(disk_auto, on_disk(disk::Io::Auto));
 contract!(disk_threads, on_disk(disk::Io::Threads));
 contract!(disk_buffered, on_disk(disk::Io::Buffered));
+contract!(shared_folder, in_folder);
 contract!(store_valkey, in_store("TEST_VALKEY_URL"), ignore = "needs a Valkey server");
 contract!(store_s3, in_store("TEST_S3_URL"), ignore = "needs an S3 server");

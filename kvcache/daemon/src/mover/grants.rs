@@ -53,6 +53,12 @@ pub(crate) async fn next(
     };
     let (Step::More(grant) | Step::Last(grant)) = &step;
     cursor.position += grant.skipped + grant.blocks;
+    // A job that waits, and not for a read, may lack the room that unwritten blocks take.
+    let is_waiting = matches!(step, Step::More(_)) && grant.skipped + grant.blocks == 0;
+    let is_arriving = |key| state.cache.lock().is_in_memory(key);
+    if is_waiting && !cursor.remaining().first().is_some_and(is_arriving) {
+        state.tiers.hurry_writes();
+    }
     Ok(step)
 }
 
@@ -80,8 +86,12 @@ fn load(
     }
     // A load reads ahead by only half of the staging window, which leaves room for a second load.
     let (rest, readable) = (&keys[grant.blocks..], tiers.readable());
-    let ahead = rest.iter().take(cache.staging_window_blocks(namespace).div_ceil(2));
-    let expected = ahead.take_while(|key| {
+    let mut ahead = cache.staging_window_blocks(namespace).div_ceil(2);
+    if ahead < rest.len() && tiers.iter().any(|tier| tier.backend.packing().is_some()) {
+        // It moves on in large steps, or a pack would be read in many small ranges.
+        ahead -= (cursor.position + grant.blocks) % ahead.div_ceil(2);
+    }
+    let expected = rest.iter().take(ahead).take_while(|key| {
         cache.is_on_host(namespace, key, readable)
             || tiers.iter().any(|tier| readable.contains(tier.id) && tier.may_have(key))
     });

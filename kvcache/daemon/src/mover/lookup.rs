@@ -77,6 +77,7 @@ fn first_call(state: &Arc<State>, query: &Query<'_>, search: Option<&Search>) ->
     let answer = match search.filter(|_| !state.tiers.is_empty()) {
         None => Answer::Final(in_pool),
         Some(search) => {
+            search.note_prompt(&in_pool);
             let answer = search.on_this_host(&cache, in_pool);
             let (Answer::Final(hit) | Answer::MayGrow(hit)) = &answer;
             search.start_reads(&mut cache, hit);
@@ -123,6 +124,15 @@ impl<'a> Search<'a> {
         let missing_bytes = missing.saturating_mul(self.options.namespaces[0].block_footprint());
         let at_least = cache.pool_bytes().saturating_add(missing_bytes);
         explanation.pool_bytes = recalled.pool_scale.times(cache.pool_bytes()).max(at_least);
+    }
+
+    /// Tells the tiers of the prompt, since they may have to find or store what the pool lacks.
+    fn note_prompt(&self, in_pool: &Match) {
+        for (part, namespace) in self.query.parts.iter().zip(&self.options.namespaces) {
+            let needed = part.needed(in_pool.tokens);
+            let from = if part.reach_tokens.is_some() { needed.start } else { needed.end };
+            self.state.tiers.iter().for_each(|tier| tier.note_prompt(namespace, part.keys, from));
+        }
     }
 
     /// Notes that with this tier, the hit has grown to `hit`.

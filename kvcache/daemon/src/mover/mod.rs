@@ -11,6 +11,7 @@ mod orphans;
 pub mod prefetch;
 mod read;
 mod refresh;
+mod runs;
 pub mod write;
 
 use std::sync::Arc;
@@ -75,6 +76,7 @@ async fn tick(state: &State) {
 pub(crate) async fn flush(state: &State) {
     let written = async {
         while state.tiers.iter().any(LowerTier::is_writing) {
+            state.tiers.hurry_writes();
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use kvcache_core::{Change, Fill, Namespace, TierId, TierSet};
-use kvcache_tier::{Block, ReadResult};
+use kvcache_tier::{Block, Packing, PendingRead, ReadResult};
 use tokio::task::JoinHandle;
 
 use crate::state::State;
 use crate::state::journal::Medium;
+use crate::state::lower_tier::LowerTier;
 
 /// Blocks are committed in groups, so that the load that follows them needs few calls.
 const GROUP_BYTES: u64 = 8 << 20;
@@ -38,7 +39,7 @@ pub(super) fn start(
 async fn read_all(state: &State, namespace: &Namespace, fills: Vec<Fill>) {
     let (tiers, mut waiting) = (&state.tiers, fills.into_iter());
     // Twice a tier's own depth is requested, so that it never idles.
-    let depth = 2 * tiers.iter().map(|tier| tier.backend.read_depth(namespace)).max().unwrap_or(1);
+    let depth = |tier: &LowerTier| 2 * tier.backend.read_depth(namespace);
     let (mut running, mut running_ids) = (FuturesOrdered::new(), VecDeque::new());
     let (mut group, mut group_started) = (Vec::<Ended>::new(), Instant::now());
     let (mut may_continue, mut local_tiers_used) = (true, TierSet::NONE);
@@ -46,14 +47,19 @@ async fn read_all(state: &State, namespace: &Namespace, fills: Vec<Fill>) {
     loop {
         may_continue &= !tiers.is_paused();
         while may_continue
-            && running.len() < depth
-            && let Some(fill) = waiting.next()
+            && let Some(next) = waiting.as_slice().first()
+            && let source = sources(state, next).next()
+            && running.len() < source.map_or(1, depth)
         {
-            let listed =
-                tiers.iter().filter(|tier| fill.tiers.contains(tier.id) && tier.can_read());
-            local_tiers_used = listed.map(|tier| tier.id).fold(local_tiers_used, TierSet::with);
-            running_ids.push_back(fill.id());
-            running.push_back(read_one(state, namespace, fill));
+            let packing = source.and_then(|tier| tier.backend.packing());
+            let started = packing.map(|own| start_run(state, own, namespace, waiting.as_slice()));
+            let mut started = started.unwrap_or_default().into_iter();
+            for fill in waiting.by_ref().take(started.len().max(1)) {
+                let listed = sources(state, &fill).filter(|tier| !tier.is_shared());
+                local_tiers_used = listed.map(|tier| tier.id).fold(local_tiers_used, TierSet::with);
+                running_ids.push_back(fill.id());
+                running.push_back(read_one(state, namespace, fill, source.zip(started.next())));
+            }
         }
         let next = tokio::select! {
             biased;
@@ -83,16 +89,47 @@ async fn read_all(state: &State, namespace: &Namespace, fills: Vec<Fill>) {
     commit(state, group.into_iter().chain(waiting.map(|fill| (fill, None))));
 }
 
-/// Tries each tier that may have the block, fastest first.
-async fn read_one(state: &State, namespace: &Namespace, fill: Fill) -> Ended {
-    let key = fill.key;
-    for tier in state.tiers.iter() {
-        if !(tier.is_shared() || fill.tiers.contains(tier.id)) || !tier.can_read() {
-            continue;
-        }
-        let block = Block { key, parent: None, spans: state.pool.borrow().spans(&fill.extents) };
+/// The tiers that may have the block, fastest first.
+fn sources<'a>(state: &'a State, fill: &Fill) -> impl Iterator<Item = &'a LowerTier> + use<'a> {
+    let listed = fill.tiers;
+    state
+        .tiers
+        .iter()
+        .filter(move |tier| (tier.is_shared() || listed.contains(tier.id)) && tier.can_read())
+}
+
+fn block_of(state: &State, fill: &Fill) -> Block {
+    Block { key: fill.key, parent: None, spans: state.pool.borrow().spans(&fill.extents) }
+}
+
+/// Starts to read the leading blocks that may share a pack, and that no faster tier has.
+fn start_run(
+    state: &State,
+    packing: &dyn Packing,
+    namespace: &Namespace,
+    fills: &[Fill],
+) -> Vec<PendingRead> {
+    let Some(first) = fills.first() else { return Vec::new() };
+    let belongs =
+        |fill: &&Fill| fill.tiers == first.tiers && !packing.is_boundary(namespace, &fill.key);
+    let run = std::iter::once(first).chain(fills[1..].iter().take_while(belongs));
+    packing.start_reads(namespace, run.map(|fill| block_of(state, fill)).collect())
+}
+
+/// Awaits the read that has been `started` for the block, or else tries each tier in turn.
+async fn read_one(
+    state: &State,
+    namespace: &Namespace,
+    fill: Fill,
+    started: Option<(&LowerTier, PendingRead)>,
+) -> Ended {
+    let (key, (first, mut pending)) = (fill.key, started.unzip());
+    for tier in first.into_iter().chain(sources(state, &fill).filter(|_| first.is_none())) {
         let started = Instant::now();
-        let result = tier.read(namespace, block).await;
+        let result = match pending.take() {
+            Some(read) => tier.await_read(namespace, key, read).await,
+            None => tier.read(namespace, block_of(state, &fill)).await,
+        };
         let is_present = result == ReadResult::Read;
         if tier.is_shared() && result != ReadResult::Failed {
             state.journal.record(Medium::Shared, [Change { key, is_present }]);

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 use kvcache_core::{BlockRef, Cache, Change, Key, Namespace, TierSet};
 use kvcache_tier::{Block, WriteResult};
 use kvcache_transfer::Direction;
+use tokio::time::timeout_at;
 
 use super::orphans::Orphans;
+use super::runs::{Runs, Taken};
 use crate::state::State;
 use crate::state::client::LeaseInfo;
 use crate::state::journal::Medium;
@@ -41,6 +43,7 @@ pub(crate) fn queue_completed(state: &State, cache: &mut Cache) {
 /// Empties the tier's write queue whenever it has blocks, and never returns.
 pub(super) async fn run(state: &State, tier: &LowerTier) {
     let mut writer = Writer { state, tier, failed_batches: 0, orphans: Orphans::default() };
+    let mut runs = tier.backend.packing().map(|packing| Runs::new(state, tier, packing));
     let (mut yield_budget, mut last_yield) = (YIELD_MAX, Instant::now());
     loop {
         yield_budget = YIELD_MAX.min(yield_budget + last_yield.elapsed() * YIELD_RATIO);
@@ -54,12 +57,23 @@ pub(super) async fn run(state: &State, tier: &LowerTier) {
         if is_empty {
             writer.orphans.forget_if_due();
         }
-        if state.tiers.is_paused() || is_empty || !tier.can_write() {
-            tier.wake_writer.notified().await;
+        let taken = match (&mut runs, !state.tiers.is_paused() && tier.can_write()) {
+            (Some(runs), true) => runs.take_ready(),
+            (None, true) => take_next(state, tier),
+            (runs, false) => {
+                runs.iter_mut().for_each(Runs::put_back);
+                Vec::new()
+            }
+        };
+        if taken.is_empty() {
+            match runs.as_ref().and_then(Runs::next_due) {
+                Some(due) => drop(timeout_at(due.into(), tier.wake_writer.notified()).await),
+                None => tier.wake_writer.notified().await,
+            }
             continue;
         }
         let _guard = state.tiers.begin_transfer();
-        for batch in take_batches(state, tier) {
+        for batch in into_batches(state, tier, taken) {
             writer.write(batch).await;
         }
         tokio::task::yield_now().await;
@@ -110,7 +124,8 @@ impl Writer<'_> {
         };
         state.update_listing(tier).await;
         if tier.is_shared() {
-            let written = keys_with(WriteResult::Written).into_iter();
+            let written = [WriteResult::Written, WriteResult::AlreadyThere].map(keys_with);
+            let written = written.into_iter().flatten();
             state
                 .journal
                 .record(Medium::Shared, written.map(|key| Change { key, is_present: true }));
@@ -135,21 +150,25 @@ impl Writer<'_> {
     }
 }
 
-/// Takes the next blocks from the queue, and groups them by namespace.
-fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
+/// Takes as many blocks from the queue as the tier writes at once.
+fn take_next(state: &State, tier: &LowerTier) -> Vec<Taken> {
+    let (mut cache, mut taken, mut bytes) = (state.cache.lock(), Vec::new(), 0);
+    while taken.len() < BATCH_BLOCKS_MAX
+        && (bytes < tier.profile.write_batch_bytes || taken.len() < tier.profile.write_depth)
+        && let Some((key, reference)) = tier.take_queued(&mut cache)
+    {
+        bytes += cache.footprint(&reference);
+        taken.push((key, reference));
+    }
+    taken
+}
+
+/// Groups the blocks by namespace, and leaves out those that have been cleared.
+fn into_batches(state: &State, tier: &LowerTier, taken: Vec<Taken>) -> Vec<Batch> {
     let (mut cache, pool, mut queue) =
         (state.cache.lock(), state.pool.borrow(), tier.write_queue.lock());
-    let (mut batches, mut bytes, mut dropped) = (Vec::<Batch>::new(), 0, 0);
-    for count in 0..BATCH_BLOCKS_MAX {
-        if bytes >= tier.profile.write_batch_bytes && count >= tier.profile.write_depth {
-            break;
-        }
-        let Some((key, reference)) = queue.pop(&mut cache) else { break };
-        let Some(reference) = reference else {
-            queue.finish(&key);
-            dropped += 1;
-            continue;
-        };
+    let mut batches = Vec::<Batch>::new();
+    for (key, reference) in taken {
         let Some(view) = cache.view(&reference) else {
             queue.finish(&key);
             cache.release(reference);
@@ -165,7 +184,6 @@ fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
             });
             batches.len() - 1
         });
-        bytes += view.namespace.block_bytes();
         batches[index].blocks.push(Block {
             key,
             parent: view.parent,
@@ -173,6 +191,5 @@ fn take_batches(state: &State, tier: &LowerTier) -> Vec<Batch> {
         });
         batches[index].references.push(reference);
     }
-    tier.totals.lock().dropped_blocks += dropped;
     batches
 }

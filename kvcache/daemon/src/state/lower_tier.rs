@@ -1,9 +1,9 @@
 //! One tier below DRAM, with the queues and measurements that the daemon keeps for it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use kvcache_core::{Cache, Key, Namespace, TierId};
+use kvcache_core::{BlockRef, Cache, Key, Namespace, TierId};
 use kvcache_proto::v1;
 use kvcache_tier::{Block, Health, Profile, ReadResult, Scope, Settings, Tier, WriteResult};
 use parking_lot::Mutex;
@@ -17,6 +17,10 @@ use super::write_queue::WriteQueue;
 const HUNG_TICKS: u32 = 30;
 /// A shared tier is not asked again this soon for a block that it lacked.
 const MISS_LIFETIME: Duration = Duration::from_secs(2);
+/// A prompt that is never stored leaves its end behind, so the set is emptied at this size.
+const PROMPT_ENDS_MAX: usize = 1 << 14;
+/// The most evicted blocks that are skipped in one step, since lookups wait for it.
+const SKIPPED_AT_ONCE: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) struct LowerTier {
@@ -29,9 +33,19 @@ pub(crate) struct LowerTier {
     pub write_queue: Mutex<WriteQueue>,
     /// This wakes the task that empties the write queue.
     pub wake_writer: Notify,
+    pub write_hints: Mutex<WriteHints>,
     /// Only a shared tier uses this.
     pub refresh_queue: Mutex<RefreshQueue>,
     activity: Mutex<Activity>,
+}
+
+/// Tells the writer of a tier that packs blocks when to stop waiting for more of them.
+#[derive(Debug, Default)]
+pub(crate) struct WriteHints {
+    /// The last keys of the prompts that engines are computing.
+    pub prompt_ends: HashSet<Key>,
+    /// The blocks that wait are in the way of other work.
+    pub is_urgent: bool,
 }
 
 #[derive(Debug, Default)]
@@ -48,7 +62,8 @@ struct Activity {
 impl LowerTier {
     pub fn new(id: TierId, settings: Settings, backend: Box<dyn Tier>) -> Self {
         let profile = backend.profile();
-        let (totals, write_queue, wake_writer, refresh_queue, activity) = Default::default();
+        let (totals, write_queue, wake_writer, write_hints, refresh_queue, activity) =
+            Default::default();
         let read_latency_name = format!("{}_read", profile.name);
         Self {
             id,
@@ -59,6 +74,7 @@ impl LowerTier {
             totals,
             write_queue,
             wake_writer,
+            write_hints,
             refresh_queue,
             activity,
         }
@@ -142,9 +158,18 @@ impl LowerTier {
 
     /// The caller must await this to its end.
     pub async fn read(&self, namespace: &Namespace, block: Block) -> ReadResult {
-        let key = block.key;
+        self.await_read(namespace, block.key, self.backend.read(namespace, block)).await
+    }
+
+    /// Counts and times the read of one block.
+    pub async fn await_read(
+        &self,
+        namespace: &Namespace,
+        key: Key,
+        read: impl Future<Output = ReadResult>,
+    ) -> ReadResult {
         self.activity.lock().reads.begin();
-        let result = self.backend.read(namespace, block).await;
+        let result = read.await;
         let bytes = if result == ReadResult::Read { namespace.block_bytes() } else { 0 };
         let mut activity = self.activity.lock();
         activity.reads.end(bytes);
@@ -175,6 +200,31 @@ impl LowerTier {
             self.totals.lock().dropped_blocks += self.write_queue.lock().push_back(cache, keys);
             self.wake_writer.notify_one();
         }
+    }
+
+    /// Takes the next block that is still in memory from the write queue.
+    pub fn take_queued(&self, cache: &mut Cache) -> Option<(Key, BlockRef)> {
+        let mut queue = self.write_queue.lock();
+        for _ in 0..SKIPPED_AT_ONCE {
+            match queue.pop(cache)? {
+                (key, Some(reference)) => return Some((key, reference)),
+                (key, None) => queue.finish(&key),
+            }
+            self.totals.lock().dropped_blocks += 1;
+        }
+        self.wake_writer.notify_one();
+        None
+    }
+
+    /// Tells a tier that packs blocks of a prompt, whose blocks from `from` on it may be asked for.
+    pub fn note_prompt(&self, namespace: &Namespace, keys: &[Key], from: usize) {
+        let Some(packing) = self.backend.packing() else { return };
+        packing.note_chain(namespace, keys, from);
+        let ends = &mut self.write_hints.lock().prompt_ends;
+        if ends.len() >= PROMPT_ENDS_MAX {
+            ends.clear();
+        }
+        ends.extend(keys.last().filter(|_| from < keys.len()));
     }
 
     /// Does the tier's regular housekeeping, and logs when it fails or recovers.

@@ -88,6 +88,14 @@ impl Tiers {
         found
     }
 
+    /// Has the blocks that wait for more of their pack written now.
+    pub fn hurry_writes(&self) {
+        for tier in self.iter().filter(|tier| tier.backend.packing().is_some()) {
+            tier.write_hints.lock().is_urgent = true;
+            tier.wake_writer.notify_one();
+        }
+    }
+
     pub fn begin_transfer(&self) -> TransferGuard {
         self.activity.send_modify(|activity| activity.transfers += 1);
         TransferGuard(self.activity.clone())

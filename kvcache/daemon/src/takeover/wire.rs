@@ -92,6 +92,8 @@ pub struct Remote {
     pub timeout_milliseconds: u64,
     #[prost(string, tag = "4")]
     pub compression: String,
+    #[prost(uint64, optional)]
+    pub bytes: Option<u64>,
 }
 
 /// The old daemon's state once it has stopped serving. The socket of each session follows it.
@@ -153,9 +155,16 @@ impl Offer {
                 let (io, compression) = (io.to_string(), compression.to_string());
                 self.disk = Some(Disk { folder, bytes: size.0, io, compression });
             }
-            TierSettings::Remote(remote::Settings { address, connections, timeout, compression }) => {
+            TierSettings::Remote(remote::Settings {
+                address,
+                size,
+                connections,
+                timeout,
+                compression,
+            }) => {
                 self.remote = Some(Remote {
                     url: address.reveal().into(),
+                    bytes: size.map(|size| size.0),
                     connections: connections.map(|count| count as u32),
                     timeout_milliseconds: timeout.as_millis() as u64,
                     compression: compression.to_string(),
@@ -172,9 +181,12 @@ impl Offer {
             let (size, compression) = (ByteSize(*bytes), compression.parse().unwrap_or_default());
             tiers.push(TierSettings::Disk(disk::Settings { folder, size, io, compression }));
         }
-        if let Some(Remote { url, connections, timeout_milliseconds, compression }) = &self.remote {
+        if let Some(Remote { url, bytes, connections, timeout_milliseconds, compression }) =
+            &self.remote
+        {
             tiers.push(TierSettings::Remote(remote::Settings {
                 address: url.parse()?,
+                size: bytes.map(ByteSize),
                 connections: connections.map(|count| count as usize),
                 timeout: Duration::from_millis(*timeout_milliseconds),
                 compression: compression.parse().unwrap_or_default(),

@@ -1,5 +1,6 @@
 //! The URL of a remote store. It may hold credentials, so nothing prints it as it was given.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::{env, fmt};
 
@@ -29,6 +30,9 @@ impl FromStr for Address {
             Err(url::ParseError::RelativeUrlWithoutBase) => return refuse(SCHEMES),
             Err(error) => return refuse(&format!("is malformed ({error}); {ENCODE}")),
         };
+        if url.scheme() == "file" {
+            return Self::of_folder(url, text);
+        }
         let address = Self(url);
         let (url, is_s3) = (&address.0, address.is_s3());
         let known: &[&str] = if is_s3 { &["endpoint", "region"] } else { &[] };
@@ -57,7 +61,8 @@ impl FromStr for Address {
     }
 }
 
-const SCHEMES: &str = "must start with valkey://, valkeys://, redis://, rediss:// or s3://";
+const SCHEMES: &str =
+    "must start with valkey://, valkeys://, redis://, rediss://, s3:// or file://";
 
 fn is_endpoint(text: &str) -> bool {
     !text.contains('@')
@@ -67,6 +72,25 @@ fn is_endpoint(text: &str) -> bool {
 impl Address {
     pub fn is_s3(&self) -> bool {
         self.0.scheme() == "s3"
+    }
+
+    fn of_folder(url: Url, text: &str) -> Result<Self, AddressError> {
+        // The parser would make a relative path absolute.
+        let is_absolute = text.split_once(':').is_some_and(|(_, path)| path.starts_with('/'));
+        let fault = if url.to_file_path().is_err() || !is_absolute {
+            "needs three slashes before a folder's whole path, as in file:///mnt/shared"
+        } else if url.query().is_some() || url.fragment().is_some() {
+            "takes no options; percent-encode any ? or # in the path"
+        } else if url.path() == "/" {
+            "names no folder"
+        } else {
+            return Ok(Self(url));
+        };
+        Err(AddressError(fault.into()))
+    }
+
+    pub fn folder(&self) -> Option<PathBuf> {
+        self.0.to_file_path().ok().filter(|_| self.0.scheme() == "file")
     }
 
     /// The URL with its credentials, to be passed only to another kvcache process.
@@ -128,6 +152,9 @@ mod tests {
             ("redis://cache?password=hunter", "no options"),
             ("s3://bucket?endpoint=http://ann:hunter%40host", "without credentials"),
             ("s3://ann:hunter@host:9000/bucket", "endpoint="),
+            ("file://hunter/shared", "three slashes"),
+            ("file:hunter", "three slashes"),
+            ("file:///mnt?hunter", "no options"),
         ] {
             let message = url.parse::<Address>().unwrap_err().to_string();
             assert!(message.contains(fault) && !message.contains("hunter"), "{message}");

@@ -36,8 +36,8 @@ pub enum Direction {
     Write,
 }
 
-pub struct GuardedClient {
-    pub store: Box<dyn Store>,
+pub struct GuardedClient<S> {
+    pub store: S,
     address: Address,
     direction: Direction,
     permits: Semaphore,
@@ -53,9 +53,9 @@ enum Failure {
     Late { probe_succeeded: bool },
 }
 
-impl GuardedClient {
+impl<S: Store + 'static> GuardedClient<S> {
     pub fn new(
-        store: Box<dyn Store>,
+        store: S,
         address: Address,
         direction: Direction,
         connections: usize,
@@ -77,7 +77,7 @@ impl GuardedClient {
         self: &'a Arc<Self>,
         extra_time: Duration,
         pipeline: usize,
-        request: impl Fn(&'a dyn Store) -> BoxFuture<'a, StoreResult<T>>,
+        request: impl Fn(&'a S) -> BoxFuture<'a, StoreResult<T>>,
     ) -> Option<T> {
         let permits = PERMITS_PER_CONNECTION.div_ceil(pipeline) as u32;
         let _permits = self.permits.acquire_many(permits).await.ok()?;
@@ -88,7 +88,7 @@ impl GuardedClient {
             Failure::Late { probe_succeeded: true } => !std::mem::replace(&mut was_late, true),
             Failure::Late { .. } | Failure::BreakerOpen => false,
         };
-        let attempt = || self.attempt(deadline, request(&*self.store));
+        let attempt = || self.attempt(deadline, request(&self.store));
         let (cause, is_store_up) = match attempt.retry(RETRIES).when(is_worth_retrying).await {
             Ok(answer) => {
                 self.failures_in_a_row.store(0, Ordering::Relaxed);

@@ -4,6 +4,9 @@ use std::io;
 
 use tokio::runtime::{Builder, Runtime};
 
+/// Calls to a dead file server never return, and must not take ever more threads.
+const BLOCKING_THREADS_MAX: usize = 64;
+
 /// A runtime that may be dropped from within another runtime.
 pub struct Threads(Option<Runtime>);
 
@@ -17,6 +20,7 @@ impl Threads {
     pub fn start(name: &str, count: usize) -> io::Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.enable_all().worker_threads(count).thread_name(name);
+        builder.max_blocking_threads(BLOCKING_THREADS_MAX);
         Ok(Self(Some(builder.build()?)))
     }
 

@@ -1,38 +1,41 @@
 //! S3, and stores that speak its protocol.
 
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
+use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
-use object_store::{BackoffConfig, Error, ObjectStore, ObjectStoreExt, Result, RetryConfig};
+use object_store::{
+    BackoffConfig, Error, GetOptions, GetResult, ObjectStore, ObjectStoreExt, PutMode, Result,
+    RetryConfig,
+};
 
-use crate::remote::store::{PROBE_VALUE, Store, StoreResult, Tuning, describe, probe_name};
-use crate::remote::{Address, AddressError, RemoteTier, Settings};
+use crate::packed::PackedTier;
+use crate::packed::store::{Chunks, IfTaken, PackStore, Tuning};
+use crate::remote::store::{PROBE_VALUE, Store, StoreResult, describe, probe_name};
+use crate::remote::{Address, AddressError, Settings};
 use crate::tier::Eviction;
 
-const TUNING: Tuning = Tuning {
-    default_connections: 32,
-    pipeline_max: 1,
-    keys_per_query: 16,
-    eviction: Eviction::ByAge,
-    // A search samples only some blocks, and another host may still be uploading one in between.
-    absent_retry_waits: &[Duration::from_millis(50), Duration::from_millis(250)],
-};
+const LIST_AND_DELETE: &str = "s3:ListBucket and s3:DeleteObject";
 const RETRIES: usize = 6;
 const FIRST_RETRY_WAIT: Duration = Duration::from_millis(5);
 const RETRY_WAIT_MAX: Duration = Duration::from_millis(80);
 
-pub fn create(settings: &Settings) -> Result<RemoteTier, AddressError> {
-    RemoteTier::start(settings, TUNING, |_| S3::new(&settings.address).map_err(describe))
+pub fn create(settings: &Settings) -> Result<PackedTier<S3>, AddressError> {
+    PackedTier::start(settings, || S3::new(&settings.address).map_err(describe))
 }
 
-struct S3 {
+pub struct S3 {
     bucket: AmazonS3,
     prefix: Path,
+    /// Whether the store takes `If-None-Match` on a write, as far as is known.
+    has_conditions: AtomicBool,
 }
 
 impl S3 {
@@ -75,7 +78,8 @@ impl S3 {
             builder = builder.with_skip_signature(is_anonymous);
             builder = builder.with_allow_http(endpoint.starts_with("http://"));
         }
-        Ok(Self { bucket: builder.build()?, prefix: Path::from_url_path(address.0.path())? })
+        let prefix = Path::from_url_path(address.0.path())?;
+        Ok(Self { bucket: builder.build()?, prefix, has_conditions: true.into() })
     }
 
     fn path(&self, name: &str) -> Path {
@@ -90,37 +94,26 @@ impl S3 {
             head => Ok(found(head)?.is_some()),
         }
     }
+
+    async fn get(&self, name: &str, range: Option<Range<u64>>) -> Result<Option<GetResult>> {
+        match self.bucket.get_opts(&self.path(name), GetOptions::new().with_range(range)).await {
+            // Without `s3:ListBucket`, this is how S3 reports a missing object.
+            Err(error) if is_access_denied(&error) => Ok(None),
+            object => found(object),
+        }
+    }
+
+    async fn put(&self, name: &str, parts: &[Bytes], mode: PutMode) -> Result<bool> {
+        let payload = parts.iter().cloned().collect();
+        match self.bucket.put_opts(&self.path(name), payload, mode.into()).await {
+            Err(Error::AlreadyExists { .. }) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
 }
 
 #[async_trait]
 impl Store for S3 {
-    /// An object of the wrong size is not downloaded, and comes back empty.
-    async fn get(&self, name: &str, len: u64) -> StoreResult<Option<Bytes>> {
-        let object = match self.bucket.get(&self.path(name)).await {
-            // Without `s3:ListBucket`, this is how S3 reports a missing object.
-            Err(error) if is_access_denied(&error) => None,
-            object => found(object).map_err(describe)?,
-        };
-        match object {
-            Some(object) if object.meta.size == len => {
-                object.bytes().await.map(Some).map_err(describe)
-            }
-            Some(_) => Ok(Some(Bytes::new())),
-            None => Ok(None),
-        }
-    }
-
-    async fn put(&self, name: &str, value: Bytes) -> StoreResult<()> {
-        let result = self.bucket.put(&self.path(name), value.into()).await;
-        result.map(drop).map_err(needing("s3:PutObject"))
-    }
-
-    async fn exist(&self, names: &[String]) -> StoreResult<Vec<bool>> {
-        try_join_all(Vec::from_iter(names.iter().map(|name| self.has(name))))
-            .await
-            .map_err(describe)
-    }
-
     async fn remove(&self, name: &str) -> StoreResult<()> {
         found(self.bucket.delete(&self.path(name)).await).map(drop).map_err(describe)
     }
@@ -129,17 +122,87 @@ impl Store for S3 {
         let listed = self.bucket.list(Some(&self.path(prefix))).map_ok(|object| object.location);
         let removed = self.bucket.delete_stream(listed.boxed());
         let count = removed.try_fold(0, async |count, _| Ok(count + 1)).await;
-        count.map_err(needing("s3:ListBucket and s3:DeleteObject"))
+        count.map_err(needing(LIST_AND_DELETE))
+    }
+
+    async fn probe_reads(&self) -> StoreResult<()> {
+        self.get_single(&probe_name(0), PROBE_VALUE.len() as u64).await.map(drop)
     }
 
     async fn probe_writes(&self) -> StoreResult<()> {
-        self.put(&probe_name(0), PROBE_VALUE.into()).await?;
+        self.create(&probe_name(0), &[PROBE_VALUE.into()], IfTaken::Replace).await?;
         // "Access denied" can mean absent, so only an object that is there tests the right to read.
-        match self.get(&probe_name(0), PROBE_VALUE.len() as u64).await? {
+        match self.get_single(&probe_name(0), PROBE_VALUE.len() as u64).await? {
             Some(_) => Ok(()),
             None => Err("it needs s3:GetObject, since it cannot read what it has written".into()),
         }
     }
+}
+
+#[async_trait]
+impl PackStore for S3 {
+    const TUNING: Tuning = Tuning {
+        default_connections: 32,
+        eviction: Eviction::ByAge,
+        // A search samples only some packs, and another host may still be uploading one in between.
+        absent_retry_waits: &[Duration::from_millis(50), Duration::from_millis(250)],
+    };
+
+    async fn open(&self, name: &str, range: Range<u64>) -> StoreResult<Option<Chunks>> {
+        match self.get(name, Some(range)).await {
+            Ok(object) => Ok(object.map(|object| object.into_stream().map_err(describe).boxed())),
+            // The object ends before the range starts.
+            Err(error) if has_status(&error, "416") => Ok(Some(stream::empty().boxed())),
+            Err(error) => Err(describe(error)),
+        }
+    }
+
+    async fn create(&self, name: &str, parts: &[Bytes], taken: IfTaken) -> StoreResult<bool> {
+        let is_conditional = taken == IfTaken::Keep && self.has_conditions.load(Ordering::Relaxed);
+        if is_conditional {
+            match self.put(name, parts, PutMode::Create).await {
+                Err(Error::NotImplemented { .. }) => {}
+                Err(error) if has_status(&error, "400") || has_status(&error, "501") => {}
+                result => return result.map_err(needing("s3:PutObject")),
+            }
+        }
+        // Without the condition the last of two simultaneous packs wins, which costs only hits.
+        self.put(name, parts, PutMode::Overwrite).await.map_err(needing("s3:PutObject"))?;
+        self.has_conditions.fetch_and(!is_conditional, Ordering::Relaxed);
+        Ok(true)
+    }
+
+    fn list(&self, prefix: &str) -> BoxStream<'static, StoreResult<String>> {
+        let depth = self.prefix.parts().count();
+        let name = move |path: Path| Path::from_iter(path.parts().skip(depth)).to_string();
+        let objects = self.bucket.list(Some(&self.path(prefix)));
+        objects
+            .map_ok(move |object| name(object.location))
+            .map_err(needing(LIST_AND_DELETE))
+            .boxed()
+    }
+
+    /// An object of the wrong size is not downloaded, and comes back empty.
+    async fn get_single(&self, name: &str, len: u64) -> StoreResult<Option<Bytes>> {
+        match self.get(name, None).await.map_err(describe)? {
+            Some(object) if object.meta.size == len => {
+                object.bytes().await.map(Some).map_err(describe)
+            }
+            Some(_) => Ok(Some(Bytes::new())),
+            None => Ok(None),
+        }
+    }
+
+    async fn have_singles(&self, names: &[String]) -> StoreResult<Vec<bool>> {
+        try_join_all(Vec::from_iter(names.iter().map(|name| self.has(name))))
+            .await
+            .map_err(describe)
+    }
+}
+
+/// The library gives the status of most failures only in its message.
+fn has_status(error: &Error, status: &str) -> bool {
+    error.to_string().contains(&format!("status code: {status}"))
 }
 
 /// Names the rights that are missing, since S3's own message does not.

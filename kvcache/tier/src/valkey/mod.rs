@@ -11,30 +11,23 @@ use bytes::Bytes;
 use redis::{RedisError, RedisResult, Value, cmd};
 
 use self::connections::ConnectionPool;
-use crate::remote::store::{PROBE_VALUE, Store, StoreResult, Tuning, describe, probe_name};
-use crate::remote::{AddressError, RemoteTier, Settings};
-use crate::tier::Eviction;
+use crate::remote::store::{PROBE_VALUE, Store, StoreResult, ValueStore, describe, probe_name};
+use crate::remote::value_tier::ValueTier;
+use crate::remote::{AddressError, Settings};
 
-const TUNING: Tuning = Tuning {
-    default_connections: 8,
-    pipeline_max: 16,
-    keys_per_query: 2048,
-    eviction: Eviction::ByLastUse,
-    absent_retry_waits: &[],
-};
 const KEYS_PER_SCAN: usize = 1000;
 /// A probe asks for this many names, so that it is likely to reach every node of a cluster.
 const PROBE_NAMES: usize = 32;
 
-pub fn create(settings: &Settings) -> Result<RemoteTier, AddressError> {
+pub fn create(settings: &Settings) -> Result<ValueTier<Valkey>, AddressError> {
     let nodes = Arc::default();
-    RemoteTier::start(settings, TUNING, |count| {
+    ValueTier::start(settings, |count| {
         let pool = ConnectionPool::new(&settings.address, Arc::clone(&nodes), count);
         Ok(Valkey { pool: pool.map_err(describe)?, may_touch: true.into() })
     })
 }
 
-struct Valkey {
+pub struct Valkey {
     pool: ConnectionPool,
     may_touch: AtomicBool,
 }
@@ -80,8 +73,8 @@ fn is_not_allowed(error: &RedisError) -> bool {
 }
 
 #[async_trait]
-impl Store for Valkey {
-    async fn get(&self, name: &str, _: u64) -> StoreResult<Option<Bytes>> {
+impl ValueStore for Valkey {
+    async fn get(&self, name: &str) -> StoreResult<Option<Bytes>> {
         let get = self.pool.with(async |connection| connection.query(cmd("GET").arg(name)).await);
         let value = get.await.map_err(describe)?;
         Ok(if let Value::BulkString(bytes) = value { Some(bytes.into()) } else { None })
@@ -112,7 +105,10 @@ impl Store for Valkey {
         }
         self.exist(names).await
     }
+}
 
+#[async_trait]
+impl Store for Valkey {
     async fn remove(&self, name: &str) -> StoreResult<()> {
         self.for_each("UNLINK", &[name.into()]).await.map(drop).map_err(describe)
     }
@@ -123,7 +119,7 @@ impl Store for Valkey {
 
     async fn probe_reads(&self) -> StoreResult<()> {
         self.reach_every_node().await?;
-        self.get(&probe_name(0), PROBE_VALUE.len() as u64).await.map(drop)
+        self.get(&probe_name(0)).await.map(drop)
     }
 
     async fn probe_writes(&self) -> StoreResult<()> {

@@ -49,6 +49,7 @@ impl Place {
         if let Some(url) = &options.remote {
             let settings = remote_settings(url, options.remote_connections.map(usize::from))?;
             let address = &settings.address;
+            ensure!(address.folder().is_none(), "to measure a folder, give its path to --disk");
             if !address.is_s3() {
                 valkey::check(address, room).with_context(|| format!("cannot use {address}"))?;
             }
@@ -60,7 +61,7 @@ impl Place {
 
 fn remote_settings(url: &str, connections: Option<usize>) -> anyhow::Result<remote::Settings> {
     let (timeout, compression) = (remote::DEFAULT_TIMEOUT, Default::default());
-    Ok(remote::Settings { address: url.parse()?, connections, timeout, compression })
+    Ok(remote::Settings { address: url.parse()?, size: None, connections, timeout, compression })
 }
 
 /// Returns the directory's real path.
@@ -156,7 +157,7 @@ pub fn clean_up() -> anyhow::Result<()> {
         fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {folder:?}"))?;
     }
     url.map_or(Ok(()), |url| delete_blocks(&url, digest)).with_context(|| {
-        format!("the remote store may still have blocks under kvcache/v1/{}/", hex::encode(digest))
+        format!("the remote store may still have blocks under kvcache/*/{}/", hex::encode(digest))
     })
 }
 
