@@ -18,6 +18,7 @@ TIERS = {
     "http": {"tokenSecret": "scraper"},
 }
 CLAIM = {"size": "1TiB", "volume": {"persistentVolumeClaim": {"claimName": "kv"}}}
+SHARED = {"disk": {"size": "1TiB"}, "remote": CLAIM}
 
 
 def sidecar(**values):
@@ -31,7 +32,7 @@ def memory(daemon):
 
 
 @pytest.mark.parametrize("mode", ["sidecar", "node"])
-@pytest.mark.parametrize("tiers", [{}, TIERS], ids=["dram", "all-tiers"])
+@pytest.mark.parametrize("tiers", [{}, TIERS, SHARED], ids=["dram", "all-tiers", "folder"])
 def test_it_lints_and_is_consistent_and_unprivileged(mode, tiers):
     assert "0 chart(s) failed" in helm("lint", "--strict", mode=mode, **tiers)
     objects = render(mode=mode, **tiers)
@@ -91,6 +92,23 @@ def test_the_engine_gets_the_connector_and_the_users_settings():
     assert spec["securityContext"]["fsGroup"] == 65532
 
 
+def test_replicas_share_a_claim_that_only_their_daemons_mount():
+    objects = render(remote=CLAIM, engine={"model": "m", "replicas": 4})
+    for spec in (pod(objects, "Deployment"), pod(render(mode="node", remote=CLAIM), "DaemonSet")):
+        assert named(spec["volumes"])["kvcache-remote"].items() > CLAIM["volume"].items()
+        for name, container in containers(spec).items():
+            assert ("kvcache-remote" in named(container["volumeMounts"])) == (name == "kvcache")
+        assert f"--remote-size={TIB}B" in containers(spec)["kvcache"]["args"]
+
+
+@pytest.mark.parametrize(
+    ("value", "modes"), [("auto", []), ("on", ["on"]), (True, ["on"]), (False, ["off"])]
+)
+def test_compression_is_set_even_if_yaml_reads_it_as_a_boolean(value, modes):
+    flags = [flag for flag in sidecar(compression=value)["args"] if "compression" in flag]
+    assert flags == [f"--compression={mode}" for mode in modes]
+
+
 def test_credentials_come_from_secrets():
     daemon = sidecar(**TIERS)
     assert f"--remote={TIERS['remote']['url']}" in daemon["args"]
@@ -123,6 +141,7 @@ def test_the_memory_limit_follows_the_pool(text, size):
         ({"disk": {"size": "1TiB"}}, GIB),
         ({"disk": {"size": "1TiB", "blockSize": "32KiB"}}, 8 * GIB),
         ({"remote": {"url": "valkey://user@valkey:6379"}}, GIB // 2),
+        ({"remote": CLAIM}, GIB // 2),
         ({"hbm": "20GiB"}, 2 * GIB),
         ({"extraMemory": "3G"}, 3 * GIB),
     ],
@@ -155,6 +174,12 @@ def test_what_is_not_a_size_is_refused(text):
         ({"daemon": {"args": ["--dram=1TiB"]}}, "the chart sets --dram"),
         ({"daemon": {"resources": {"limits": {"memory": "1Gi"}}}}, "extraMemory"),
         ({"remote": {"url": "valkey://:hunter2@valkey"}}, "remote.secret"),
+        ({"remote": {"url": "file:///mnt/kv"}}, "give remote.volume"),
+        ({"remote": CLAIM | {"url": "valkey://valkey"}}, "not both"),
+        ({"remote": {"size": "1TiB"}}, "go together"),
+        ({"remote": {"volume": CLAIM["volume"]}}, "go together"),
+        ({"remote": CLAIM | {"size": "big"}}, "remote.size"),
+        ({"compression": "zstd"}, "compression"),
     ],
 )
 def test_a_mistake_is_named(values, reason):

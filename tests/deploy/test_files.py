@@ -74,6 +74,9 @@ def unit(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 def test_systemd_accepts_the_unit(unit):
+    (drop_ins := unit.with_suffix(".service.d")).mkdir()
+    settings = (SYSTEMD / "shared-folder.conf").read_text()
+    (drop_ins / "shared-folder.conf").write_text(re.sub(r"# (\w+=)", r"\1", settings))
     result = run("systemd-analyze", "verify", unit)
     # An unknown key is only a warning.
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
@@ -94,6 +97,7 @@ def test_the_units_commands_start_and_reload_the_daemon(unit, socket, tmp_path):
     settings = re.sub(r"# (\w+ = )", r"\1", (SYSTEMD / "kvcache.toml").read_text())
     settings = re.sub(r"\d+[GT]iB", "64MiB", settings).replace("9400", str(free_port()))
     settings = settings.replace("/var/cache/kvcache", str(tmp_path / "disk"))
+    settings = settings.replace("/mnt/shared", str(tmp_path / "shared"))
     (tmp_path / "kvcache.toml").write_text(settings)
     env = {"KVCACHE_SOCKET": str(socket), "NOTIFY_SOCKET": f"{socket}.notify"}
     env["KVCACHE_SOCKET_GROUP"] = str(os.getegid())
@@ -116,4 +120,4 @@ def test_the_units_commands_start_and_reload_the_daemon(unit, socket, tmp_path):
                 reload.wait_until(lambda: old.returncode == reload.returncode == 0, "the reload")
                 assert "--takeover" in new.cmdline()
                 status = run(installed_program("kvcache"), "status", "--json", "--socket", socket)
-                assert {"dram", "disk"} <= json.loads(status.stdout)["tiers"].keys()
+                assert {"dram", "disk", "remote"} <= json.loads(status.stdout)["tiers"].keys()

@@ -148,3 +148,20 @@ def test_a_nodes_daemon_serves_another_pod_and_restarts_warm(tmp_path):
     home.initialise()
     with serving(home):
         assert run_in(user, "vllm", "python", "-c", _CLIENT, "load").split() == ["64", "True"]
+
+
+def test_two_replicas_share_blocks_through_a_volume(tmp_path):
+    """The volume is as on a file server: root's, and open to one group."""
+    (shared := tmp_path / "node/shared").mkdir(parents=True)
+    os.chown(shared, 0, 65532)
+    shared.chmod(0o770)
+    remote, homes = {"volume": {"hostPath": {"path": "/shared"}}, "size": "64Mi"}, []
+    for name in ("first", "second"):
+        spec = pod(render_here(free_port(), remote=remote, compression=True), "Deployment")
+        homes.append(Pod(spec, tmp_path / name, tmp_path / "node"))
+        homes[-1].initialise()
+    first, second = homes
+    with serving(first), serving(second):
+        assert run_in(first, "vllm", "python", "-c", _CLIENT, "store").split() == ["64"]
+        eventually(lambda: status(first)["tiers"]["remote"]["stored_bytes"] > 0)
+        assert run_in(second, "vllm", "python", "-c", _CLIENT, "load").split() == ["64", "True"]

@@ -14,6 +14,8 @@ dram: 16GiB
 hbm: ""
 # Added to the memory limit that is derived from the tiers, such as to resize the pool later.
 extraMemory: ""
+# Lossless compression in the disk and remote tiers: auto, on or off.
+compression: auto
 
 disk:
   # The disk tier's size. Leave it empty for no disk tier.
@@ -28,6 +30,11 @@ remote:
   url: ""
   # A Secret that holds KVCACHE_REMOTE_PASSWORD, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   secret: ""
+  # Instead of a URL, a volume that all daemons share. It is usually a ReadWriteMany claim:
+  # {persistentVolumeClaim: {claimName: NAME}}. User or group 65532 must be able to write to it.
+  volume: {}
+  # How much of that volume all daemons together may use.
+  size: ""
 
 http:
   # Use "[::]" where pods have only IPv6.

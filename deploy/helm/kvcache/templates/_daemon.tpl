@@ -1,3 +1,4 @@
+{{/* The folders that belong to one daemon. */}}
 {{- define "kvcache.daemonMounts" -}}
 - {name: kvcache-socket, mountPath: {{ include "kvcache.socket" . | dir }}}
 {{- if .Values.disk.size }}
@@ -8,7 +9,7 @@
 {{/* Refuses values that make the memory limit wrong, or put a password in the pod's spec. */}}
 {{- define "kvcache.check" -}}
 {{- range .Values.daemon.args -}}
-  {{- if regexMatch "^--(dram|hbm|disk|disk-size|remote|socket|http)(=|$)" (toString .) -}}
+  {{- if regexMatch "^--(dram|hbm|disk|disk-size|remote|remote-size|compression|socket|http)(=|$)" (toString .) -}}
     {{- fail (printf "daemon.args: the chart sets %s, from its own values" (regexFind "^[a-z-]+" .)) -}}
   {{- end -}}
 {{- end -}}
@@ -22,6 +23,15 @@
 {{- end -}}
 {{- if and .Values.disk.volume (not .Values.disk.size) -}}
   {{- fail "disk.volume needs disk.size" -}}
+{{- end -}}
+{{- if .Values.remote.url | trim | lower | hasPrefix "file:" -}}
+  {{- fail "remote.url: for a shared folder, give remote.volume and remote.size instead" -}}
+{{- end -}}
+{{- if and .Values.remote.url .Values.remote.volume -}}
+  {{- fail "there is one remote tier: give remote.url or remote.volume, but not both" -}}
+{{- end -}}
+{{- if ne (empty .Values.remote.volume) (empty .Values.remote.size) -}}
+  {{- fail "remote.volume and remote.size go together" -}}
 {{- end -}}
 {{- end -}}
 
@@ -45,6 +55,14 @@ args:
   {{- end }}
   {{- with .Values.remote.url }}
   - {{ printf "--remote=%s" . | quote }}
+  {{- end }}
+  {{- with .Values.remote.size }}
+  - --remote=file:///mnt/shared
+  - --remote-size={{ include "kvcache.tierBytes" (list "remote.size" .) }}B
+  {{- end }}
+  {{- /* YAML reads a bare on or off as a boolean. */}}
+  {{- with get (dict "on" "on" "true" "on" "off" "off" "false" "off") (toString .Values.compression) }}
+  - --compression={{ . }}
   {{- end }}
   {{- range .Values.daemon.args }}
   - {{ quote . }}
@@ -83,4 +101,7 @@ securityContext:
   runAsGroup: {{ include "kvcache.id" . }}
 volumeMounts:
   {{- include "kvcache.daemonMounts" . | nindent 2 }}
+  {{- if .Values.remote.volume }}
+  - {name: kvcache-remote, mountPath: /mnt/shared}
+  {{- end }}
 {{- end -}}

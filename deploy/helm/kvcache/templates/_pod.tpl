@@ -46,7 +46,11 @@ limits: {cpu: "1", memory: 128Mi}
 {{- end }}
 {{- end -}}
 
-{{- define "kvcache.diskVolume" -}}
+{{- define "kvcache.tierVolumes" -}}
+{{- with .Values.remote.volume -}}
+- name: kvcache-remote
+  {{- toYaml . | nindent 2 }}
+{{ end -}}
 {{- if .Values.disk.size -}}
 - name: kvcache-disk
 {{- if .Values.disk.volume }}

@@ -37,8 +37,8 @@
   {{- /* The index takes about 150 bytes a block, and more while its tables grow. */ -}}
   {{- $bytes = add $bytes (mul 256 (div (include "kvcache.tierBytes" (list "disk.size" .)) $block)) -}}
 {{- end -}}
-{{- if .Values.remote.url -}}
-  {{- /* Blocks on their way through the store's client. */ -}}
+{{- if or .Values.remote.url .Values.remote.volume -}}
+  {{- /* Uploads to S3 or a folder take up to 256 MiB, and the store's client about 64 MiB more. */ -}}
   {{- $bytes = add $bytes (mul 512 $mib) -}}
 {{- end -}}
 {{- if .Values.hbm -}}

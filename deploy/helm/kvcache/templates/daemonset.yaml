@@ -42,5 +42,5 @@ spec:
             timeoutSeconds: 5
       volumes:
         {{- include "kvcache.socketVolume" . | nindent 8 }}
-        {{- include "kvcache.diskVolume" . | nindent 8 }}
+        {{- include "kvcache.tierVolumes" . | nindent 8 }}
 {{- end }}

@@ -93,7 +93,7 @@ spec:
       volumes:
         {{- include "kvcache.socketVolume" . | nindent 8 }}
         {{- if $isSidecar }}
-        {{- include "kvcache.diskVolume" . | nindent 8 }}
+        {{- include "kvcache.tierVolumes" . | nindent 8 }}
         {{- end }}
         - {name: kvcache-connector, emptyDir: {}}
         - name: home
