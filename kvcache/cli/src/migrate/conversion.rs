@@ -43,17 +43,22 @@ impl Conversion {
         self.settings.push((name, exact_size(((gib * 1024.0).ceil() as u64) << 20)));
     }
 
-    pub fn set_disk(&mut self, entry: &Entry, gib: f64) {
-        let mut paths = entry.value.split(',').map(str::trim).filter(|path| !path.is_empty());
-        let Some(first) = paths.next() else { return };
-        let folder = Path::new(first.strip_prefix("file://").unwrap_or(first)).join("kvcache");
-        self.settings.push(("disk", folder.to_string_lossy().into()));
-        self.set_size("disk-size", gib);
-        self.note("disk is a new subdirectory of LMCache's. LMCache's files can be deleted.");
+    /// LMCache can spread a tier over several directories, separated by commas.
+    pub fn first_path<'a>(&mut self, label: &str, paths: &'a str) -> Option<&'a str> {
+        let mut paths = paths.split(',').map(str::trim).filter(|path| !path.is_empty());
+        let first = paths.next()?;
         if paths.next().is_some() {
             let reason = "kvcache uses one directory, so the first path gets the whole size";
-            self.leave_out(&format!("{}, after its first path", entry.label), reason);
+            self.leave_out(&format!("{label}, after its first path"), reason);
         }
+        Some(first.strip_prefix("file://").unwrap_or(first))
+    }
+
+    pub fn set_disk(&mut self, label: &str, paths: &str, gib: f64) {
+        let Some(first) = self.first_path(label, paths) else { return };
+        self.settings.push(("disk", Path::new(first).join("kvcache").to_string_lossy().into()));
+        self.set_size("disk-size", gib);
+        self.note("disk is a new subdirectory of LMCache's. LMCache's files can be deleted.");
     }
 
     pub fn set_policy(&mut self, entry: Option<Entry>) {

@@ -50,7 +50,7 @@ pub fn convert(
     let size = entries.take("max_local_disk_size");
     match (entries.take("local_disk"), size.as_ref().map_or(Ok(0.0), Entry::gib)?, size) {
         (Some(disk), 0.0, _) => conversion.leave_out(&disk.label, "it has no max_local_disk_size"),
-        (Some(disk), gib, _) => conversion.set_disk(&disk, gib * count),
+        (Some(disk), gib, _) => conversion.set_disk(&disk.label, &disk.value, gib * count),
         (None, gib, Some(size)) if gib > 0.0 => {
             conversion.leave_out(&size.label, "there is no local_disk");
         }

@@ -5,7 +5,7 @@
 const REASONS: [(&str, &str); 22] = [
     ("chunk_size", "the block size follows from vLLM's"),
     ("*hash_algorithm", "keys are always SHA-256, and need no PYTHONHASHSEED"),
-    ("remote_serde", "blocks are stored as they are, uncompressed"),
+    ("remote_serde", "blocks are never changed, and only compressed losslessly: see compression"),
     ("save_decode_cache", "generated blocks are always stored"),
     ("save_unfull_chunk *save_chunk_meta", "only full blocks are stored"),
     ("use_layerwise enable_async_loading", "a load always runs in the background, for all layers"),

@@ -11,6 +11,8 @@ use crate::names;
 use crate::output::shortened;
 
 const DEFAULT_HTTP_PORT: u16 = 8080;
+const TWO_TIERS: &str =
+    "kvcache has one disk directory, and one remote store: Valkey, Redis, S3 or a shared folder";
 const CONVERTED: [&str; 6] =
     ["l1-size-gb", "l1-manager", "l2-adapter", "eviction-policy", "http-host", "http-port"];
 
@@ -44,12 +46,16 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
     }
 
     let mut dram = flags.take("l1_size_gb").map_or(Ok(0.0), |size| size.gib())?;
+    let mut folders = Vec::new();
     for (label, mut fields) in tiers {
         let kind = fields.take("type").map(|kind| kind.value.to_lowercase()).unwrap_or_default();
         let label = format!("{label} of type {}", shortened(&kind));
         match &*kind {
             "dram" => dram += fields.take("size_gb").map_or(Ok(0.0), |size| size.gib())?,
-            "fs" | "fs_native" if !conversion.has("disk") => disk(&label, &mut fields, conversion)?,
+            "fs" | "fs_native" => {
+                folders.push((label, fields));
+                continue;
+            }
             "resp" | "valkey" | "s3" if !conversion.has("remote") => {
                 let mut field = |key| fields.take(key).map(|entry| entry.value).unwrap_or_default();
                 let address = match &*kind {
@@ -60,12 +66,15 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
                 store::convert(&label, &format!("{kind}://{address}"), &mut fields, conversion);
             }
             _ => {
-                let reason =
-                    "kvcache supports one disk directory and one Valkey, Redis or S3 store";
-                conversion.leave_out(&label, reason);
+                conversion.leave_out(&label, TWO_TIERS);
                 continue;
             }
         }
+        conversion.leave_out_rest(fields);
+    }
+    // Adapters are listed nearest first, so the last folder is the likeliest to be shared.
+    for (label, mut fields) in folders.into_iter().rev() {
+        folder(&label, &mut fields, conversion)?;
         conversion.leave_out_rest(fields);
     }
     if dram > 0.0 {
@@ -80,11 +89,23 @@ pub fn convert(words: &[String], conversion: &mut Conversion) -> anyhow::Result<
     Ok(())
 }
 
-fn disk(label: &str, fields: &mut Entries, conversion: &mut Conversion) -> anyhow::Result<()> {
+/// A folder is the remote store, unless there is another. It is then taken for a local disk.
+fn folder(label: &str, fields: &mut Entries, conversion: &mut Conversion) -> anyhow::Result<()> {
     let gib = fields.take("max_capacity_gb").map_or(Ok(0.0), |size| size.gib())?;
-    match fields.take("base_path") {
-        Some(path) if gib > 0.0 => conversion.set_disk(&path, gib),
-        _ => conversion.leave_out(label, "a disk tier needs a size: set disk and disk_size"),
+    let path = fields.take("base_path").map(|path| path.value).unwrap_or_default();
+    if !conversion.has("remote") {
+        store::folder(label, &path, gib, conversion);
+    } else if conversion.has("disk") {
+        conversion.leave_out(label, TWO_TIERS);
+    } else if gib == 0.0 || path.is_empty() {
+        let reason = "remote is taken. If this folder is local, set disk and disk_size";
+        conversion.leave_out(label, reason);
+    } else {
+        conversion.set_disk(label, &path, gib);
+        conversion.note(format!(
+            "{label} became disk, since remote is taken. Only one daemon can use that directory: \
+             if hosts share it, remove disk and disk_size."
+        ));
     }
     Ok(())
 }

@@ -9,6 +9,9 @@ use super::entries::{Entries, Entry};
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// For text that may be percent-encoded already.
 const RESERVED_BUT_PERCENT: &AsciiSet = &RESERVED.remove(b'%');
+const RESERVED_BUT_SLASH: &AsciiSet = &RESERVED.remove(b'/');
+/// The size of a shared folder on which LMCache had no limit.
+const DEFAULT_FOLDER_GIB: f64 = 100.0;
 
 /// The parts of a store's URL. The credentials are percent-encoded.
 struct Store {
@@ -27,8 +30,9 @@ pub fn convert(label: &str, url: &str, options: &mut Entries, conversion: &mut C
             Ok(valkey(scheme, rest, options))
         }
         "redis-sentinel" => Err("kvcache does not ask Sentinel: set remote to the primary"),
-        "fs" => Err("a directory serves one daemon: set disk and disk_size, or share a store"),
-        _ => Err("kvcache's remote stores are Valkey, Redis and S3, over TCP"),
+        // LMCache ignores the host and the port.
+        "fs" => return folder(label, &rest[rest.find('/').unwrap_or(0)..], 0.0, conversion),
+        _ => Err("kvcache's remote stores are Valkey, Redis, S3 and a shared folder"),
     };
     let mut store = match store {
         Ok(store) => store,
@@ -52,6 +56,31 @@ pub fn convert(label: &str, url: &str, options: &mut Entries, conversion: &mut C
         Ok(address) => conversion.settings.push(("remote", address.reveal().into())),
         Err(error) => conversion.leave_out(label, &error.to_string()),
     }
+}
+
+/// LMCache's folder may be shared between hosts, which a disk tier cannot be. `gib` is 0 if it has
+/// no limit.
+pub fn folder(label: &str, paths: &str, gib: f64, conversion: &mut Conversion) {
+    let path = conversion.first_path(label, paths).filter(|path| path.starts_with('/'));
+    let url = path.map(|path| format!("file://{}", encode(path, RESERVED_BUT_SLASH)));
+    let Some(Ok(address)) = url.map(|url| url.parse::<Address>()) else {
+        let reason = "it lacks a folder's whole path: set remote to file:///PATH, and remote_size";
+        return conversion.leave_out(label, reason);
+    };
+    conversion.settings.push(("remote", address.reveal().into()));
+    conversion.set_size("remote-size", if gib > 0.0 { gib } else { DEFAULT_FOLDER_GIB });
+    conversion.note(if gib > 0.0 {
+        "remote_size is for all daemons that share the folder together.".into()
+    } else {
+        format!(
+            "LMCache had no limit on its folder, so remote_size is {DEFAULT_FOLDER_GIB} GiB. Set \
+             it to what all daemons together may use."
+        )
+    });
+    conversion.note(
+        "kvcache uses only the folder's subdirectory kvcache, and never deletes LMCache's files. \
+         If no other host shares the folder, you can use it as disk instead.",
+    );
 }
 
 fn valkey(scheme: &str, rest: &str, options: &mut Entries) -> Store {

@@ -117,6 +117,50 @@ fn a_servers_command_line_is_converted_as_words_or_as_one_string() {
 }
 
 #[test]
+fn a_folder_becomes_the_remote_store_unless_there_is_another() {
+    let host = TestHost::new();
+    let sized = r#"{"type":"fs","base_path":"/mnt/kv #1","max_capacity_gb":2048}"#;
+    let unlimited = r#"{"type":"fs_native","base_path":"/shared/"}"#;
+    let store = r#"{"type":"resp","host":"h","port":1}"#;
+    let (disk, default) = ("disk=/mnt/kv #1/kvcache disk_size=2TiB", "remote_size=100GiB");
+    for (adapters, expected, remark) in [
+        (&[sized][..], "remote=file:///mnt/kv%20%231 remote_size=2TiB", "all daemons that share"),
+        (&[unlimited], &format!("remote=file:///shared/ {default}"), "had no limit"),
+        (&[store, sized], &format!("{disk} remote=redis://h:1"), "Only one daemon"),
+        (&[unlimited, store], "remote=redis://h:1", "fs_native: remote is taken"),
+        (&[sized, unlimited], &format!("{disk} remote=file:///shared/ {default}"), "Only one"),
+        (&[r#"{"type":"fs","base_path":"kv"}"#], "", "fs: it lacks a folder's whole path"),
+        (&[r#"{"type":"fs"}"#], "", "fs: it lacks a folder's whole path"),
+    ] {
+        let flags = adapters.iter().flat_map(|adapter| ["--l2-adapter", adapter]);
+        let (settings, text) =
+            converted(host.command(&["migrate", "--", "lmcache", "server"]).args(flags));
+        assert_eq!(settings, expected);
+        assert!(text.contains(remark), "{remark}: {text}");
+    }
+    for url in ["fs://localhost:0/mnt/kv", "fs:///mnt/kv", "FS://host:0/mnt/kv,/mnt/other"] {
+        let mut command = migrate(&host, &format!("remote_url: {url}"));
+        let (settings, _) = converted(command.arg("--workers=2"));
+        assert_eq!(settings, format!("dram=10GiB remote=file:///mnt/kv {default}"));
+    }
+}
+
+#[test]
+fn two_daemons_start_on_the_folder_that_lmcache_shared() {
+    let hosts = [TestHost::new(), TestHost::new()];
+    let shared = hosts[0].file("shared folder");
+    fs::create_dir(&shared).unwrap();
+    let yaml = format!("max_local_cpu_size: 0.015625\nremote_url: fs://h:0{}", shared.display());
+    let _daemons = hosts.each_ref().map(|host| {
+        fs::write(host.file("kvcache.toml"), converted(&mut migrate(host, &yaml)).1).unwrap();
+        let daemon =
+            host.start(host.command(&["serve", "--config"]).arg(host.file("kvcache.toml")));
+        assert!(host.status().unwrap()["tiers"]["remote"].is_object());
+        daemon
+    });
+}
+
+#[test]
 fn what_cannot_be_read_is_refused_with_the_cause() {
     let host = TestHost::new();
     for (yaml, cause) in [
