@@ -10,7 +10,7 @@ RUST_TESTS := --locked --workspace --exclude kvcache-native
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
 .PHONY: compile-ahead gpu-rehearsal dist test-benches test-deploy test-install
-.PHONY: clippy mypy test-upgrade plan-accuracy
+.PHONY: clippy mypy test-upgrade plan-accuracy test-routers bench-fleet
 
 setup:
 	@sh scripts/setup.sh
@@ -61,6 +61,11 @@ test-benches: setup
 test-upgrade: setup
 	sh scripts/install-release.sh
 	$(BIN)/pytest tests/upgrade
+
+# docs/guides/routers.md. Dynamo's own programs, and a model of llm-d, read the connector's events.
+test-routers: setup
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .routers -r tests/routers/requirements.txt
+	$(BIN)/python -m tests.routers
 
 # docs/reference/compatibility.md. Each kind of model and feature, on real engines.
 test-models: setup
@@ -127,6 +132,10 @@ bench: setup
 # docs/benchmarks.md. About ten minutes, and needs the host to itself.
 bench-tiers: setup
 	$(BIN)/python -m benches.micro.tiers $(ARGS)
+
+# docs/benchmarks.md. Four engines that share a store, against one with a pool of that size.
+bench-fleet: setup
+	$(BIN)/python -m benches.serving.fleet $(ARGS)
 
 # The same disk reads with the foyer crate beside them.
 bench-foyer: setup

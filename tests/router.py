@@ -48,11 +48,12 @@ class Router:
     def _store(self, event):
         parent, size = event["parent_block_hash"], event["block_size"]
         self._block_size = size
+        group = event.get("group_idx"), event.get("kv_cache_spec_kind")
         is_known = parent is None or any(parent in held for held in self.blocks.values())
         self.orphans += not is_known
         for turn, block in enumerate(event["block_hashes"]):
             own = tuple(event["token_ids"][turn * size : (turn + 1) * size])
             prefix = self._prefixes[block] = self._prefixes[parent] + own
             self.blocks[event["medium"]][block] = prefix
-            self.described[event["medium"]][block] = parent, own, event["extra_keys"][turn]
+            self.described[event["medium"]][block] = parent, own, event["extra_keys"][turn], group
             parent = block

@@ -8,10 +8,11 @@ import pytest
 from vllm.config import KVEventsConfig
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from harness.daemon import Daemon
+from harness.daemon import Daemon, connector_config
 from harness.process import installed_program
-from kvcache_connector.vllm.scheduler import events
+from kvcache_connector.vllm.scheduler import announcements, events
 from tests.router import Router
+from tests.simulated_caches import FULL, MLA
 from tests.simulation import BLOCK, PAGE_BYTES
 from tests.support import eventually, fresh_prompt
 
@@ -40,8 +41,9 @@ def settles(engine, condition):
     eventually(step)
 
 
-def test_events_match_vllms_own_and_come_again_after_its_reset(daemon, routed):
-    (engine, router), prompt = routed(ranks=2), fresh_prompt(4 * BLOCK + 1)
+@pytest.mark.parametrize("cache", [FULL, MLA], ids=["full", "mla"])
+def test_events_match_vllms_own_and_come_again_after_its_reset(daemon, routed, cache):
+    (engine, router), prompt = routed(ranks=2, caches=[cache]), fresh_prompt(4 * BLOCK + 1)
     request = engine.complete(prompt, cache_salt="tenant", variant="tenant")
     settles(engine, lambda: router.tokens(prompt, "CPU") == 4 * BLOCK)
     assert set(router.blocks["CPU"]) == set(map(maybe_convert_block_hash, request.block_hashes))
@@ -60,7 +62,7 @@ def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
     socket, tmp_path, routed, monkeypatch
 ):
     monkeypatch.setattr(events, "_LOCATED_AT_ONCE", 37)
-    monkeypatch.setattr(events, "_ANNOUNCED_AT_ONCE", 29)
+    monkeypatch.setattr(announcements, "_ANNOUNCED_AT_ONCE", 29)
     size = 64 << 10
     args = ["--policy=lru", "--disk", str(tmp_path / "disk"), "--disk-size=256KiB"]
     prompts = [fresh_prompt(5 * BLOCK + 1) for _ in range(2 * size // PAGE_BYTES // 5)]
@@ -71,7 +73,8 @@ def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
         return [len(router.blocks["CPU"]), len(router.blocks["STORAGE"])] == held
 
     with Daemon(socket, f"{size}B", tmp_path / "log", args=args) as daemon:
-        engine, router = routed()
+        settings = connector_config(socket, lookup_timeout_ms=1500, storage_medium="storage")
+        engine, router = routed(transfer=settings)
         for prompt in prompts:
             engine.serve(prompt)
         settles(engine, lambda: agrees(daemon))
@@ -90,6 +93,40 @@ def test_a_replay_has_what_each_tier_has_through_eviction_a_restart_and_a_clear(
             [installed_program("kvcache"), "clear", "--all", "--socket", socket]
         )
         settles(engine, lambda: not router.blocks["STORAGE"])
+
+
+def test_by_default_a_block_on_the_disk_is_announced_as_cpu(socket, tmp_path, routed):
+    args, prompt = ["--disk", str(tmp_path / "disk"), "--disk-size=1MiB"], fresh_prompt(BLOCK + 1)
+    with Daemon(socket, "1MiB", tmp_path / "log", args=args):
+        engine, router = routed()
+        engine.serve(prompt)
+        settles(engine, lambda: router.blocks["CPU"])
+    settles(engine, lambda: not router.blocks["CPU"])
+    with Daemon(socket, "1MiB", tmp_path / "log", args=args) as daemon:
+        settles(engine, lambda: router.tokens(prompt, "CPU") == BLOCK)
+        assert daemon.status()["tiers"]["dram"]["blocks"] == 0
+    assert not router.described["STORAGE"]
+
+
+def test_blocks_after_a_lost_one_are_announced_only_once_it_is_back(
+    socket, tmp_path, valkey, routed
+):
+    args, prompt = ["--remote", valkey.url], fresh_prompt(4 * BLOCK + 1)
+    with Daemon(socket, "1MiB", tmp_path / "log", args=args):
+        engine, router = routed()
+        engine.serve(prompt[: BLOCK + 1])
+        eventually(lambda: valkey.call("DBSIZE") == "1")
+        first = valkey.call("RANDOMKEY")
+        engine.serve(prompt)
+        engine.serve(other := fresh_prompt(5 * BLOCK + 1))
+        eventually(lambda: valkey.call("DBSIZE") == "9")
+    settles(engine, lambda: not router.blocks["CPU"])
+    valkey.call("DEL", first)
+    with Daemon(socket, "1MiB", tmp_path / "log", args=args):
+        settles(engine, lambda: router.tokens(other, "CPU") == 5 * BLOCK)
+        assert engine.serve(prompt[: BLOCK + 1]) == 0
+        settles(engine, lambda: router.tokens(prompt, "CPU") == 4 * BLOCK)
+    assert router.orphans == 0
 
 
 def test_an_engine_announces_the_blocks_that_it_hits_and_no_others(daemon, simulate, routed):

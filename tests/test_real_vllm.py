@@ -259,7 +259,7 @@ def test_a_second_engine_on_a_second_daemon_decodes_what_the_first_prefilled(
             decoded = second.complete(prompt, 8, logprobs=0, ignore_eos=True, **phase)
             assert decoded.cached_tokens == 8 * BLOCK
             assert same(decoded, ask(served.engine, prompt))
-        while min(router.tokens(prompt, medium) for medium in ("CPU", "STORAGE")) < 8 * BLOCK:
+        while router.tokens(prompt, "CPU") < 8 * BLOCK:
             assert subscriber.poll(15_000), "the events have ended"
             router.apply(subscriber.recv_multipart()[2])
 

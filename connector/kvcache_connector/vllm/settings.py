@@ -27,6 +27,7 @@ class Settings:
     gpu_copies: str = "auto"
     phase: str = ROLES[0]
     prefill_wait_ms: int = 2000
+    storage_medium: str = "auto"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Settings":
@@ -47,6 +48,7 @@ class Settings:
             gpu_copies=_choice(given, "gpu_copies", ("auto", "dma", "kernel", "plain")),
             phase=_choice(given, "phase", ROLES),
             prefill_wait_ms=_number(given, "prefill_wait_ms", most=600_000) or cls.prefill_wait_ms,
+            storage_medium=_choice(given, "storage_medium", ("auto", "cpu", "storage")),
         )
 
     def __str__(self) -> str:

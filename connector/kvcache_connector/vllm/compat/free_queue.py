@@ -6,7 +6,7 @@ from typing import Any
 from kvcache_connector.vllm.compat import requirements
 
 _NEEDED = {
-    "vllm.v1.core.block_pool:BlockPool": "free_block_queue get_num_free_blocks get_cached_block",
+    "vllm.v1.core.block_pool:BlockPool": "free_block_queue get_num_free_blocks",
     "vllm.v1.core.kv_cache_utils:KVCacheBlock": "block_hash next_free_block",
     "vllm.v1.core.kv_cache_utils:FreeKVCacheBlockQueue": """
         fake_free_list_head popleft_n prepend_n remove

@@ -48,7 +48,7 @@ _COMMON = Interface(
             RUNNING WAITING_FOR_REMOTE_KVS FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ABORTED
         """,
         "vllm.v1.core.block_pool:BlockPool": """
-            blocks touch free_blocks reset_prefix_cache hash_block_size
+            blocks touch free_blocks reset_prefix_cache hash_block_size get_cached_block
         """,
         _SCHEDULER: "requests running failed_recving_kv_req_ids",
         "vllm.v1.core.kv_cache_manager:KVCacheManager": "get_blocks free",

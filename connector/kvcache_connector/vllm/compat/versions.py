@@ -167,6 +167,12 @@ def event_extra_keys(request: Request, tokens: range) -> tuple[Any, ...] | None:
     return untagged[0] if untagged else None
 
 
+def event_cache_kind(cache_manager: Any, group: int) -> str:
+    """What vLLM's own events call the kind of a group that has full attention."""
+    described = getattr(cache_manager, "kv_cache_event_metadata", None)
+    return str(described[group][0]) if described else "full_attention"
+
+
 def make_event(kind: Any, **fields: Any) -> Any:
     """Builds an event, and leaves out the fields that this release does not have."""
     return kind(**{name: fields[name] for name in fields.keys() & kind.__struct_fields__})

@@ -15,14 +15,15 @@ from kvcache_connector import _native
 from kvcache_connector.client.jobs import KEY_BYTES
 from kvcache_connector.client.log import warn_once
 from kvcache_connector.client.parts import Part
-from kvcache_connector.vllm.scheduler.event_blocks import STORAGE, EventBlock, announce
+from kvcache_connector.vllm.scheduler.announcements import Announcements
+from kvcache_connector.vllm.scheduler.event_blocks import LOWER_TIERS, EventBlock
+from kvcache_connector.vllm.scheduler.event_format import EventFormat
 from kvcache_connector.vllm.scheduler.request import RequestState
 from kvcache_connector.vllm.scheduler.startup import EngineParts
 
 _BLOCKS_MAX = 1 << 18
-# These two bound the work in one step of the engine.
+# This bounds the work in one step of the engine.
 _LOCATED_AT_ONCE = 2048
-_ANNOUNCED_AT_ONCE = 4096
 _POLL_S = 0.02
 # After its last request, an engine keeps stepping this long to hear of writes to lower tiers.
 _AWAKE_S = 10.0
@@ -30,17 +31,22 @@ _AWAKE_S = 10.0
 
 class KVEvents:
     def __init__(
-        self, client: _native.Client, part: Part, hash_tokens: int, writes_back: bool
+        self,
+        client: _native.Client,
+        part: Part,
+        cache_manager: Any,
+        storage_medium: str,
+        writes_back: bool,
     ) -> None:
         self._writes_back = writes_back
         self._client, self._part = client, part
         self._namespace = part.namespace.to_native()
-        self._hashes_per_block = part.kind.block_tokens // hash_tokens
+        pool = cache_manager.block_pool
+        self._hashes_per_block = part.kind.block_tokens // pool.hash_block_size
         self._blocks: OrderedDict[bytes, EventBlock] = OrderedDict()
         """By key, least recently used first."""
-        self._changed: set[EventBlock] = set()
-        self._backlog: list[EventBlock] = []
-        """Changed blocks, sorted so that the next to be announced is last."""
+        event_format = EventFormat(part, cache_manager, storage_medium)
+        self._announcements = Announcements(self._blocks, event_format, pool, part.groups[0])
         self._unwritten: set[bytes] = set()
         """Stored blocks that may yet be written to a lower tier."""
         self._unlocated: dict[bytes, None] = {}
@@ -57,7 +63,8 @@ class KVEvents:
         config: VllmConfig,
         client: _native.Client,
         engine: EngineParts,
-        hash_tokens: int,
+        cache_manager: Any,
+        storage_medium: str,
         writes_back: bool,
     ) -> "KVEvents | None":
         if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
@@ -65,7 +72,7 @@ class KVEvents:
         if (part := engine.parts[0]).kind.is_sparse or part.host != engine.own_host:
             warn_once("no KV events are published, since no layer on this host has full attention")
             return None
-        return cls(client, part, hash_tokens, writes_back)
+        return cls(client, part, cache_manager, storage_medium, writes_back)
 
     def track_store(self, state: RequestState, blocks: range) -> None:
         keys = self.track(state, blocks)
@@ -80,11 +87,16 @@ class KVEvents:
         request, size = state.request, self._part.kind.block_tokens
         hashed_blocks = len(request.block_hashes) // self._hashes_per_block
         blocks = blocks[: max(0, hashed_blocks - blocks.start)]
-        keys = _split(state.keys.chains[0].keys(blocks.start, blocks.stop)) if blocks else []
+        chain, start = state.keys.chains[0], blocks.start
+        keys = _split(chain.keys(start, blocks.stop)) if blocks else []
+        parent = chain.keys(start - 1, start) if blocks and start else None
         for depth, key in zip(blocks, keys, strict=True):
             if key not in self._blocks:
-                self._blocks[key] = EventBlock.of(request, depth, size, self._hashes_per_block)
-                self._unlocated[key] = None
+                block = EventBlock.of(request, depth, size, self._hashes_per_block, key, parent)
+                self._blocks[key], self._unlocated[key] = block, None
+            parent = key
+        # vLLM has these blocks now, and announces them itself.
+        self._announcements.retry_descendants(keys)
         for key in reversed(keys):
             self._blocks.move_to_end(key)
         while len(self._blocks) > _BLOCKS_MAX:
@@ -108,24 +120,17 @@ class KVEvents:
     def is_busy(self) -> bool:
         """Whether there are events to publish, or some are expected soon."""
         is_waiting = self._is_poll_due or self._call is not None or bool(self._unwritten)
-        has_events = self._changed or self._backlog or self._own_cache_was_reset
-        return bool(has_events) or (is_waiting and time.monotonic() < self._awake_until)
+        has_events = self._announcements.is_pending() or self._own_cache_was_reset
+        return has_events or (is_waiting and time.monotonic() < self._awake_until)
 
     def take(self) -> list[Any]:
         if self._own_cache_was_reset:
             self._own_cache_was_reset = False
-            self._changed, self._backlog = set(self._blocks.values()), []
-            for block in self._changed:
-                block.announced_tiers = 0
+            self._announcements.start_again()
         self._collect_changes()
         if self._call is None and time.monotonic() - self._called_at >= _POLL_S:
             self._ask_for_changes()
-        if not self._backlog:
-            self._backlog = sorted(self._changed, key=_announcement_order, reverse=True)
-            self._changed = set()
-        changed = self._backlog[-_ANNOUNCED_AT_ONCE:]
-        del self._backlog[-_ANNOUNCED_AT_ONCE:]
-        return announce(changed, self._part.kind.block_tokens, self._part.groups[0])
+        return self._announcements.take()
 
     def _ask_for_changes(self) -> None:
         count = 0 if self._is_disconnected else _LOCATED_AT_ONCE
@@ -162,9 +167,9 @@ class KVEvents:
                 known.tiers = known.tiers & ~(1 << tier) | is_present << tier
                 # A block that waits to be located may have a parent that routers do not know yet.
                 if key not in self._unlocated:
-                    self._changed.add(known)
+                    self._announcements.note_change(known)
                 (self._in_no_tier.discard if known.tiers else self._in_no_tier.add)(key)
-                if known.tiers & STORAGE:
+                if known.tiers & LOWER_TIERS:
                     self._unwritten.discard(key)
         if not answer.is_writing and not self._unlocated:
             self._unwritten.clear()
@@ -178,12 +183,7 @@ class KVEvents:
 
     def _withdraw(self, block: EventBlock) -> None:
         block.tiers = 0
-        self._changed.add(block)
-
-
-def _announcement_order(block: EventBlock) -> int:
-    """Removals go deepest first, then additions shallowest first, so no router sees an orphan."""
-    return block.depth if block.tiers & ~block.announced_tiers else -1 - block.depth
+        self._announcements.note_change(block)
 
 
 def _split(joined: bytes) -> list[bytes]:

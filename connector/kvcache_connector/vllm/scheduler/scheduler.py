@@ -98,7 +98,14 @@ class ConnectorScheduler:
         has_own_cache = config.cache_config.enable_prefix_caching
         self.stats = Stats(client)
         writes_back = not engine.spans_hosts and WriteBack.is_supported(config, parts, pool)
-        self.events = KVEvents.if_enabled(config, client, engine, pool.hash_block_size, writes_back)
+        self.events = KVEvents.if_enabled(
+            config,
+            client,
+            engine,
+            core.scheduler.kv_cache_manager,
+            settings.storage_medium,
+            writes_back,
+        )
         self._contents = ContentHasher(config)
         namespaces = [part.namespace for part in parts]
         self._keys = KeyFactory(config, *namespaces, hash_tokens=pool.hash_block_size)
