@@ -12,6 +12,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::UNIX_EPOCH;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -150,19 +151,25 @@ impl PackStore for Folder {
 
     async fn touch(&self, names: &[String]) -> StoreResult<()> {
         let paths = Vec::from_iter(names.iter().map(|name| self.path(name)));
-        // The file server's own time needs neither synchronised clocks nor the file's owner.
-        let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        let times = Timestamps { last_access: now, last_modification: now };
-        let touch = move |path| rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
         // A daemon that may only read the folder cannot do this, which is no fault.
-        blocking(move || Ok(paths.into_iter().map(touch).filter(Result::is_ok).count()))
-            .await
-            .map(drop)
+        blocking(move || Ok(paths.iter().filter_map(|path| touch(path).ok()).count())).await?;
+        Ok(())
     }
 
     fn space(&self) -> Option<(u64, u64)> {
         Some((self.0.size, self.0.used.load(Ordering::Relaxed)))
     }
+}
+
+/// The exact time keeps a prompt's packs in order, but only a file's owner may set it. Others get
+/// the file system's own time, which is too coarse for that.
+fn touch(path: &Path) -> rustix::io::Result<()> {
+    let set = |time| {
+        let times = Timestamps { last_access: time, last_modification: time };
+        rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)
+    };
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().try_into().unwrap_or_default();
+    set(now).or_else(|_| set(Timespec { tv_sec: 0, tv_nsec: UTIME_NOW }))
 }
 
 fn open_file(path: &Path) -> io::Result<Option<File>> {
@@ -184,7 +191,7 @@ fn read_chunk(mut file: io::Take<File>) -> io::Result<(Bytes, Option<io::Take<Fi
     Ok((chunk.into(), has_more.then_some(file)))
 }
 
-fn write_file(space: &Space, path: &Path, parts: &[Bytes]) -> io::Result<()> {
+fn write_file(space: &Arc<Space>, path: &Path, parts: &[Bytes]) -> io::Result<()> {
     let len = parts.iter().map(|part| part.len() as u64).sum();
     let write = || {
         let mut file = BufWriter::with_capacity(CHUNK_BYTES as usize, space.admit(path, len)?);

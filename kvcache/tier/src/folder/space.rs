@@ -7,6 +7,7 @@ use std::collections::BinaryHeap;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,6 +23,7 @@ const CANDIDATES_MAX: usize = 1 << 15;
 /// Listings correct the counters this often, or less often if they take over a 20th of the time.
 const LISTING_INTERVAL: Duration = Duration::from_secs(30);
 const LISTING_TIME_RATIO: u32 = 20;
+const LISTING_WAIT: Duration = Duration::from_secs(1);
 /// A daemon adds at most this fraction of the size between two readings of the others' counters.
 const UNSEEN_FRACTION: u64 = 4096;
 
@@ -60,7 +62,7 @@ impl Space {
     }
 
     /// Makes room, and then creates a file of this length, which every daemon counts from then on.
-    pub fn admit(&self, path: &Path, len: u64) -> io::Result<File> {
+    pub fn admit(self: &Arc<Self>, path: &Path, len: u64) -> io::Result<File> {
         let bytes = len.next_multiple_of(ALLOCATION_BYTES);
         if bytes > self.size / 2 {
             let cause = format!("a block of {} needs a larger --remote-size", ByteSize(len));
@@ -97,15 +99,18 @@ impl Space {
         Ok(is_deleted)
     }
 
-    /// A listing that is merely old is renewed by one thread, while the others go on.
-    pub fn list_if_due(&self) -> io::Result<()> {
+    /// Only the first listing is waited for. Later ones are made in the background.
+    fn list_if_due(self: &Arc<Self>) -> io::Result<()> {
         let expires = || self.state.lock().listing.as_ref().map(|listing| listing.expires);
-        let _listing = match expires() {
-            None => Some(self.listing.lock()),
-            Some(_) => self.listing.try_lock(),
-        };
-        if _listing.is_some() && expires().is_none_or(|expires| expires < Instant::now()) {
-            self.list()?;
+        if expires().is_none() {
+            let still_listing = || io::Error::other("its files are still being counted");
+            let _listing = self.listing.try_lock_for(LISTING_WAIT).ok_or_else(still_listing)?;
+            return expires().map_or_else(|| self.list(), |_| Ok(()));
+        }
+        if expires() < Some(Instant::now()) && !self.listing.is_locked() {
+            let space = Arc::clone(self);
+            // If this fails, the next write tries again.
+            tokio::task::spawn_blocking(move || space.listing.try_lock().map(|_own| space.list()));
         }
         Ok(())
     }

@@ -74,6 +74,17 @@ impl<S: PackStore> Shared<S> {
         Walker { shared: self, client, layout, trust, deadline: None }
     }
 
+    /// Marks the packs that a search has just found as used. A read alone would not do so, and the
+    /// daemon touches only the prefixes that its pool keeps.
+    fn mark_used(self: Arc<Self>, layout: Layout, keys: Vec<Key>) {
+        if S::TUNING.eviction == Eviction::ByLastUse && !keys.is_empty() {
+            let shared = Arc::clone(&self);
+            drop(self.clients.background.run(async move {
+                Walker { trust: Trust::All, ..shared.toucher(&layout) }.touch(&keys).await
+            }));
+        }
+    }
+
     /// Cuts blocks into runs that are consecutive, and have no boundary after their first block.
     fn stretches<'a>(&self, layout: &Layout, blocks: &'a [Block]) -> Vec<&'a [Block]> {
         let mut directory = self.directory.lock();
@@ -172,13 +183,24 @@ impl<S: PackStore> Tier for PackedTier<S> {
 
     async fn contains(&self, namespace: &Namespace, keys: &[Key]) -> Vec<bool> {
         let (shared, layout, owned) = self.owned(namespace, keys);
-        let search = async move { Some(shared.searcher(&layout).contains(&owned).await) };
+        let search = async move {
+            let found = shared.searcher(&layout).contains(&owned).await;
+            // A hit takes the last sparse blocks. Only routers ask this of a chain.
+            let hits = owned.into_iter().zip(&found).filter(|(_, has)| **has && layout.is_sparse);
+            shared.mark_used(layout, hits.map(|(key, _)| key).collect());
+            Some(found)
+        };
         self.0.clients.foreground.run(search).await.unwrap_or_else(|| vec![false; keys.len()])
     }
 
     async fn count_prefix(&self, namespace: &Namespace, keys: &[Key]) -> usize {
-        let (shared, layout, keys) = self.owned(namespace, keys);
-        let search = async move { Some(shared.searcher(&layout).count_prefix(&keys).await) };
+        let (shared, layout, mut keys) = self.owned(namespace, keys);
+        let search = async move {
+            let count = shared.searcher(&layout).count_prefix(&keys).await;
+            keys.truncate(count);
+            shared.mark_used(layout, keys);
+            Some(count)
+        };
         self.0.clients.foreground.run(search).await.unwrap_or(0)
     }
 

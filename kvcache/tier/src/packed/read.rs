@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use kvcache_core::Key;
@@ -21,6 +22,8 @@ use crate::tier::{Block, ReadResult};
 pub const RANGE_BYTES: u64 = 8 << 20;
 /// A store hands over at most this much at once, so a read's deadline allows for that much.
 pub const CHUNK_BYTES: u64 = 1 << 20;
+/// Blocks are reported in groups, since each report wakes the daemon's thread.
+const REPORT_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A block that is being read. Dropping this reports a failure.
 pub struct Wanted {
@@ -177,20 +180,33 @@ impl<S: PackStore> Reader<S> {
         download: Option<Download>,
     ) -> Result<(), Interruption> {
         let mut download = download.ok_or(Interruption::Mismatch)?;
-        let (compressor, blocks) = (&self.shared.compressor, index..index + run.len());
-        let bytes = header.bytes_of(blocks.clone());
-        for index in blocks {
-            let value = download.body.take(header.value_bytes(index) as usize).await;
-            let value = value.map_err(|_| Interruption::Broken)?.ok_or(Interruption::Mismatch)?;
-            let is_intact = |Wanted { block, .. }: &mut Wanted| {
-                value::decode(&value, &block.spans, self.layout.seed(&block.key), compressor)
-            };
-            let wanted = run.pop_front_if(is_intact).ok_or(Interruption::Mismatch)?;
-            let _ = wanted.done.send(ReadResult::Read);
+        let bytes = header.bytes_of(index..index + run.len());
+        let (mut filled, mut reported, mut result) = (0, Instant::now(), Ok(()));
+        for index in index..index + run.len() {
+            result =
+                self.fill(&mut download.body, header.value_bytes(index), &run[filled].block).await;
+            if result.is_err() {
+                break;
+            }
+            filled += 1;
+            if reported.elapsed() >= REPORT_INTERVAL {
+                report(run.drain(..filled), ReadResult::Read);
+                (filled, reported) = (0, Instant::now());
+            }
         }
+        report(run.drain(..filled), ReadResult::Read);
+        result?;
         download.timing.end((bytes.end - bytes.start) as usize);
         download.body.close().await;
         Ok(())
+    }
+
+    async fn fill(&self, body: &mut Body, len: u64, block: &Block) -> Result<(), Interruption> {
+        let value = body.take(len as usize).await.map_err(|_| Interruption::Broken)?;
+        let (seed, compressor) = (self.layout.seed(&block.key), &self.shared.compressor);
+        let is_intact =
+            value.is_some_and(|own| value::decode(&own, &block.spans, seed, compressor));
+        is_intact.then_some(()).ok_or(Interruption::Mismatch)
     }
 
     /// The outer `None` means that the call failed, and the inner one that the pack is absent.
@@ -217,7 +233,7 @@ impl<S: PackStore> Reader<S> {
                 if result? == ReadResult::Absent {
                     return Some(has_read);
                 }
-                let _ = run.pop_front()?.done.send(result?);
+                report(run.pop_front(), result?);
                 has_read = true;
             }
         }
@@ -250,7 +266,7 @@ impl<S: PackStore> Reader<S> {
             directory.note_damaged(&self.layout, first);
         }
         drop(directory);
-        let _ = run.pop_front().map(|wanted| wanted.done.send(ReadResult::Corrupt));
+        report(run.pop_front(), ReadResult::Corrupt);
         self.report_absent(run);
     }
 
@@ -258,7 +274,7 @@ impl<S: PackStore> Reader<S> {
         if let Some(first) = run.front() {
             self.shared.directory.lock().note_missing(&self.layout, &first.block.key);
         }
-        run.into_iter().for_each(|wanted| _ = wanted.done.send(ReadResult::Absent));
+        report(run, ReadResult::Absent);
     }
 
     /// This bypasses the breaker, or a daemon that may only read would open it.
@@ -277,4 +293,8 @@ impl<S: PackStore> Reader<S> {
             deadline: None,
         }
     }
+}
+
+fn report(blocks: impl IntoIterator<Item = Wanted>, result: ReadResult) {
+    blocks.into_iter().for_each(|wanted| _ = wanted.done.send(result));
 }

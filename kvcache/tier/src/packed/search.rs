@@ -13,8 +13,8 @@ use super::walk::{AtGap, PROBES_AT_ONCE, Probe, Walk, Walker};
 use crate::remote::value;
 use crate::tier::Eviction;
 
-/// How many places of a chain one round of a search samples.
-const SAMPLES_AT_ONCE: usize = 32;
+/// How many packs one round of a search samples. The other headers come with their blocks.
+const PACK_SAMPLES: usize = 8;
 const TOUCHES_AT_ONCE: usize = 64;
 
 /// How many leading blocks of a chain the store has.
@@ -48,7 +48,7 @@ impl<S: PackStore> Walker<'_, S> {
     pub async fn contains(&self, keys: &[Key]) -> Vec<bool> {
         let mut found = self.locate(keys, AtGap::Continue).await.found;
         let absent = Vec::from_iter((0..keys.len()).filter(|&index| !found[index]));
-        for indices in absent.chunks(SAMPLES_AT_ONCE) {
+        for indices in absent.chunks(2 * PROBES_AT_ONCE) {
             let asked = Vec::from_iter(indices.iter().map(|&index| keys[index]));
             let Some(answers) = self.singles(&asked).await else { break };
             indices.iter().zip(answers).for_each(|(&index, has)| found[index] = has);
@@ -92,7 +92,7 @@ impl<S: PackStore> Walker<'_, S> {
         // Otherwise samples find the last stretch, and only that one is followed to its end.
         if S::TUNING.eviction == Eviction::ByAge {
             let later = Vec::from_iter(stretches[1..].iter().map(|stretch| chain[stretch.start]));
-            let begun = sample_prefix(&later, |keys| self.packs(keys)).await;
+            let begun = sample_prefix(&later, PACK_SAMPLES, |keys| self.packs(keys)).await;
             let last = stretches[begun.end].clone();
             stretches.truncate(begun.end);
             let directory = self.shared.directory.lock();
@@ -185,7 +185,8 @@ impl<S: PackStore> Walker<'_, S> {
         if self.singles(&[*first]).await != Some(vec![true]) {
             return 0;
         }
-        1 + sample_prefix(rest, |keys| async move { self.singles(&keys).await }).await.end
+        let are_present = |keys: Vec<Key>| async move { self.singles(&keys).await };
+        1 + sample_prefix(rest, PROBES_AT_ONCE, are_present).await.end
     }
 }
 
@@ -198,14 +199,18 @@ struct Located {
 }
 
 /// Finds the end of the leading keys that are present, from evenly spaced samples.
-async fn sample_prefix<F>(keys: &[Key], are_present: impl Fn(Vec<Key>) -> F) -> Prefix
+async fn sample_prefix<F>(
+    keys: &[Key],
+    samples: usize,
+    are_present: impl Fn(Vec<Key>) -> F,
+) -> Prefix
 where
     F: Future<Output = Option<Vec<bool>>>,
 {
     // The answer is always in `low..=high`.
     let (mut low, mut high) = (0, keys.len());
     while low < high {
-        let (span, count) = (high - low, SAMPLES_AT_ONCE.min(high - low));
+        let (span, count) = (high - low, samples.min(high - low));
         let positions = Vec::from_iter((1..=count).map(|n| low + n * span / count - 1));
         let asked = Vec::from_iter(positions.iter().map(|&position| keys[position]));
         let Some(answers) = are_present(asked).await else { break };
