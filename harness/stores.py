@@ -9,6 +9,8 @@ from pathlib import Path
 from harness.process import Process, free_port, is_listening
 from harness.tools import tool
 
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 
 class Valkey(Process):
     def __init__(self, folder: Path, args: Sequence[str] = (), port: int | None = None) -> None:
@@ -21,15 +23,15 @@ class Valkey(Process):
         self._wait_until_ready(lambda: is_listening(self.port), "Valkey to listen", 60)
 
     def call(self, *words: str) -> str:
-        command = [
-            str(tool("valkey-cli", "valkey-server")),
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-        ]
-        result = subprocess.run([*command, *words], capture_output=True, text=True, check=True)
-        return result.stdout.strip()
+        return self._run(*words).decode().strip()
+
+    def get(self, name: str) -> bytes:
+        return self._run("GET", name).removesuffix(b"\n")
+
+    def _run(self, *words: str) -> bytes:
+        command = [str(tool("valkey-cli", "valkey-server")), "-h", "127.0.0.1"]
+        command += ["-p", str(self.port), *words]
+        return subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def join_cluster(nodes: Sequence[Valkey], bus_ports: Sequence[int]) -> None:
@@ -57,23 +59,36 @@ class Seaweed(Process):
         ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
         command: list[str | Path] = [tool("weed", "seaweedfs"), "server", f"-dir={folder}", "-s3"]
         command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
-        command += ["-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.max=128", "-volume.minFreeSpace=0"]
         command += ["-master.raftHashicorp", "-s3.port.iceberg=0"]
         for name, port in ports.items():
             command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+        self._metrics_port = free_port()
+        command += [f"-metricsPort={self._metrics_port}"]
         keys = {"AWS_ACCESS_KEY_ID": self.KEY, "AWS_SECRET_ACCESS_KEY": self.SECRET}
         super().__init__(command, folder / "weed.log", env=keys)
-        where = f"blocks/prefix?endpoint=http://127.0.0.1:{ports['s3']}"
-        self.url = f"s3://{self.KEY}:{self.SECRET}@{where}"
+        self.endpoint = f"http://127.0.0.1:{ports['s3']}"
+        self.prefix = "prefix"
         # The first write creates the bucket and its volumes, which takes seconds.
         bucket = f"http://127.0.0.1:{ports['filer']}/buckets/blocks/first"
         self._wait_until_ready(lambda: _put(bucket) and is_listening(ports["s3"]), "S3", 120)
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.KEY}:{self.SECRET}@blocks/{self.prefix}?endpoint={self.endpoint}"
+
+    def requests(self) -> int:
+        """How many S3 requests of any kind the server has answered, by its own count."""
+        with _DIRECT.open(f"http://127.0.0.1:{self._metrics_port}/metrics", timeout=20) as reply:
+            lines = reply.read().decode().splitlines()
+        counters = (line for line in lines if line.startswith("SeaweedFS_s3_request_total{"))
+        return sum(int(float(line.split()[-1])) for line in counters)
 
 
 def _put(url: str) -> bool:
     request = urllib.request.Request(url, b"x" * 4096, method="PUT")
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=20):
+        with _DIRECT.open(request, timeout=20):
             return True
     except (urllib.error.URLError, TimeoutError):
         return False

@@ -1,13 +1,16 @@
 import contextlib
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 
 from harness import small_models
 from harness.daemon import Daemon
-from harness.stores import Valkey
+from harness.stores import Seaweed, Valkey
 from kvcache_connector.client import Client, log
+from tests import mock_s3
+from tests.stores import SharedFolder
 
 SHAPE = small_models.Shape(layers=2, heads=2, context=4096, hidden=128)
 
@@ -62,7 +65,8 @@ def start_daemon(stack):
     def start(url, dram="16MiB", args=()):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         args = ["--remote", url, *args]
-        return stack.enter_context(Daemon(folder / "s", dram, folder / "log", args=args))
+        env = {"KVCACHE_REMOTE_SIZE": f"{SharedFolder.SIZE}B"} if url.startswith("file:") else {}
+        return stack.enter_context(Daemon(folder / "s", dram, folder / "log", args=args, env=env))
 
     return start
 
@@ -82,3 +86,40 @@ def host(stack, start_daemon):
 def valkey(tmp_path):
     with Valkey(tmp_path / "valkey") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    from tests.hosts import NAMES, Host
+
+    folder = tmp_path_factory.mktemp("s3")
+    with Seaweed(folder) as server:
+        # SeaweedFS takes seconds over its first S3 write, so that write is made here.
+        with (
+            tempfile.TemporaryDirectory() as name,
+            Daemon(
+                Path(name, "s"), "1MiB", folder / "log", args=["--remote", server.url]
+            ) as daemon,
+            Client(daemon.socket, **NAMES) as client,
+        ):
+            Host(daemon, client).publish(1)
+        yield server
+        server.kill()
+
+
+@pytest.fixture
+def s3(seaweed):
+    """Each test gets a prefix of its own in one SeaweedFS server."""
+    seaweed.prefix = uuid.uuid4().hex
+    return seaweed
+
+
+@pytest.fixture
+def bucket():
+    with mock_s3.serving() as serving:
+        yield serving
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return SharedFolder(tmp_path / "shared folder")

@@ -1,9 +1,12 @@
 """A daemon with a remote tier, and a client that checks every byte that it loads."""
 
 import itertools
+import json
+import subprocess
 
 import torch
 
+from harness.process import installed_program
 from tests.support import eventually, fresh_prompt
 
 BLOCK, BLOCK_BYTES = 16, 32 << 10
@@ -24,14 +27,30 @@ class Host:
 
     def publish(self, blocks):
         prompt = self.store(blocks)
-        eventually(lambda: self.tier()["queued_blocks"] == 0, 60)
+        self.wait_for_writes()
         return prompt
+
+    def serve(self, prompt):
+        """As an engine does: it looks up, and stores the rest."""
+        self.client.lookup(prompt)
+        assert self.client.store(prompt, contents(prompt)) == len(prompt)
+        return prompt
+
+    def wait_for_writes(self):
+        eventually(lambda: self.tier()["queued_blocks"] == 0, 60)
 
     def load(self, prompt):
         pages = torch.zeros_like(expected := contents(prompt))
         blocks = self.client.load(prompt, pages) // BLOCK
         assert torch.equal(pages[:blocks], expected[:blocks])
         return blocks
+
+
+def clear(daemon, selection):
+    """Returns how many blocks the remote store had."""
+    command = [installed_program("kvcache"), "clear", selection, "--remote", "--json"]
+    cleared = json.loads(subprocess.check_output([*command, "--socket", daemon.socket]))
+    return cleared["blocks"]["remote"]
 
 
 def contents(prompt):

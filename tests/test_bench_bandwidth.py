@@ -5,11 +5,11 @@ import os
 import signal
 import subprocess
 
-import boto3
 import pytest
 
 from harness.process import free_port, installed_program
-from harness.stores import Seaweed, Valkey
+from harness.stores import Valkey
+from tests.stores import s3_client
 from tests.support import eventually
 
 SMALL = "--working-set=1MiB --page-sizes=4K --block-size=64KiB --threads=1 --queue-depths=1,4"
@@ -49,15 +49,12 @@ def test_valkey_serves_every_load_and_the_report_hides_its_password(store, tmp_p
     assert "hunter2" not in json.dumps(report) + (tmp_path / "html").read_text()
 
 
-def test_s3_keeps_only_the_users_object(tmp_path):
-    with Seaweed(tmp_path) as s3:
-        keys = {"aws_access_key_id": s3.KEY, "aws_secret_access_key": s3.SECRET}
-        client = boto3.client("s3", endpoint_url=s3.url.split("endpoint=")[1], **keys)
-        client.put_object(Bucket="blocks", Key=f"prefix/{USERS_BLOCK}", Body=b"kept")
-        study(s3.url)
-        listed = client.list_objects_v2(Bucket="blocks", Prefix="prefix/")["Contents"]
-        assert [own["Key"] for own in listed if own["Size"]] == [f"prefix/{USERS_BLOCK}"]
-        s3.kill()
+def test_s3_keeps_only_the_users_object(s3):
+    client, users_key = s3_client(s3), f"{s3.prefix}/{USERS_BLOCK}"
+    client.put_object(Bucket="blocks", Key=users_key, Body=b"kept")
+    study(s3.url)
+    listed = client.list_objects_v2(Bucket="blocks", Prefix=f"{s3.prefix}/")["Contents"]
+    assert [own["Key"] for own in listed if own["Size"]] == [users_key]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

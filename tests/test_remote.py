@@ -2,40 +2,20 @@
 
 import json
 import subprocess
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
-from harness.daemon import Daemon, connector_config
-from harness.process import free_port, installed_program
-from harness.stores import Seaweed, Valkey, join_cluster
-from kvcache_connector.client import Client
-from tests.hosts import BLOCK, BLOCK_BYTES, NAMES, Host, contents
+from harness.daemon import connector_config
+from harness.process import free_port
+from harness.stores import Valkey, join_cluster
+from tests.hosts import BLOCK, BLOCK_BYTES, clear, contents
 from tests.slow_link import far_away
 from tests.support import eventually, fresh_prompt, frozen
 
 PASSWORD = "correct/horse"
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
-    with Seaweed(folder) as server:
-        # SeaweedFS takes seconds over its first S3 write, so that write is made here.
-        with (
-            tempfile.TemporaryDirectory() as name,
-            Daemon(
-                Path(name, "s"), "1MiB", folder / "log", args=["--remote", server.url]
-            ) as daemon,
-            Client(daemon.socket, **NAMES | {"model": "warm-up"}) as client,
-        ):
-            Host(daemon, client).publish(1)
-        yield server
-        server.kill()
 
 
 @pytest.fixture
@@ -51,7 +31,7 @@ def cluster(stack, tmp_path):
     return nodes[0]
 
 
-@pytest.mark.parametrize("kind", ["valkey", "cluster", "s3"])
+@pytest.mark.parametrize("kind", ["valkey", "cluster", "s3", "folder"])
 def test_a_second_daemon_hits_what_the_first_stored(request, host, kind):
     store = request.getfixturevalue(kind)
     # The prompt is three of either pool, so it streams through both.
@@ -64,9 +44,7 @@ def test_a_second_daemon_hits_what_the_first_stored(request, host, kind):
         assert 0 < int(store.call("DBSIZE")) < 96
 
     first.daemon.stop()  # It would send what it has in use again.
-    clear = [installed_program("kvcache"), "clear", "--model=m", "--remote", "--json", "--socket"]
-    cleared = json.loads(subprocess.check_output([*clear, second.daemon.socket]))
-    assert cleared["blocks"]["remote"] == 96
+    assert clear(second.daemon, "--model=m") == 96
     assert second.client.lookup(prompt) == 0
 
 
@@ -151,14 +129,15 @@ def test_a_store_that_fails_in_a_transfer_costs_only_hits(request, host, stack, 
     eventually(lambda: second.load(written) == 300, 60)
 
 
+@pytest.mark.parametrize("kind", ["valkey", "s3", "folder"])
 def test_a_hybrid_model_decodes_on_one_host_what_another_has_just_prefilled(
-    start_daemon, valkey, simulate
+    request, start_daemon, simulate, kind
 ):
     from tests.simulated_caches import FULL, STATE, WINDOW
     from tests.simulation import BLOCK, OLDEST
 
-    caches = [FULL] if OLDEST else [FULL, WINDOW, STATE]
-    daemons = {phase: start_daemon(valkey.url) for phase in ("prefill", "decode")}
+    store, caches = request.getfixturevalue(kind), [FULL] if OLDEST else [FULL, WINDOW, STATE]
+    daemons = {phase: start_daemon(store.url) for phase in ("prefill", "decode")}
     prefill, decode = (
         simulate(
             caches=caches,
@@ -171,17 +150,17 @@ def test_a_hybrid_model_decodes_on_one_host_what_another_has_just_prefilled(
     for blocks in (1, 7, 20):
         prompt = fresh_prompt(blocks * BLOCK + 5)
         # The decoder asks before the first block exists.
-        request = decode.add(prompt, 4)
+        waiting = decode.add(prompt, 4)
         for _ in range(3):
             decode.step()
         assert prefill.serve(prompt) == 0
         decode.drain()
-        assert decode.skipped(request) == blocks * BLOCK
+        assert decode.skipped(waiting) == blocks * BLOCK
 
     prompt = fresh_prompt(3 * BLOCK + 5)
     prefill.serve(prompt)
     eventually(lambda: daemons["prefill"].status()["tiers"]["remote"]["queued_blocks"] == 0)
-    valkey.call("FLUSHALL")
+    clear(start_daemon(store.url), "--all")
     # The prefill is now a hit, and what the store has lost is sent again.
     assert [prefill.serve(prompt), decode.serve(prompt)] == [3 * BLOCK] * 2
 

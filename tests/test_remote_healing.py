@@ -1,27 +1,9 @@
 """A store that evicts, restarts, fails over, throttles or grants few rights."""
 
-import collections
-
-import pytest
-
 from harness.process import free_port
 from harness.stores import Valkey, join_cluster
-from tests import mock_s3
-from tests.hosts import BLOCK, BLOCK_BYTES, contents
+from tests.hosts import BLOCK, BLOCK_BYTES
 from tests.support import eventually, fresh_prompt
-
-
-@pytest.fixture
-def bucket():
-    with mock_s3.serving() as serving:
-        yield serving
-
-
-def serve(own, prompt):
-    """As an engine does: it looks up, and stores the rest."""
-    own.client.lookup(prompt)
-    assert own.client.store(prompt, contents(prompt)) == len(prompt)
-    return prompt
 
 
 def test_a_shared_prefix_stays_in_a_store_that_evicts_and_returns_to_one_that_restarts(
@@ -32,12 +14,12 @@ def test_a_shared_prefix_stays_in_a_store_that_evicts_and_returns_to_one_that_re
     first, second, system = host(valkey.url, "64MiB"), host(valkey.url), fresh_prompt(16 * BLOCK)
 
     def latest_is_shared():
-        latest = serve(first, system + fresh_prompt(8 * BLOCK))
+        latest = first.serve(system + fresh_prompt(8 * BLOCK))
         eventually(lambda: first.tier()["queued_blocks"] == 0)
         return second.client.lookup(latest) == len(latest)
 
     for _ in range(40):
-        serve(first, system + fresh_prompt(8 * BLOCK))
+        first.serve(system + fresh_prompt(8 * BLOCK))
     eventually(lambda: "evicted_keys:0" not in valkey.call("INFO", "stats"))
     valkey.kill()
     valkey = stack.enter_context(Valkey(tmp_path, flags, port=valkey.port))
@@ -53,7 +35,7 @@ def test_a_shared_prefix_stays_in_a_store_that_evicts_and_returns_to_one_that_re
 def test_a_head_is_used_later_than_its_tail(host, valkey):
     own, prompt, names = host(valkey.url), fresh_prompt(4 * BLOCK), []
     for blocks in range(1, 5):
-        serve(own, prompt[: blocks * BLOCK])
+        own.serve(prompt[: blocks * BLOCK])
         eventually(lambda: own.tier()["queued_blocks"] == 0)
         names += {name for name in valkey.call("KEYS", "*").split() if name not in names}
 
@@ -68,8 +50,8 @@ def test_a_bucket_that_has_expired_a_head_gets_it_again(host, bucket):
     first, second = host(bucket.url), host(bucket.url)
     prompt = first.publish(1)
     (head,) = bucket.blocks()
-    prompt = serve(first, prompt + fresh_prompt(7 * BLOCK))
-    eventually(lambda: len(bucket.blocks()) == 8)
+    prompt = first.serve(prompt + fresh_prompt(7 * BLOCK))
+    first.wait_for_writes()
     del bucket.objects[head]
     first.client.lookup(prompt)
     eventually(lambda: second.client.lookup(prompt) == len(prompt))
@@ -125,15 +107,60 @@ def test_a_bucket_needs_only_get_and_put_and_a_missing_right_is_named(host, buck
 def test_a_long_load_outlasts_throttling_and_a_slow_object_and_reads_each_block_once(host, bucket):
     prompt = host(bucket.url, "256MiB").publish(1500)
     # The lookup reads ahead for half of this pool, and the rest passes through.
-    second, names = host(bucket.url, "64MiB", ["--remote-timeout=4s"]), bucket.blocks()
-    bucket.throttled_share, bucket.delays = 0.1, {names[1000]: 3}
+    second = host(bucket.url, "64MiB", ["--remote-timeout=4s"])
+    largest = max(bucket.blocks(), key=lambda name: len(bucket.objects[name]))
+    bucket.throttled_share, bucket.delays, bucket.sent_bytes = 0.1, {largest: 3}, 0
     assert second.load(prompt) == 1500
-    assert collections.Counter(bucket.gets[name] for name in names) == {1: 1500}
+    assert not bucket.delays
+    assert second.tier()["loaded_bytes"] == 1500 * BLOCK_BYTES
+    assert bucket.sent_bytes < 1.05 * 1500 * BLOCK_BYTES
 
 
-def test_one_read_that_misses_its_deadline_does_not_stop_the_others(host, bucket):
+def test_a_read_that_stalls_is_resumed(host, bucket):
     prompt = host(bucket.url).publish(40)
     second = host(bucket.url, args=["--remote-timeout=500ms"])
-    bucket.delays = {bucket.blocks()[20]: 10}
+    bucket.delays = {max(bucket.blocks(), key=lambda name: len(bucket.objects[name])): 10}
     assert second.load(prompt) == 40
+    assert not bucket.delays
     assert "serving without" not in second.daemon.log_text()
+
+
+def test_a_bucket_without_conditional_writes_works(host, bucket):
+    bucket.has_conditions = False
+    first, second = host(bucket.url), host(bucket.url)
+    assert [second.load(first.publish(8)) for _ in range(2)] == [8, 8]
+    assert first.tier()["fault"] == ""
+
+
+def test_a_damaged_pack_that_cannot_be_deleted_is_replaced(host, bucket):
+    bucket.rights = {"GET", "PUT"}
+    first = host(bucket.url)
+    prompt = first.publish(8)
+    first.daemon.stop()
+    last = bucket.blocks()[-1]
+    bucket.objects[last] = bucket.objects[last][:-1] + b"?"
+    second = host(bucket.url)
+    assert second.load(prompt) < 8
+    assert second.tier()["corrupt_blocks"] == 1
+    second.serve(prompt)
+    eventually(lambda: host(bucket.url).load(prompt) == 8)
+
+
+def test_a_pack_that_a_search_did_not_sample_is_missed_only_once(host, bucket):
+    first, prompt = host(bucket.url, "64MiB"), []
+    for _ in range(6):
+        prompt = first.serve(prompt + fresh_prompt(2 * BLOCK))
+        first.wait_for_writes()
+    hole = [name for name in bucket.blocks() if not name.rsplit("/")[-1].startswith("00")][2]
+    prompt = first.serve(prompt + fresh_prompt(1500 * BLOCK))
+    first.daemon.stop()
+    del bucket.objects[hole]
+    second = host(bucket.url, "64MiB")
+    assert second.client.lookup(prompt) == len(prompt)
+    before_the_hole = second.load(prompt)
+    assert 0 < before_the_hole < 12
+    assert second.client.lookup(prompt) == before_the_hole * BLOCK
+    second.serve(prompt)
+    second.wait_for_writes()
+    assert 0 < second.tier()["stored_bytes"] <= 512 * BLOCK_BYTES
+    assert host(bucket.url, "64MiB").load(prompt) == 1512
