@@ -4,9 +4,9 @@
 //! several, so models with different block sizes share the pool without stranding memory, and
 //! eviction never has to pick a victim by its address.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use smallvec::SmallVec;
+
+use crate::holes::Holes;
 
 /// Slots start on a cache line, which non-temporal stores need to run at full speed.
 const SLOT_ALIGN: u32 = 64;
@@ -31,7 +31,7 @@ impl Extent {
     }
 
     /// Joins the two extents, if they are adjacent in either order.
-    fn joined(self, other: Self) -> Option<Self> {
+    pub(crate) fn joined(self, other: Self) -> Option<Self> {
         let (first, second) =
             if self.offset < other.offset { (self, other) } else { (other, self) };
         first.is_followed_by(second).then(|| Self { len: first.len + second.len, ..first })
@@ -54,7 +54,7 @@ pub(crate) fn append_slot(extents: &mut Vec<Extent>, slot: &[Extent], mut bytes:
 }
 
 /// A segment and an offset in it.
-type Address = (u32, u32);
+pub(crate) type Address = (u32, u32);
 
 /// The pool space that `bytes` of data take up.
 pub(crate) fn slot_bytes(bytes: u32) -> u32 {
@@ -63,8 +63,7 @@ pub(crate) fn slot_bytes(bytes: u32) -> u32 {
 
 #[derive(Debug, Default)]
 pub(crate) struct Allocator {
-    holes_by_address: BTreeMap<Address, u32>,
-    holes_by_len: BTreeSet<(u32, Address)>,
+    holes: Holes,
     /// The hole that changed last. A run of blocks keeps changing it, so it is kept out of the
     /// sorted sets of holes, where each change would cost a removal and an insertion.
     recent_hole: Option<Extent>,
@@ -89,13 +88,7 @@ impl Allocator {
     /// Takes a segment of `len` bytes out of use.
     pub fn close_segment(&mut self, segment: u32, len: u32) {
         self.index_recent_hole();
-        let holes = self.holes_by_address.range((segment, 0)..=(segment, u32::MAX));
-        let holes: Vec<_> =
-            holes.map(|(&(_, offset), &len)| Extent { segment, offset, len }).collect();
-        for hole in holes {
-            self.remove_hole(hole);
-            self.free_bytes -= u64::from(hole.len);
-        }
+        self.free_bytes -= self.holes.remove_segment(segment);
         self.total_bytes -= u64::from(len - len % SLOT_ALIGN);
         self.closed.push(segment);
     }
@@ -108,9 +101,8 @@ impl Allocator {
     /// overlap or pass the end of a segment. Those in another allocator's segments are ignored.
     pub fn occupy(&mut self, used: &[Extent]) -> Option<()> {
         self.index_recent_hole();
-        self.holes_by_len.clear();
         self.free_bytes = 0;
-        for ((segment, _), len) in std::mem::take(&mut self.holes_by_address) {
+        for Extent { segment, len, .. } in std::mem::take(&mut self.holes).in_order() {
             let own = used[used.partition_point(|extent| extent.segment < segment)..].iter();
             let end = Extent { segment, offset: len, len: 0 };
             let mut offset = 0;
@@ -140,19 +132,19 @@ impl Allocator {
             return Some(Slot::from([self.carve(hole, missing)]));
         }
         self.index_recent_hole();
-        let mut largest_holes = self.holes_by_len.iter().rev().take(SLOT_EXTENTS_MAX);
+        let mut largest_holes = self.holes.largest_first().take(SLOT_EXTENTS_MAX);
         let mut reachable = 0;
         while reachable < u64::from(missing) {
-            reachable += u64::from(largest_holes.next()?.0);
+            reachable += u64::from(largest_holes.next()?.len);
         }
+        drop(largest_holes);
 
         let mut slot = Slot::new();
         while missing > 0 {
-            let best_fit = self.holes_by_len.range((missing, (0, 0))..).next();
-            let &(len, (segment, offset)) = best_fit.or(self.holes_by_len.last())?;
-            self.remove_hole(Extent { segment, offset, len });
-            slot.push(self.carve(Extent { segment, offset, len }, len.min(missing)));
-            missing -= len.min(missing);
+            let hole = self.holes.best_fit(missing).or(self.holes.largest_first().next())?;
+            self.holes.remove(hole);
+            slot.push(self.carve(hole, hole.len.min(missing)));
+            missing -= hole.len.min(missing);
         }
         Some(slot)
     }
@@ -183,24 +175,7 @@ impl Allocator {
 
     /// Puts the recent hole into the sorted sets, joined with its neighbours.
     fn index_recent_hole(&mut self) {
-        let Some(mut hole) = self.recent_hole.take() else { return };
-        let as_extent =
-            |(&(segment, offset), &len): (&Address, &u32)| Extent { segment, offset, len };
-        let before = self.holes_by_address.range(..hole.address()).next_back().map(as_extent);
-        let after = self.holes_by_address.range(hole.address()..).next().map(as_extent);
-        for neighbour in [before, after].into_iter().flatten() {
-            if let Some(joined) = hole.joined(neighbour) {
-                self.remove_hole(neighbour);
-                hole = joined;
-            }
-        }
-        self.holes_by_address.insert(hole.address(), hole.len);
-        self.holes_by_len.insert((hole.len, hole.address()));
-    }
-
-    fn remove_hole(&mut self, hole: Extent) {
-        self.holes_by_address.remove(&hole.address());
-        self.holes_by_len.remove(&(hole.len, hole.address()));
+        self.recent_hole.take().into_iter().for_each(|hole| self.holes.insert(hole));
     }
 }
 

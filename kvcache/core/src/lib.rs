@@ -13,6 +13,7 @@ mod error;
 mod eviction;
 mod hbm;
 mod hints;
+mod holes;
 mod ids;
 mod index;
 mod key;
@@ -33,6 +34,7 @@ pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_M
 pub use eviction::{Policy, Recollection, SizeEstimate, UnknownPolicy};
 pub use hbm::{FIRST_HBM_SEGMENT, HbmUsage};
 pub use hints::HINT_LIFETIME;
+pub use holes::Holes;
 pub use ids::{ClientId, GpuId, LeaseId, TierId};
 pub use key::{Extra, ExtraTag, KEY_BYTES, Key, KeyChain};
 pub use lease::Grant;
