@@ -50,6 +50,20 @@ pub fn create(settings: &Settings, previous: &[Settings]) -> Result<Box<dyn Tier
 }
 
 impl Settings {
+    pub fn compression(&self) -> compression::Mode {
+        match self {
+            Self::Disk(disk) => disk.compression,
+            Self::Remote(remote) => remote.compression,
+        }
+    }
+
+    pub fn set_compression(&mut self, mode: compression::Mode) {
+        match self {
+            Self::Disk(disk) => disk.compression = mode,
+            Self::Remote(remote) => remote.compression = mode,
+        }
+    }
+
     pub fn as_disk(&self) -> Option<&disk::Settings> {
         if let Self::Disk(disk) = self { Some(disk) } else { None }
     }

@@ -91,3 +91,57 @@ impl State {
         *window = Window { running_max: self.running, ..Window::default() };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    impl Meter {
+        /// Counts one transfer that took this long.
+        pub fn record(&self, bytes: u64, time: Duration) {
+            let (mut state, now) = (self.0.lock(), Instant::now());
+            state.begin(now);
+            state.end(now + time, Some(bytes));
+        }
+    }
+
+    #[test]
+    fn transfers_that_end_together_count_at_their_joint_speed() {
+        let (mut state, start) = (State::default(), Instant::now());
+        (0..32).for_each(|_| state.begin(start));
+        for second in 1..=40 {
+            let now = start + Duration::from_secs(second);
+            for _ in 0..32 {
+                state.end(now, Some(8 * MIB));
+                state.begin(now);
+            }
+        }
+        assert_eq!(state.best, Some((32 * 8 * MIB) as f64));
+    }
+
+    #[test]
+    fn idle_time_and_failed_transfers_do_not_count() {
+        let (mut state, start) = (State::default(), Instant::now());
+        for (begins, ends, bytes) in
+            [(0, 50, None), (60, 61, Some(2 * MIB)), (90, 91, Some(2 * MIB))]
+        {
+            assert_eq!(state.best, None);
+            state.begin(start + Duration::from_secs(begins));
+            state.end(start + Duration::from_secs(ends), bytes);
+        }
+        assert_eq!(state.best, Some((2 * MIB) as f64));
+    }
+
+    #[test]
+    fn a_medium_that_has_become_slow_is_seen_as_slow_in_the_end() {
+        let meter = Meter::default();
+        meter.record(400 * MIB, Duration::from_secs(1));
+        for _ in 0..WINDOWS_KEPT {
+            assert_eq!(meter.speed(), Some((400 * MIB) as f64));
+            meter.record(4 * MIB, Duration::from_secs(1));
+        }
+        assert_eq!(meter.speed(), Some((4 * MIB) as f64));
+    }
+}

@@ -14,8 +14,11 @@ mod estimate;
 mod meter;
 mod mode;
 mod policy;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use crossbeam_channel::{Receiver, Sender};
 use kvcache_transfer::{Span, spans};
@@ -36,6 +39,13 @@ pub struct Totals {
     pub stored_bytes: u64,
 }
 
+impl Totals {
+    /// How many times as much space the blocks would take raw, if there are any.
+    pub fn ratio(self) -> Option<f64> {
+        (self.stored_bytes > 0).then(|| self.raw_bytes as f64 / self.stored_bytes as f64)
+    }
+}
+
 /// Its methods run on the caller's thread, and wait while too many others use the codec.
 pub(crate) struct Compressor {
     policy: Policy,
@@ -44,9 +54,15 @@ pub(crate) struct Compressor {
     written: Mutex<Totals>,
 }
 
-/// How many threads may decompress at once. Half as many may compress.
-pub(crate) fn threads() -> usize {
-    (std::thread::available_parallelism().map_or(1, usize::from) / 4).clamp(1, THREADS_MAX)
+/// How many threads of a tier may decompress at once.
+pub(crate) fn decoding_threads() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    (*CORES / 4).clamp(1, THREADS_MAX)
+}
+
+pub(crate) fn encoding_threads() -> usize {
+    decoding_threads().div_ceil(2)
 }
 
 impl std::fmt::Debug for Compressor {
@@ -57,11 +73,10 @@ impl std::fmt::Debug for Compressor {
 
 impl Compressor {
     pub fn new(mode: Mode) -> Self {
-        let threads = threads();
         Self {
-            policy: Policy::new(mode, threads),
-            encoders: Coders::new(threads.div_ceil(2)),
-            decoders: Coders::new(threads),
+            policy: Policy::new(mode, decoding_threads()),
+            encoders: Coders::new(encoding_threads()),
+            decoders: Coders::new(decoding_threads()),
             written: Mutex::default(),
         }
     }
@@ -72,6 +87,11 @@ impl Compressor {
 
     pub fn begin_write(&self) -> Timing {
         self.policy.writes.begin()
+    }
+
+    /// Whether any block would be compressed just now.
+    pub fn is_active(&self) -> bool {
+        self.policy.saving_min().is_some()
     }
 
     /// Covers all the blocks that were offered to [`Self::compress`].

@@ -1,8 +1,9 @@
-//! What each slot on the disk holds, and which to overwrite next. It does no I/O.
+//! Where each block is on the disk, and which to overwrite next. It does no I/O.
 //!
-//! Each namespace has a partition of the slots, and reuses its least recently used one. A block
-//! never counts as more recent than its parent, and among equals the deepest is evicted first. So
-//! the end of a prompt is evicted before its start.
+//! Each namespace has a partition of the segments, with an area for each layout. A new block takes
+//! the place of the least recently used ones in its area. A block never counts as more recent than
+//! its parent, and among equals the deepest is evicted first. So the end of a prompt is evicted
+//! before its start.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, VecDeque};
@@ -12,18 +13,22 @@ use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 use kvcache_core::tables::{TABLES, table_of};
-use kvcache_core::{Key, Listing, Namespace, NamespaceUsage};
+use kvcache_core::{Extent, Holes, Key, Listing, Namespace, NamespaceUsage};
 use slab::Slab;
 
-use super::format::{ENTRY_BYTES, Entry, PAGE_BYTES, slot_bytes};
+use super::format::{ENTRY_BYTES, Entry, Header, Layout, PAGE_BYTES, pages_for};
 use super::segment::SegmentFile;
 use crate::tier::Change;
 
 const ENTRIES_IN_A_PAGE: usize = PAGE_BYTES / ENTRY_BYTES;
+/// A large block may need several small neighbours to be evicted. This limits the search for them,
+/// which holds the catalog's lock.
+const EVICTIONS_FOR_ONE_BLOCK_MAX: usize = 1024;
 
 pub type PartitionId = usize;
 pub type SegmentId = u32;
 
+/// An entry of a segment's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot {
     segment: SegmentId,
@@ -35,6 +40,7 @@ pub struct Slot {
 pub struct Stored {
     pub slot: Slot,
     pub checksum: u64,
+    pub stored_bytes: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,8 +69,37 @@ struct SegmentState {
 #[derive(Debug)]
 struct Partition {
     namespace: Namespace,
+    slots: Area,
+    packed: Area,
+}
+
+/// The segments of one namespace that have the same layout.
+#[derive(Debug, Default)]
+struct Area {
+    segments: usize,
     stored: BTreeSet<(Rank, Slot)>,
-    free: BTreeSet<Slot>,
+    /// In pages.
+    free: Holes,
+}
+
+impl Partition {
+    fn area(&self, layout: Layout) -> &Area {
+        if layout == Layout::Slots { &self.slots } else { &self.packed }
+    }
+
+    fn area_mut(&mut self, layout: Layout) -> &mut Area {
+        if layout == Layout::Slots { &mut self.slots } else { &mut self.packed }
+    }
+
+    fn blocks(&self) -> usize {
+        self.slots.stored.len() + self.packed.stored.len()
+    }
+}
+
+/// The pages that a block takes.
+fn extent(segment: SegmentId, header: &Header, entry: &Entry) -> Extent {
+    let len = header.layout.pages(&header.namespace, entry.stored_bytes);
+    Extent { segment, offset: entry.first_page, len }
 }
 
 /// The new contents of one page of an index file.
@@ -85,6 +120,8 @@ pub struct Catalog {
     dirty_pages: BTreeSet<(SegmentId, usize)>,
     /// The size of all files.
     pub allocated_bytes: u64,
+    /// The space that blocks take in the data files.
+    pub used_bytes: u64,
     pub evicted_blocks: u64,
     /// The blocks gained and lost that the daemon has yet to take.
     changes: VecDeque<Change>,
@@ -108,7 +145,7 @@ impl Catalog {
     pub fn namespaces(&self) -> Vec<NamespaceUsage> {
         let usage = |partition: &Partition| NamespaceUsage {
             namespace: partition.namespace.clone(),
-            blocks: partition.stored.len() as u64,
+            blocks: partition.blocks() as u64,
         };
         self.partitions.iter().map(|(_, partition)| usage(partition)).collect()
     }
@@ -116,7 +153,7 @@ impl Catalog {
     /// Lists the stored blocks, and starts the changes afresh from there.
     pub fn start_listing(&mut self) -> Listing {
         self.changes = VecDeque::new();
-        let blocks = self.partitions.iter().map(|(_, partition)| partition.stored.len()).sum();
+        let blocks = self.partitions.iter().map(|(_, partition)| partition.blocks()).sum();
         let mut listing = Listing::with_capacity(blocks);
         for (_, SegmentState { segment, slots, .. }) in &self.segments {
             for (_, entry) in slots.iter().filter(|(state, _)| *state == State::Stored) {
@@ -144,56 +181,60 @@ impl Catalog {
         segment: SegmentFile,
         entries: Vec<Option<Entry>>,
     ) -> PartitionId {
-        let (namespace, count) = (segment.header.namespace.clone(), segment.header.slots);
-        let partition = self.partition(&namespace).unwrap_or_else(|| {
-            self.partitions.insert(Partition {
-                namespace,
-                stored: BTreeSet::new(),
-                free: BTreeSet::new(),
-            })
+        let header = segment.header.clone();
+        let partition = self.partition(&header.namespace).unwrap_or_else(|| {
+            let (namespace, (slots, packed)) = (header.namespace.clone(), Default::default());
+            self.partitions.insert(Partition { namespace, slots, packed })
         });
-        self.allocated_bytes += segment.header.footprint();
-        let slots = vec![(State::Free, Entry::default()); count as usize];
+        self.allocated_bytes += header.footprint();
+        let slots = vec![(State::Free, Entry::default()); header.entries() as usize];
         let id = self.segments.insert(SegmentState {
             segment: segment.into(),
             partition,
             slots,
             last_use_sum: 0,
             stored_blocks: 0,
-        });
-        for number in 0..count {
-            let slot = Slot { segment: id as SegmentId, number };
-            match entries.get(number as usize).copied().flatten() {
-                Some(entry) if self.find(partition, &entry.key).is_none() => {
-                    self.clock = self.clock.max(entry.last_use.min(u64::MAX / 2));
-                    self.list(slot, entry);
-                    self.rank_as_stored(slot);
-                }
-                _ => drop(self.partitions[partition].free.insert(slot)),
+        }) as SegmentId;
+        self.area_of(id).segments += 1;
+        let gap = |offset, end| Extent { segment: id, offset, len: end - offset };
+        let mut free_from = 0;
+        for (number, entry) in (0..).zip(entries) {
+            let (slot, Some(entry)) = (Slot { segment: id, number }, entry) else { continue };
+            // A loss of power can leave an old entry beside the one that replaced it.
+            if entry.first_page < free_from || self.knows(partition, &entry.key) {
+                self.mark_dirty(slot);
+                continue;
             }
+            self.area_of(id).free.insert(gap(free_from, entry.first_page));
+            free_from = entry.first_page + extent(id, &header, &entry).len;
+            self.clock = self.clock.max(entry.last_use.min(u64::MAX / 2));
+            self.list(slot, entry);
+            self.rank_as_stored(slot);
         }
+        self.area_of(id).free.insert(gap(free_from, pages_for(header.data_bytes())));
         partition
     }
 
     pub fn slot_count(&self, id: SegmentId) -> u32 {
-        self.contents(id).segment.header.slots
+        self.contents(id).segment.header.entries()
     }
 
-    /// Empties these slots of a segment for good, and returns how many blocks they had.
-    pub fn retire_slots(&mut self, id: SegmentId, numbers: Range<u32>) -> u64 {
-        let (partition, mut blocks) = (self.contents(id).partition, 0);
+    /// Empties these slots of a segment, and returns how many blocks they had.
+    pub fn empty_slots(&mut self, id: SegmentId, numbers: Range<u32>) -> u64 {
+        let mut blocks = 0;
         for slot in numbers.map(|number| Slot { segment: id, number }) {
             blocks += u64::from(self.at(slot).0 == State::Stored);
             self.empty(slot);
-            self.partitions[partition].free.remove(&slot);
         }
         blocks
     }
 
-    /// All its slots must have been retired. Returns the number in the segment's file names.
+    /// All its slots must be empty. Returns the number in the segment's file names.
     pub fn remove_segment(&mut self, id: SegmentId) -> u64 {
-        let partition = self.contents(id).partition;
-        let segment = self.segments.remove(id as usize).segment;
+        let area = self.area_of(id);
+        area.free.remove_segment(id);
+        area.segments -= 1;
+        let SegmentState { segment, partition, .. } = self.segments.remove(id as usize);
         self.allocated_bytes -= segment.header.footprint();
         self.dirty_pages.retain(|&(segment, _)| segment != id);
         if !self.segments.iter().any(|(_, other)| other.partition == partition) {
@@ -202,22 +243,30 @@ impl Catalog {
         segment.number
     }
 
-    /// The segment outside `partition` whose blocks are the least recently used on average, but
-    /// only if they are older than the block that `partition` would otherwise evict.
-    pub fn least_recent_segment(&self, partition: Option<PartitionId>) -> Option<SegmentId> {
-        let oldest = partition.and_then(|partition| self.partitions[partition].stored.first());
+    /// The segment outside `area` whose blocks are the least recently used on average, but only if
+    /// they are older than the block that `area` would otherwise evict.
+    pub fn least_recent_segment(&self, area: Option<(PartitionId, Layout)>) -> Option<SegmentId> {
+        let oldest = area.and_then(|(id, layout)| self.partitions[id].area(layout).stored.first());
         let limit = oldest.map_or(u128::MAX, |((last_use, _), _)| u128::from(*last_use));
         let is_idle =
             |own: &SegmentState| own.slots.iter().all(|(state, _)| *state != State::Writing);
-        let others = self.segments.iter().filter(|(_, own)| Some(own.partition) != partition);
-        // Free slots do not count, or two namespaces would keep taking each other's newest segment.
+        let others = (self.segments.iter())
+            .filter(|(_, own)| Some((own.partition, own.segment.header.layout)) != area);
+        // Free slots do not count, or two areas would keep taking each other's newest segment.
         let mean = |own: &SegmentState| own.last_use_sum / u128::from(own.stored_blocks.max(1));
         let (id, least_recent) = others.min_by_key(|(_, own)| mean(own))?;
         (mean(least_recent) < limit && is_idle(least_recent)).then_some(id as SegmentId)
     }
 
-    pub fn has_free_slot(&self, partition: PartitionId) -> bool {
-        !self.partitions[partition].free.is_empty()
+    pub fn has_segments(&self, partition: PartitionId, layout: Layout) -> bool {
+        self.partitions[partition].area(layout).segments > 0
+    }
+
+    /// Whether a block of this stored size fits without an eviction.
+    pub fn has_room(&self, partition: PartitionId, layout: Layout, stored_bytes: u32) -> bool {
+        let partition = &self.partitions[partition];
+        let pages = layout.pages(&partition.namespace, stored_bytes);
+        partition.area(layout).free.best_fit(pages).is_some()
     }
 
     /// Whether the block is stored, or is being written.
@@ -232,22 +281,26 @@ impl Catalog {
     fn stored(&self, partition: PartitionId, key: &Key) -> Option<Stored> {
         let slot = self.find(partition, key)?;
         let (state, entry) = self.at(slot);
-        (*state == State::Stored).then_some(Stored { slot, checksum: entry.checksum })
+        (*state == State::Stored).then_some(Stored {
+            slot,
+            checksum: entry.checksum,
+            stored_bytes: entry.stored_bytes,
+        })
     }
 
     /// The slot's segment, and its offset in that segment's data file.
     pub fn position(&self, slot: Slot) -> (Arc<SegmentFile>, u64) {
         let segment = Arc::clone(&self.contents(slot.segment).segment);
-        let offset = u64::from(slot.number) * slot_bytes(&segment.header.namespace);
-        (segment, offset)
+        (segment, u64::from(self.at(slot).1.first_page) * PAGE_BYTES as u64)
     }
 
-    /// Reserves a slot for a new block, unless its parent is missing or it would be evicted next.
+    /// Reserves space for a new block, unless its parent is missing or it would be evicted next.
     pub fn claim(
         &mut self,
-        partition: PartitionId,
+        (partition, layout): (PartitionId, Layout),
         key: &Key,
         parent: Option<&Key>,
+        stored_bytes: u32,
     ) -> Option<Slot> {
         let (last_use, depth) = match parent {
             Some(parent) => {
@@ -256,15 +309,22 @@ impl Catalog {
             }
             None => (self.tick(), 0),
         };
-        let entry = Entry { key: *key, checksum: 0, last_use, depth };
-        if !self.has_free_slot(partition) {
-            let &(_, victim) =
-                self.partitions[partition].stored.first().filter(|v| v.0 <= rank(&entry))?;
+        let entry = Entry { key: *key, last_use, depth, stored_bytes, ..Entry::default() };
+        for _ in 0..EVICTIONS_FOR_ONE_BLOCK_MAX {
+            if self.has_room(partition, layout, stored_bytes) {
+                break;
+            }
+            let oldest = self.partitions[partition].area(layout).stored.first();
+            let &(_, victim) = oldest.filter(|victim| victim.0 <= rank(&entry))?;
             self.empty(victim);
             self.evicted_blocks += 1;
         }
-        let slot = self.partitions[partition].free.pop_first()?;
-        self.list(slot, entry);
+        let own = &mut self.partitions[partition];
+        let (pages, step) =
+            (layout.pages(&own.namespace, stored_bytes), layout.pages_min(&own.namespace));
+        let Extent { segment, offset, .. } = own.area_mut(layout).free.take(pages)?;
+        let slot = Slot { segment, number: offset / step };
+        self.list(slot, Entry { first_page: offset, ..entry });
         Some(slot)
     }
 
@@ -277,7 +337,9 @@ impl Catalog {
 
     pub fn empty(&mut self, slot: Slot) {
         let (state, entry) = *self.at(slot);
-        if state == State::Stored {
+        if state == State::Free {
+            return;
+        } else if state == State::Stored {
             self.note_change(slot, false);
             self.unrank(slot);
         }
@@ -286,8 +348,8 @@ impl Catalog {
             listed.remove();
         }
         self.at_mut(slot).0 = State::Free;
-        let partition = self.contents(slot.segment).partition;
-        self.partitions[partition].free.insert(slot);
+        let freed = extent(slot.segment, &self.contents(slot.segment).segment.header, &entry);
+        self.area_of(slot.segment).free.insert(freed);
     }
 
     pub fn tick(&mut self) -> u64 {
@@ -314,7 +376,7 @@ impl Catalog {
             let slots = &contents.slots[page * ENTRIES_IN_A_PAGE..];
             for ((state, entry), record) in slots.iter().zip(bytes.chunks_mut(ENTRY_BYTES)) {
                 if *state == State::Stored {
-                    entry.encode(record);
+                    entry.encode(contents.segment.header.layout, record);
                 }
             }
             let offset = ((page + 1) * PAGE_BYTES) as u64;
@@ -350,7 +412,10 @@ impl Catalog {
         *state = State::Stored;
         contents.last_use_sum += u128::from(entry.last_use);
         contents.stored_blocks += 1;
-        self.partitions[contents.partition].stored.insert((rank(entry), slot));
+        let (rank, pages) =
+            (rank(entry), extent(slot.segment, &contents.segment.header, entry).len);
+        self.used_bytes += u64::from(pages) * PAGE_BYTES as u64;
+        self.area_of(slot.segment).stored.insert((rank, slot));
     }
 
     fn unrank(&mut self, slot: Slot) {
@@ -358,7 +423,10 @@ impl Catalog {
         let (_, entry) = &contents.slots[slot.number as usize];
         contents.last_use_sum -= u128::from(entry.last_use);
         contents.stored_blocks -= 1;
-        self.partitions[contents.partition].stored.remove(&(rank(entry), slot));
+        let (rank, pages) =
+            (rank(entry), extent(slot.segment, &contents.segment.header, entry).len);
+        self.used_bytes -= u64::from(pages) * PAGE_BYTES as u64;
+        self.area_of(slot.segment).stored.remove(&(rank, slot));
     }
 
     fn note_change(&mut self, slot: Slot, is_present: bool) {
@@ -379,6 +447,11 @@ impl Catalog {
 
     fn contents(&self, id: SegmentId) -> &SegmentState {
         &self.segments[id as usize]
+    }
+
+    fn area_of(&mut self, id: SegmentId) -> &mut Area {
+        let contents = &self.segments[id as usize];
+        self.partitions[contents.partition].area_mut(contents.segment.header.layout)
     }
 
     fn at(&self, slot: Slot) -> &(State, Entry) {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::format::{ENTRY_BYTES, Entry, Header, PAGE_BYTES, VERSION};
+use super::format::{ENTRY_BYTES, Entry, Header, Layout, PAGE_BYTES, VERSION};
 use super::io::probe_direct;
 use super::segment::SegmentFile;
 use super::settings::OpenError;
@@ -16,7 +16,7 @@ use super::settings::OpenError;
 const VERSION_FILE: &str = "kvcache-format";
 const PROBE_FILE: &str = "kvcache-probe";
 
-/// A segment, and what each of its slots holds.
+/// A segment, and the entries of its index.
 pub type FoundSegment = (SegmentFile, Vec<Option<Entry>>);
 
 #[derive(Debug)]
@@ -24,6 +24,9 @@ pub struct Folder {
     path: PathBuf,
     pub is_direct: bool,
     next_number: u64,
+    /// What the version file says. It is raised only when a newer layout is first used, so that
+    /// older releases can open the directory until then.
+    version: u32,
     /// This holds the lock, which the kernel releases however the process ends.
     _directory: File,
 }
@@ -38,16 +41,19 @@ impl Folder {
             TryLockError::WouldBlock => OpenError::InUse(path.into()),
             TryLockError::Error(error) => failed(error),
         })?;
-        let is_marked = check_version(path)?;
+        let (version, is_marked) = check_version(path)?;
         let numbers = segment_numbers(path).map_err(failed)?;
         let next_number = numbers.last().map_or(0, |last| last + 1);
-        let mut folder =
-            Self { path: path.into(), is_direct: false, next_number, _directory: directory };
+        let mut folder = Self {
+            path: path.into(),
+            is_direct: false,
+            next_number,
+            version,
+            _directory: directory,
+        };
         let mut read = || {
             if !is_marked {
-                folder
-                    .create_file(VERSION_FILE)?
-                    .write_all_at(format!("{VERSION}\n").as_bytes(), 0)?;
+                folder.mark(version)?;
             }
             folder.is_direct = may_be_direct && folder.takes_direct_io()?;
             numbers.iter().filter_map(|&number| folder.read_segment(number).transpose()).collect()
@@ -57,6 +63,9 @@ impl Folder {
     }
 
     pub fn create_segment(&mut self, header: Header) -> io::Result<SegmentFile> {
+        if header.layout as u32 > self.version {
+            self.mark(header.layout as u32)?;
+        }
         let number = self.next_number;
         self.next_number += 1;
         let create = || {
@@ -78,6 +87,12 @@ impl Folder {
         remove("index").and(remove("data"))
     }
 
+    fn mark(&mut self, version: u32) -> io::Result<()> {
+        self.create_file(VERSION_FILE)?.write_all_at(format!("{version}\n").as_bytes(), 0)?;
+        self.version = version;
+        Ok(())
+    }
+
     /// Deletes a segment that a crash or damage has left without its header or its data file.
     fn read_segment(&self, number: u64) -> io::Result<Option<FoundSegment>> {
         let open = |kind, direct| match self.open_file(&name(number, kind), direct) {
@@ -92,17 +107,18 @@ impl Folder {
             tracing::warn!("dropping {} from the disk tier: it is not whole", name(number, "*"));
             return self.remove_segment(number).map(|()| None);
         };
-        let (slots, length) = (header.slots as usize, data.metadata()?.len());
-        let whole_slots = (length / super::format::slot_bytes(&header.namespace)) as usize;
-        let records = bytes[PAGE_BYTES..].chunks_exact(ENTRY_BYTES).take(slots.min(whole_slots));
-        let mut entries: Vec<_> = records.map(Entry::decode).collect();
-        if entries.len() < slots {
-            // A file was truncated. Its lost slots will read as zeros, so erase their entries
+        let (count, length) = (header.entries(), data.metadata()?.len());
+        let records = (0..count).zip(bytes[PAGE_BYTES..].chunks_exact(ENTRY_BYTES));
+        let entries: Vec<_> = records
+            .map(|(number, record)| Entry::decode(&header, number, record))
+            .take_while(|entry| entry.is_none_or(|entry| entry.end_offset() <= length))
+            .collect();
+        if entries.len() < count as usize || length < header.data_bytes() {
+            // A file was truncated. Its lost blocks will read as zeros, so erase their entries
             // first.
             index.set_len((PAGE_BYTES + entries.len() * ENTRY_BYTES) as u64)?;
             index.set_len(header.index_bytes())?;
             data.set_len(header.data_bytes())?;
-            entries.resize(slots, None);
         }
         Ok(Some((SegmentFile { number, header, index, data, is_direct: self.is_direct }, entries)))
     }
@@ -129,8 +145,9 @@ impl Folder {
     }
 }
 
-/// Refuses a directory that a later release has written. Returns whether it has a version file.
-pub fn check_version(path: &Path) -> Result<bool, OpenError> {
+/// Refuses a directory that a later release has written. Returns its version, and whether its
+/// version file says so.
+pub fn check_version(path: &Path) -> Result<(u32, bool), OpenError> {
     let start = |name: &str| {
         let mut bytes = Vec::new();
         File::open(path.join(name)).ok()?.take(PAGE_BYTES as u64).read_to_end(&mut bytes).ok()?;
@@ -142,9 +159,9 @@ pub fn check_version(path: &Path) -> Result<bool, OpenError> {
     // Each segment's header has the version too, in case the version file has been lost.
     let numbers = segment_numbers(path).unwrap_or_default().into_iter();
     let headers = numbers.filter_map(|number| Header::version(&start(&name(number, "index"))?));
-    match headers.chain(marked).max() {
-        Some(found) if found > VERSION => Err(OpenError::Newer(path.into(), found)),
-        _ => Ok(marked == Some(VERSION)),
+    match headers.chain(marked).fold(Layout::Slots as u32, u32::max) {
+        found if found > VERSION => Err(OpenError::Newer(path.into(), found)),
+        found => Ok((found, marked == Some(found))),
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use io_uring::{IoUring, opcode, types};
-use kvcache_transfer::{Memory, Span, spans};
+use kvcache_transfer::{Memory, Span};
 use slab::Slab;
 
 use super::format::PAGE_BYTES;
@@ -24,10 +24,15 @@ pub enum Direction {
 pub struct Transfer {
     pub segment: Arc<SegmentFile>,
     pub offset: u64,
+    /// For direct I/O these must be aligned.
     pub spans: Vec<Span>,
-    pub seed: u64,
-    /// This is called with the checksum of the moved bytes, once the spans are no longer in use.
-    pub done: Box<dyn FnOnce(io::Result<u64>) + Send>,
+    /// This is called on the I/O thread, once the spans are no longer in use.
+    pub done: Box<dyn FnOnce(io::Result<()>) + Send>,
+}
+
+/// Whether direct I/O can use these spans.
+pub fn is_aligned(spans: &[Span]) -> bool {
+    spans.iter().all(|span| (span.pointer().addr() | span.len).is_multiple_of(PAGE_BYTES))
 }
 
 /// Runs transfers in one direction, `depth` at a time. Its threads end when it is dropped.
@@ -52,11 +57,9 @@ impl Queue {
         } else {
             for queued in vec![queued; depth] {
                 spawn(Box::new(move || {
-                    for call in
-                        queued.iter().filter_map(|transfer| Call::prepare(transfer, direction))
-                    {
+                    for call in queued.iter().map(Call::new) {
                         let result = call.run_blocking(direction);
-                        call.finish(direction, result);
+                        call.finish(result);
                     }
                 }))?;
             }
@@ -74,36 +77,15 @@ impl Queue {
 /// A transfer as the kernel takes it.
 struct Call {
     transfer: Transfer,
-    /// An aligned buffer that replaces spans which direct I/O cannot use.
-    bounce: Option<Span>,
-    /// These point into the spans or the bounce buffer, which this struct keeps mapped.
+    /// These point into the spans, which this struct keeps mapped.
     vectors: Vec<libc::iovec>,
 }
 
 impl Call {
-    fn prepare(transfer: Transfer, direction: Direction) -> Option<Self> {
-        let is_aligned =
-            |span: &Span| (span.pointer().addr() | span.len).is_multiple_of(PAGE_BYTES);
+    fn new(transfer: Transfer) -> Self {
         let vector =
             |span: &Span| libc::iovec { iov_base: span.pointer().cast(), iov_len: span.len };
-        if !transfer.segment.is_direct || transfer.spans.iter().all(is_aligned) {
-            let vectors = transfer.spans.iter().map(vector).collect();
-            return Some(Self { transfer, bounce: None, vectors });
-        }
-        let len = spans::len(&transfer.spans);
-        let padded = len.next_multiple_of(PAGE_BYTES);
-        let bounce = match Memory::anonymous(padded) {
-            Ok(memory) => Span { memory: memory.into(), offset: 0, len },
-            Err(error) => {
-                (transfer.done)(Err(error));
-                return None;
-            }
-        };
-        if direction == Direction::Write {
-            spans::copy(&transfer.spans, std::slice::from_ref(&bounce));
-        }
-        let vectors = vec![vector(&Span { len: padded, ..bounce.clone() })];
-        Some(Self { transfer, bounce: Some(bounce), vectors })
+        Self { vectors: transfer.spans.iter().map(vector).collect(), transfer }
     }
 
     fn is_whole(&self, moved: isize) -> bool {
@@ -131,16 +113,10 @@ impl Call {
         }
     }
 
-    fn finish(self, direction: Direction, result: io::Result<()>) {
-        let Transfer { spans, seed, done, .. } = self.transfer;
-        let checksum = result.map(|()| {
-            if let (Some(bounce), Direction::Read) = (self.bounce, direction) {
-                spans::copy(&[bounce], &spans);
-            }
-            spans::checksum(&spans, seed)
-        });
+    fn finish(self, result: io::Result<()>) {
+        let Transfer { spans, done, .. } = self.transfer;
         drop(spans);
-        done(checksum);
+        done(result);
     }
 }
 
@@ -164,7 +140,7 @@ fn run_ring(mut ring: IoUring, direction: Direction, depth: usize, queued: &Rece
                 None if is_idle => return,
                 None => break,
             };
-            let Some(call) = Call::prepare(transfer, direction) else { continue };
+            let call = Call::new(transfer);
             let (file, offset) =
                 (types::Fd(call.transfer.segment.data.as_raw_fd()), call.transfer.offset);
             let (vectors, count) = (call.vectors.as_ptr(), call.vectors.len() as u32);
@@ -190,7 +166,7 @@ fn run_ring(mut ring: IoUring, direction: Direction, depth: usize, queued: &Rece
             // Repeating a failed transfer as a plain system call succeeds, or gives the real cause.
             let result =
                 if call.is_whole(moved as isize) { Ok(()) } else { call.run_blocking(direction) };
-            call.finish(direction, result);
+            call.finish(result);
         }
         let completions = ring.completion();
         ended.extend(

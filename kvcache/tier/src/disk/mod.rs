@@ -1,11 +1,13 @@
-//! The disk tier: a directory of segment files, and a catalog in memory of what each slot holds.
+//! The disk tier: a directory of segment files, and a catalog in memory of where each block is.
 
 mod bad_slots;
 mod breaker;
+mod buffers;
 mod catalog;
 mod folder;
 mod format;
 mod io;
+mod prepare;
 mod reader;
 mod segment;
 mod settings;
@@ -24,9 +26,11 @@ use tokio::sync::oneshot;
 use self::catalog::Catalog;
 use self::folder::Folder;
 use self::io::{Direction, Queue};
+use self::reader::DiskReader;
 pub use self::settings::{Io, OpenError, SIZE_MIN, Settings};
 use self::shared::Shared;
 use self::writer::{DiskWriter, Task};
+use crate::compression::Totals;
 use crate::tier::{
     Block, Change, Eviction, Health, Profile, ReadResult, Scope, Selection, Tier, Usage,
     WriteResult,
@@ -55,7 +59,7 @@ pub(crate) struct DiskTier {
 #[derive(Debug)]
 struct OpenDisk {
     shared: Arc<Shared>,
-    reads: Queue,
+    reader: DiskReader,
     writer: Sender<Task>,
     is_direct: bool,
     /// The blocks that were found, until [`Tier::open`] hands them to the daemon.
@@ -126,20 +130,20 @@ impl OpenDisk {
         for (segment, entries) in segments {
             catalog.add_segment(segment, entries);
         }
-        let catalog = Mutex::new(catalog);
-        let shared = Arc::new(Shared { catalog, capacity: settings.size.0, ..Shared::default() });
+        let shared = Arc::new(Shared::new(catalog, settings));
         let start = || {
             let (is_direct, may_use_io_uring) = (folder.is_direct, settings.io == Io::Auto);
             let writes = Queue::start(Direction::Write, WRITE_DEPTH, may_use_io_uring)?;
             let reads = Queue::start(Direction::Read, READ_DEPTH, may_use_io_uring)?;
-            let mut thread = DiskWriter::new(Arc::clone(&shared), folder, writes);
+            let reader = DiskReader::start(Arc::clone(&shared), reads)?;
+            let mut thread = DiskWriter::new(Arc::clone(&shared), folder, writes)?;
             thread.shrink_to_capacity()?;
             let listing = shared.catalog.lock().start_listing().into();
             // The queue stays short: callers await each write and removal, and touches are limited.
             let (writer, tasks) = crossbeam_channel::unbounded();
             (std::thread::Builder::new().name("kvcache-disk".into()))
                 .spawn(move || thread.run(&tasks))?;
-            Ok(Self { shared, reads, writer, is_direct, listing })
+            Ok(Self { shared, reader, writer, is_direct, listing })
         };
         start().map_err(|error| OpenError::Io(settings.folder.clone(), error))
     }
@@ -174,18 +178,19 @@ impl Tier for DiskTier {
             return Usage { location, capacity_bytes, ..Usage::default() };
         };
         let kind = if disk.is_direct { "direct" } else { "buffered" };
-        let engine = if disk.reads.uses_io_uring { "io_uring" } else { "threads" };
+        let engine = if disk.reader.queue.uses_io_uring { "io_uring" } else { "threads" };
         let catalog = disk.shared.catalog.lock();
         let namespaces = catalog.namespaces();
         let bytes = |usage: &NamespaceUsage| usage.blocks * format::slot_bytes(&usage.namespace);
+        let (raw_bytes, used_bytes) = (namespaces.iter().map(bytes).sum(), catalog.used_bytes);
         Usage {
             location: format!("{folder} ({kind} I/O with {engine})"),
             capacity_bytes: disk.shared.reduced_capacity.lock().unwrap_or(capacity_bytes),
             allocated_bytes: catalog.allocated_bytes,
-            used_bytes: namespaces.iter().map(bytes).sum(),
+            used_bytes,
             evicted_blocks: catalog.evicted_blocks,
             namespaces,
-            compression: Default::default(),
+            compression: Totals { raw_bytes, stored_bytes: used_bytes },
         }
     }
 
@@ -215,7 +220,7 @@ impl Tier for DiskTier {
 
     async fn read(&self, namespace: &Namespace, block: Block) -> ReadResult {
         let Some(disk) = self.disk.get() else { return ReadResult::Failed };
-        reader::read(&disk.shared, &disk.reads, namespace, block).await
+        disk.reader.read(namespace, block).await
     }
 
     async fn write(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<WriteResult> {

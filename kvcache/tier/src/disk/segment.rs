@@ -1,4 +1,4 @@
-//! A segment is the unit in which the tier takes disk space: equal slots for one namespace.
+//! A segment is the unit in which the tier takes disk space. It serves one namespace.
 
 use std::fs::File;
 
@@ -9,7 +9,7 @@ pub struct SegmentFile {
     /// The number in the names of its two files.
     pub number: u64,
     pub header: Header,
-    /// This file has the header, and then an entry that describes each slot.
+    /// This file has the header, and then the entries that describe the blocks.
     pub index: File,
     pub data: File,
     /// Whether `data` was opened for direct I/O.

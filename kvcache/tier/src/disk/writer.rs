@@ -1,7 +1,7 @@
 //! The thread that makes all changes to the directory. It does no I/O under the catalog's lock.
 //!
-//! A slot's old entry is erased before its data is overwritten, and its new one is written after
-//! the data. So wherever the process dies, each entry describes its slot.
+//! An evicted block's entry is erased before its data is overwritten, and a new block's entry is
+//! written after its data. So wherever the process dies, each entry describes its data.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -10,12 +10,15 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use kvcache_core::{ByteSize, Key, Namespace};
+use kvcache_transfer::spans;
 use tokio::sync::oneshot;
 
+use super::buffers::{BUFFERED_BYTES_MAX, Buffers};
 use super::catalog::{PartitionId, SegmentId, Slot};
 use super::folder::Folder;
-use super::format::{ENTRY_BYTES, Header, PAGE_BYTES, slot_bytes};
-use super::io::{Queue, Transfer};
+use super::format::{ENTRY_BYTES, Header, Layout, PAGE_BYTES, slot_bytes};
+use super::io::{Queue, Transfer, is_aligned};
+use super::prepare::{Prepared, prepare};
 use super::segment::SegmentFile;
 use super::shared::Shared;
 use crate::support::checksum_seed;
@@ -26,8 +29,12 @@ const BLOCK_BYTES_MAX: u64 = 1 << 30;
 /// A full tier has about this many segments. Disk space moves between namespaces in that unit.
 const SEGMENTS: u64 = 256;
 const SEGMENT_BYTES_MIN: u64 = 4 << 20;
+/// This keeps the numbers of a segment's pages within 32 bits.
+const SEGMENT_BYTES_MAX: u64 = 4 << 40;
 /// This limits how long adding a segment holds the catalog's lock.
 const SEGMENT_SLOTS_MAX: u64 = 1 << 16;
+/// The end of a packed segment is too short for another block. This keeps that waste near 1%.
+const PACKED_SLOTS_MIN: u64 = 32;
 const KEYS_UNDER_ONE_LOCK: usize = 256;
 const PAGES_UNDER_ONE_LOCK: usize = 32;
 const SAVE_USES_AFTER: Duration = Duration::from_secs(1);
@@ -48,6 +55,7 @@ pub struct DiskWriter {
     shared: Arc<Shared>,
     folder: Folder,
     writes: Queue,
+    buffers: Buffers,
     /// When the file system last refused a segment.
     refused_at: Option<Instant>,
     /// Whether a segment was deleted to free disk space, and none has been created since.
@@ -55,8 +63,9 @@ pub struct DiskWriter {
 }
 
 impl DiskWriter {
-    pub fn new(shared: Arc<Shared>, folder: Folder, writes: Queue) -> Self {
-        Self { shared, folder, writes, refused_at: None, has_freed_a_segment: false }
+    pub fn new(shared: Arc<Shared>, folder: Folder, writes: Queue) -> io::Result<Self> {
+        let buffers = Buffers::new()?;
+        Ok(Self { shared, folder, writes, buffers, refused_at: None, has_freed_a_segment: false })
     }
 
     pub fn run(mut self, tasks: &Receiver<Task>) {
@@ -95,10 +104,32 @@ impl DiskWriter {
         Ok(())
     }
 
+    /// Writes the blocks in groups, if their buffers would otherwise take too much memory.
     fn write(&mut self, namespace: &Namespace, blocks: Vec<Block>) -> io::Result<Vec<WriteResult>> {
+        let slot_bytes = slot_bytes(namespace) as usize;
+        let may_compress = slot_bytes > PAGE_BYTES && self.shared.compressor.is_active();
+        let needs_buffers = may_compress
+            || (self.folder.is_direct && !blocks.iter().all(|block| is_aligned(&block.spans)));
+        let at_once = if needs_buffers { BUFFERED_BYTES_MAX / slot_bytes } else { blocks.len() };
+        let mut results = Vec::with_capacity(blocks.len());
+        for group in blocks.chunks(at_once.max(1)) {
+            let is_new =
+                |block: &Block| self.shared.catalog.lock().lookup(namespace, &block.key).is_none();
+            let compressor = may_compress.then_some(&self.shared.compressor);
+            let prepared = prepare(group, compressor, &self.buffers, is_new);
+            results.extend(self.write_group(namespace, prepared)?);
+        }
+        Ok(results)
+    }
+
+    fn write_group(
+        &mut self,
+        namespace: &Namespace,
+        blocks: Vec<Prepared<'_>>,
+    ) -> io::Result<Vec<WriteResult>> {
         let (mut claimed, mut results) = (Vec::new(), Vec::new());
-        for block in blocks {
-            let slot = self.claim(namespace, &block);
+        for mut block in blocks {
+            let slot = self.claim(namespace, &mut block);
             claimed.extend(slot.ok().map(|slot| (slot, block)));
             results.push(slot.err().unwrap_or(WriteResult::Written));
         }
@@ -107,12 +138,29 @@ impl DiskWriter {
             return Err(error);
         }
         let (report, reports) = mpsc::channel();
-        for (slot, Block { key, spans, .. }) in claimed {
+        for (slot, prepared) in claimed {
             let ((segment, offset), report) =
                 (self.shared.catalog.lock().position(slot), report.clone());
-            let done = Box::new(move |checksum| drop(report.send((slot, checksum))));
-            let seed = checksum_seed(&namespace.digest, &key);
-            self.writes.submit(Transfer { segment, offset, spans, seed, done });
+            let (len, block) = (prepared.stored_bytes() as usize, prepared.block.spans.clone());
+            let seed = checksum_seed(&namespace.digest, &prepared.block.key);
+            let buffer = match prepared.into_buffer(segment.is_direct, &self.buffers) {
+                Ok(buffer) => buffer,
+                Err(error) => {
+                    let _ = report.send((slot, Err(error)));
+                    continue;
+                }
+            };
+            let spans = buffer.as_ref().map_or_else(|| block.clone(), |own| vec![own.pages()]);
+            let timing = self.shared.compressor.begin_write();
+            let done = Box::new(move |moved: io::Result<()>| {
+                let checksum = moved.map(|()| {
+                    timing.end(len);
+                    spans::checksum(&block, seed)
+                });
+                drop((block, buffer));
+                let _ = report.send((slot, checksum));
+            });
+            self.writes.submit(Transfer { segment, offset, spans, done });
         }
         drop(report);
         // Wait for every write even after an error, since the caller then reuses the pool's memory.
@@ -132,46 +180,65 @@ impl DiskWriter {
         failure.map_or(Ok(results), Err)
     }
 
-    /// Reserves a slot for the block, or says why it will not be written.
-    fn claim(&mut self, namespace: &Namespace, block: &Block) -> Result<Slot, WriteResult> {
+    /// Reserves space for the block, or says why it will not be written.
+    fn claim(&mut self, namespace: &Namespace, new: &mut Prepared) -> Result<Slot, WriteResult> {
+        let Block { key, parent, .. } = new.block;
         let catalog = self.shared.catalog.lock();
         let partition = catalog.partition(namespace);
         let knows = |key| partition.is_some_and(|partition| catalog.knows(partition, key));
-        if knows(&block.key) {
+        if knows(key) {
             return Err(WriteResult::AlreadyThere);
-        } else if !block.parent.as_ref().is_none_or(knows) {
+        } else if !parent.as_ref().is_none_or(knows) {
             return Err(WriteResult::Declined);
         }
-        let with_room = partition.filter(|&partition| catalog.has_free_slot(partition));
+        // A few raw blocks among compressed ones are not worth a segment of their own.
+        let is_all_packed = partition.is_some_and(|id| !catalog.has_segments(id, Layout::Slots));
+        let is_packed = new.compressed.is_some() || is_all_packed;
+        let wanted = if is_packed { Layout::Packed } else { Layout::Slots };
+        let has_room = partition.is_some_and(|id| catalog.has_room(id, wanted, new.stored_bytes()));
         drop(catalog);
-        let partition = match with_room {
-            Some(partition) => Some(partition),
-            None => self.add_segment(namespace, partition).or(partition),
-        };
-        let claim = |id| self.shared.catalog.lock().claim(id, &block.key, block.parent.as_ref());
-        partition.and_then(claim).ok_or(WriteResult::Declined)
+        if !has_room {
+            self.add_segment(namespace, wanted);
+        }
+        let mut catalog = self.shared.catalog.lock();
+        let partition = catalog.partition(namespace).ok_or(WriteResult::Declined)?;
+        // Free space of the other layout is used before anything is evicted.
+        let fits = |layout| catalog.has_room(partition, layout, new.stored_bytes());
+        let must_switch = !catalog.has_segments(partition, wanted);
+        let is_switched = must_switch || (!fits(wanted) && fits(wanted.other()));
+        let layout = if is_switched { wanted.other() } else { wanted };
+        if layout == Layout::Slots {
+            new.compressed = None;
+        }
+        let slot = catalog.claim((partition, layout), key, parent.as_ref(), new.stored_bytes());
+        slot.ok_or(WriteResult::Declined)
     }
 
-    /// Takes unused capacity, or else a segment of a namespace that was used less recently.
-    fn add_segment(
-        &mut self,
-        namespace: &Namespace,
-        partition: Option<PartitionId>,
-    ) -> Option<PartitionId> {
+    /// Takes unused capacity, or else a segment of another area that was used less recently.
+    fn add_segment(&mut self, namespace: &Namespace, layout: Layout) -> Option<PartitionId> {
         let capacity = self.shared.capacity;
-        let each = slot_bytes(namespace) + ENTRY_BYTES as u64;
+        let entries_bytes = ENTRY_BYTES as u64 * u64::from(layout.entries_per_slot());
+        let each = slot_bytes(namespace) + entries_bytes;
         let slots_in = |bytes: u64| bytes.saturating_sub(2 * PAGE_BYTES as u64) / each;
         let is_paused = self.refused_at.is_some_and(|at| at.elapsed() < GROWTH_PAUSE);
         if is_paused || slots_in(capacity) == 0 || namespace.block_bytes() > BLOCK_BYTES_MAX {
             return None;
         }
-        let usual = (capacity / SEGMENTS).max(SEGMENT_BYTES_MIN).min(capacity / 4);
+        let least = if layout == Layout::Packed { PACKED_SLOTS_MIN * each } else { 0 };
+        let usual = (capacity / SEGMENTS).clamp(SEGMENT_BYTES_MIN.max(least), SEGMENT_BYTES_MAX);
+        let usual = usual.min(capacity / 4);
         loop {
             let allocated = self.shared.catalog.lock().allocated_bytes;
             let room = slots_in(capacity.saturating_sub(allocated));
-            if room > 0 {
+            let catalog = self.shared.catalog.lock();
+            let area = catalog.partition(namespace).zip(Some(layout));
+            let oldest = catalog.least_recent_segment(area);
+            drop(catalog);
+            // A packed segment of only a few blocks would gain nothing, so it waits for more room.
+            let can_create = room > 0 && (room >= slots_in(least.min(usual)) || oldest.is_none());
+            if can_create {
                 let slots = slots_in(usual).clamp(1, SEGMENT_SLOTS_MAX).min(room) as u32;
-                let error = match self.create_segment(namespace, slots) {
+                let error = match self.create_segment(namespace, layout, slots) {
                     Ok(segment) => {
                         if !std::mem::take(&mut self.has_freed_a_segment)
                             && self.shared.reduced_capacity.lock().take().is_some()
@@ -191,8 +258,8 @@ impl DiskWriter {
                     return None;
                 }
             }
-            let oldest = self.shared.catalog.lock().least_recent_segment(partition)?;
-            self.has_freed_a_segment |= room > 0;
+            let oldest = oldest?;
+            self.has_freed_a_segment |= can_create;
             let removed = self.remove_segment(oldest);
             let blocks = removed.inspect_err(|error| self.shared.writes.trip(error)).ok()?;
             self.shared.catalog.lock().evicted_blocks += blocks;
@@ -200,11 +267,16 @@ impl DiskWriter {
     }
 
     /// Creates a smaller segment if the file system has no room for `slots`.
-    fn create_segment(&mut self, namespace: &Namespace, slots: u32) -> io::Result<SegmentFile> {
+    fn create_segment(
+        &mut self,
+        namespace: &Namespace,
+        layout: Layout,
+        slots: u32,
+    ) -> io::Result<SegmentFile> {
         let mut tried = slots;
         loop {
-            match self.folder.create_segment(Header { namespace: namespace.clone(), slots: tried })
-            {
+            let header = Header { namespace: namespace.clone(), layout, slots: tried };
+            match self.folder.create_segment(header) {
                 Err(_) if tried / 2 >= slots.div_ceil(SEGMENT_CUT_MAX) => tried /= 2,
                 result => return result,
             }
@@ -224,7 +296,7 @@ impl DiskWriter {
         let (count, mut blocks) = (catalog.slot_count(segment), 0);
         for first in (0..count).step_by(KEYS_UNDER_ONE_LOCK) {
             blocks +=
-                catalog.retire_slots(segment, first..count.min(first + KEYS_UNDER_ONE_LOCK as u32));
+                catalog.empty_slots(segment, first..count.min(first + KEYS_UNDER_ONE_LOCK as u32));
             parking_lot::MutexGuard::bump(&mut catalog);
         }
         let number = catalog.remove_segment(segment);
