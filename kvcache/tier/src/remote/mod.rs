@@ -6,6 +6,7 @@ pub(crate) mod guard;
 pub(crate) mod store;
 mod threads;
 pub(crate) mod value;
+pub(crate) mod value_names;
 pub(crate) mod value_tier;
 
 use std::path::PathBuf;

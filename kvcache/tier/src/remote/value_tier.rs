@@ -1,15 +1,17 @@
 //! Turns a key-value store into a tier that many daemons share, with one value for each block.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use kvcache_core::{Key, Namespace};
 use kvcache_transfer::spans;
 
 use super::clients::{Clients, transfer_time};
 use super::store::{ROOT, StoreResult, ValueStore};
+use super::value_names::{KnownNames, MARKER_VALUE};
 use super::{AddressError, DEFAULT_TIMEOUT, Settings, value};
 use crate::compression::Compressor;
 use crate::support::checksum_seed;
@@ -28,6 +30,7 @@ const WRITE_BATCH_BYTES: u64 = 1 << 20;
 pub(crate) struct ValueTier<S> {
     clients: Clients<S>,
     compressor: Arc<Compressor>,
+    names: KnownNames,
 }
 
 /// Why the store is asked which blocks it has.
@@ -55,7 +58,8 @@ impl<S: ValueStore> ValueTier<S> {
         new_store: impl Fn(usize) -> StoreResult<S>,
     ) -> Result<Self, AddressError> {
         let clients = Clients::start(settings, DEFAULT_CONNECTIONS, new_store)?;
-        Ok(Self { clients, compressor: Arc::new(Compressor::new(settings.compression)) })
+        let compressor = Arc::new(Compressor::new(settings.compression));
+        Ok(Self { clients, compressor, names: KnownNames::default() })
     }
 
     fn transfer_time(&self, bytes: usize) -> Duration {
@@ -70,14 +74,19 @@ impl<S: ValueStore> ValueTier<S> {
         };
         let mut found = Vec::with_capacity(keys.len());
         for chunk in keys.chunks(4 * KEYS_PER_QUERY) {
-            let (client, digest, keys) = (Arc::clone(client), *digest, chunk.to_vec());
+            let (client, names, keys) = (Arc::clone(client), self.names.of(digest), chunk.to_vec());
             let answer = threads.run(async move {
-                let names: Vec<_> = keys.iter().map(|key| value::name(&digest, key)).collect();
-                let call = client.call(Duration::ZERO, 1, |store| match purpose {
-                    Purpose::Search => store.exist(&names),
-                    Purpose::Touch => store.touch(&names),
-                });
-                call.await
+                for _ in 0..2 {
+                    let question = names.question(&keys);
+                    let call = client.call(Duration::ZERO, 1, |store| match purpose {
+                        Purpose::Search => store.exist(&question.names),
+                        Purpose::Touch => store.touch(&question.names),
+                    });
+                    if let Some(found) = names.interpret(&question, &call.await?) {
+                        return Some(found);
+                    }
+                }
+                None
             });
             match answer.await {
                 Some(answer) if answer.len() == chunk.len() => found.extend(answer),
@@ -87,14 +96,32 @@ impl<S: ValueStore> ValueTier<S> {
         found
     }
 
-    async fn write_block(&self, digest: &Key, block: Block) -> WriteResult {
-        let (client, name) = (Arc::clone(&self.clients.writes), value::name(digest, &block.key));
+    /// The first compressed block of a batch takes the namespace's marker along.
+    async fn write_block(
+        &self,
+        digest: &Key,
+        block: Block,
+        is_marked: Arc<AtomicBool>,
+    ) -> WriteResult {
+        let (client, names) = (Arc::clone(&self.clients.writes), self.names.of(digest));
         let seed = checksum_seed(digest, &block.key);
         let extra_time = self.transfer_time(spans::len(&block.spans));
         let compressor = Arc::clone(&self.compressor);
         let write = self.clients.background.run(async move {
             let value = value::encode(&block.spans, seed, &compressor);
-            client.call(extra_time, 1, |store| store.put(&name, value.clone())).await
+            let len = value.len();
+            let is_compressed = len < value::CHECKSUM_BYTES + spans::len(&block.spans);
+            let mut puts = vec![(names.block(&block.key, is_compressed), value)];
+            if is_compressed && !is_marked.swap(true, Ordering::Relaxed) {
+                puts.push((names.marker(), MARKER_VALUE.into()));
+            }
+            let timing = compressor.begin_write();
+            let call = client.call(extra_time, 1, |store| {
+                Box::pin(try_join_all(
+                    puts.iter().map(|(name, value)| store.put(name, value.clone())),
+                ))
+            });
+            call.await.map(|_| timing.end(len))
         });
         write.await.map_or(WriteResult::Failed, |()| WriteResult::Written)
     }
@@ -118,7 +145,8 @@ impl<S: ValueStore> Tier for ValueTier<S> {
     }
 
     fn usage(&self) -> Usage {
-        Usage { location: self.clients.address.to_string(), ..Usage::default() }
+        let (location, compression) = (self.clients.address.to_string(), self.compressor.totals());
+        Usage { location, compression, ..Usage::default() }
     }
 
     fn read_depth(&self, namespace: &Namespace) -> usize {
@@ -148,26 +176,34 @@ impl<S: ValueStore> Tier for ValueTier<S> {
     }
 
     async fn read(&self, namespace: &Namespace, block: Block) -> ReadResult {
-        let (client, name) =
-            (Arc::clone(&self.clients.reads), value::name(&namespace.digest, &block.key));
+        let (client, names) = (Arc::clone(&self.clients.reads), self.names.of(&namespace.digest));
         let (seed, len) = (checksum_seed(&namespace.digest, &block.key), spans::len(&block.spans));
         let (extra_time, pipeline) = (self.transfer_time(len), pipeline(len));
         let compressor = Arc::clone(&self.compressor);
         let read = self.clients.foreground.run(async move {
-            let get = client.call(extra_time, pipeline, |store| store.get(&name));
-            let Some(value) = get.await? else { return Some(ReadResult::Absent) };
-            if value::decode(&value, &block.spans, seed, &compressor) {
-                return Some(ReadResult::Read);
+            for is_compressed in names.read_order() {
+                let (name, timing) =
+                    (names.block(&block.key, is_compressed), compressor.begin_read());
+                let value = client.call(extra_time, pipeline, |store| store.get(&name)).await?;
+                timing.end(value.as_ref().map_or(0, |value| value.len()));
+                let Some(value) = value else { continue };
+                names.note_read(is_compressed);
+                if value::decode(&value, &block.spans, seed, &compressor) {
+                    return Some(ReadResult::Read);
+                }
+                // The deletion bypasses the breaker, or a daemon that may only read would open it.
+                let _ = tokio::time::timeout(DEFAULT_TIMEOUT, client.store.remove(&name)).await;
+                return Some(ReadResult::Corrupt);
             }
-            // The deletion bypasses the breaker, or a daemon that may only read would open it.
-            let _ = tokio::time::timeout(DEFAULT_TIMEOUT, client.store.remove(&name)).await;
-            Some(ReadResult::Corrupt)
+            Some(ReadResult::Absent)
         });
         read.await.unwrap_or(ReadResult::Failed)
     }
 
     async fn write(&self, namespace: &Namespace, blocks: Vec<Block>) -> Vec<WriteResult> {
-        join_all(blocks.into_iter().map(|block| self.write_block(&namespace.digest, block))).await
+        let is_marked = Arc::default();
+        let write = |block| self.write_block(&namespace.digest, block, Arc::clone(&is_marked));
+        join_all(blocks.into_iter().map(write)).await
     }
 
     async fn touch(&self, namespace: &Namespace, keys: &[Key]) -> Vec<Key> {

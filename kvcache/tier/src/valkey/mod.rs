@@ -12,6 +12,7 @@ use redis::{RedisError, RedisResult, Value, cmd};
 
 use self::connections::ConnectionPool;
 use crate::remote::store::{PROBE_VALUE, Store, StoreResult, ValueStore, describe, probe_name};
+use crate::remote::value_names::is_marker;
 use crate::remote::value_tier::ValueTier;
 use crate::remote::{AddressError, Settings};
 
@@ -52,7 +53,8 @@ impl Valkey {
                 scan.arg("COUNT").arg(KEYS_PER_SCAN);
                 let (next, names): (u64, Vec<String>) = connection.query_owner(slot, scan).await?;
                 let unlinked = connection.for_each("UNLINK", &names).await?;
-                removed += unlinked.into_iter().map(u64::from).sum::<u64>();
+                let blocks = names.iter().zip(unlinked).filter(|(name, _)| !is_marker(name));
+                removed += blocks.map(|(_, was_there)| u64::from(was_there)).sum::<u64>();
                 cursor = Some(next).filter(|&next| next != 0);
             }
         }
