@@ -30,8 +30,8 @@ pub fn serve(mut options: ServeFlags, sources: &Sources) -> anyhow::Result<()> {
         };
         tracing::info!("stopping the daemon: {reason}");
     };
-    let DaemonFlags { dram, policy, .. } = options.daemon;
-    let takeover = options.takeover.then_some(Takeover { dram, policy });
+    let DaemonFlags { dram, policy, compression, .. } = options.daemon;
+    let takeover = options.takeover.then_some(Takeover { dram, policy, compression });
     let daemon = Daemon::bind(&Settings { takeover, ..options.daemon.settings() })?;
     Ok(log::queued(|| runtime.block_on(daemon.serve(shutdown)))?)
 }

@@ -58,6 +58,9 @@ fn describe_storage((name, tier): (&String, &Tier)) -> Option<String> {
          {corrupt_blocks} damaged, {bypassed_blocks} skipped as faster to compute",
         printable(&tier.location)
     );
+    if tier.compression_ratio > 0.0 {
+        text += &format!("\n  Compression: {:.2}x", tier.compression_ratio);
+    }
     if !tier.fault.is_empty() {
         text += &format!("\n  FAULT: {}", printable(&tier.fault));
     }

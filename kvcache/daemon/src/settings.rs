@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use kvcache_core::{ByteSize, Policy};
-use kvcache_tier::{Settings as TierSettings, disk, remote};
+use kvcache_tier::{Settings as TierSettings, compression, disk, remote};
 
 pub(crate) const POOL_MIN: ByteSize = ByteSize(64 << 10);
 /// The memory that the daemon needs beside its pool and index.
@@ -43,6 +43,7 @@ pub struct Settings {
 pub struct Takeover {
     pub dram: Option<ByteSize>,
     pub policy: Option<Policy>,
+    pub compression: Option<compression::Mode>,
 }
 
 impl Settings {
@@ -76,6 +77,12 @@ impl Settings {
             TierSettings::Disk(disk::Settings { folder, ..disk })
         });
         let remote = self.remote.as_ref().or(previous.iter().find_map(TierSettings::as_remote));
-        disk.into_iter().chain(remote.cloned().map(TierSettings::Remote)).collect()
+        let mut tiers =
+            Vec::from_iter(disk.into_iter().chain(remote.cloned().map(TierSettings::Remote)));
+        let changed = self.takeover.and_then(|takeover| takeover.compression);
+        if let Some(mode) = changed.or(previous.first().map(TierSettings::compression)) {
+            tiers.iter_mut().for_each(|tier| tier.set_compression(mode));
+        }
+        tiers
     }
 }

@@ -96,9 +96,13 @@ fn tiers(
             hit_rate(hits_before, oldest.looked_up_blocks),
             speed(|tier| tier.loaded_bytes),
             speed(|tier| tier.stored_bytes),
+            match tier.compression_ratio {
+                0.0 => NONE.into(),
+                ratio => format!("{ratio:.2}x"),
+            },
         ])
     };
-    let header = ["TIER", "FILL", "USED", "SIZE", "HITS", "1 MIN", "LOADING", "STORING"];
+    let header = ["TIER", "FILL", "USED", "SIZE", "HITS", "1 MIN", "LOADING", "STORING", "RATIO"];
     table(&header, TIERS.into_iter().filter_map(row))
 }
 

@@ -121,6 +121,9 @@ fn tiers(families: &mut Families, status: &StatusResponse) {
     families.add_all("tier_", &MEMORY_TIER, &of(&["dram", "hbm"]));
     families.add_all("tier_", &SEARCHED_TIER, &of(&["dram", "disk", "remote"]));
     families.add_all("tier_", &LOWER_TIER, &of(&["disk", "remote"]));
+    let ratios =
+        of(&["disk", "remote"]).into_iter().map(|(own, tier)| (own, tier.compression_ratio));
+    families.add("tier_compression_ratio", "Raw size over stored size, or 0 if empty.", ratios);
 }
 
 fn models(families: &mut Families, status: &StatusResponse) {

@@ -262,6 +262,7 @@ impl LowerTier {
             fault: self.health().fault().unwrap_or_default(),
             queued_blocks: self.write_queue.lock().len(),
             read_bytes_per_second: self.read_rate().unwrap_or(0.0),
+            compression_ratio: usage.compression.ratio().unwrap_or(0.0),
             ..totals
         }
     }

@@ -66,8 +66,10 @@ function drawTiers(now, previous, oldest) {
       percent(hits, asked),
       percent(fresh, asked - oldest.status.looked_up_blocks),
     ];
+    const ratio = tiers[name].compression_ratio;
+    const note = ratio > 1 ? `${location}, compressed ${ratio.toFixed(2)}×` : location;
     return [
-      [TIERS[name], element("small", {}, location)],
+      [TIERS[name], element("small", {}, note)],
       capacity ? [bar, percent(used, capacity)] : NONE,
       capacity ? `${bytes(used)} of ${bytes(capacity)}` : NONE,
       // HBM's hits count as DRAM's.
