@@ -166,8 +166,8 @@ fn a_directory_in_use_or_of_a_newer_version_is_refused_untouched() {
     let daemon = restart(&host, &engine);
     refused("in use by another daemon");
     drop(daemon);
-    fs::write(host.file("disk/kvcache-format"), "2\n").unwrap();
-    refused("format version 2");
+    fs::write(host.file("disk/kvcache-format"), "3\n").unwrap();
+    refused("format version 3");
 }
 
 #[test]
@@ -287,12 +287,21 @@ fn stopping_by_signal_finishes_the_writes() {
 
 #[test]
 fn a_hundred_kills_while_writing_leave_no_wrong_or_torn_block() {
+    kill_while_writing(100, |_| "off");
+}
+
+#[test]
+fn kills_while_compressed_and_raw_blocks_replace_each_other_leave_no_wrong_or_torn_block() {
+    kill_while_writing(60, |turn| if turn % 5 == 0 { "off" } else { "on" });
+}
+
+fn kill_while_writing(kills: usize, compression: fn(usize) -> &'static str) {
     const BLOCKS: usize = 24;
     let (host, mut random) = (TestHost::new(), StdRng::seed_from_u64(7));
     let (mut next_prompt, mut loaded, mut cut_short) = (0, 0, 0);
-    for _ in 0..100 {
+    for turn in 0..kills {
         // The tier is small, so that most writes replace a block.
-        let daemon = host.serve_with_disk("1MiB", "2MiB", &[]);
+        let daemon = host.serve_with_disk("1MiB", "2MiB", &["--compression", compression(turn)]);
         let engine = Engine::attach(&host.socket(), BLOCKS, PAGE_BYTES);
         for prompt in next_prompt.max(4) - 4..next_prompt {
             let keys = engine.keys(prompt, BLOCKS);
@@ -314,18 +323,26 @@ fn a_hundred_kills_while_writing_leave_no_wrong_or_torn_block() {
 
 /// Never regenerate these files: they stand for what users have on their disks.
 #[test]
-fn the_directory_that_format_version_1_wrote_still_opens_whole() {
+fn the_directories_that_each_format_version_wrote_still_open_whole() {
+    assert_eq!(open_whole("tests/disk-v1", [("first", 4096), ("second", 96)]), 1.0);
+    // The first model's blocks are compressed, and the second's are in slots.
+    assert!(open_whole("tests/disk-v2", [("first", 16_384), ("second", 96)]) > 1.0);
+}
+
+/// Returns the ratio of compression.
+fn open_whole(fixture: &str, models: [(&str, usize); 2]) -> f64 {
     let host = TestHost::new();
     fs::create_dir(host.file("disk")).unwrap();
-    for (path, bytes) in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/disk-v1")) {
+    for (path, bytes) in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join(fixture)) {
         fs::write(host.file("disk").join(path.file_name().unwrap()), bytes).unwrap();
     }
     let _daemon = host.serve_with_disk("1MiB", "1MiB", &[]);
-    for (model, page_bytes) in [("first", 4096), ("second", 96)] {
+    for (model, page_bytes) in models {
         let engine = Engine::attach(&host.socket(), 3, page_bytes).named(model);
         assert_eq!(
             (engine.search(&engine.keys(1, 3)), engine.load(&engine.keys(1, 3))),
             (Ok(3), Ok(3))
         );
     }
+    host.disk_ratio()
 }

@@ -7,6 +7,7 @@ mod bench;
 mod bench_bandwidth;
 mod bench_serve;
 mod client;
+mod compression;
 mod config;
 mod crowd;
 mod disk;

@@ -101,6 +101,10 @@ impl TestHost {
         model.map_or(0, |model| model["disk_tokens"].as_u64().unwrap())
     }
 
+    pub fn disk_ratio(&self) -> f64 {
+        self.status().unwrap()["tiers"]["disk"]["compression_ratio"].as_f64().unwrap()
+    }
+
     pub fn wait_for_disk(&self) {
         eventually(|| self.number("/leases") + self.number("/tiers/disk/queued_blocks") == 0);
     }
