@@ -8,14 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Bucket(ThreadingHTTPServer):
-    request_queue_size = 256
+    request_queue_size = 1024
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"s3://key:secret@bucket?endpoint=http://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.sent_bytes = 0
-        self.requests = 0
+        self.latency = 0
         self.has_conditions = True
         """Whether it implements `If-None-Match` on a PUT."""
         self.rights = {"GET", "PUT", "DELETE", "LIST"}
@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         bucket, verb = self.server, self.command.replace("HEAD", "GET")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        bucket.requests += 1
+        time.sleep(bucket.latency)
         if bucket.chance.random() < bucket.throttled_share:
             return self.refuse(503, "SlowDown")
         is_absent = verb == "GET" and self.path not in bucket.objects

@@ -1,8 +1,10 @@
 """Runs of blocks in a bucket or a shared folder: few requests, shared prefixes, and damage."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from harness.daemon import Daemon
 from tests.hosts import BLOCK, BLOCK_BYTES, clear, contents
@@ -62,6 +64,29 @@ def test_a_conversation_that_moves_between_hosts_writes_each_block_once(host, st
         own.serve(prompt)
         own.wait_for_writes()
     assert sum(own.tier()["stored_bytes"] for own in hosts) == 324 * BLOCK_BYTES
+
+
+def test_a_conversation_of_many_short_turns_hits_whole_in_a_distant_bucket(host, bucket):
+    first, prompt = host(bucket.url), []
+    for _ in range(30):
+        prompt = first.serve(prompt + fresh_prompt(4 * BLOCK))
+        eventually(lambda turns=len(prompt) // BLOCK // 4: len(bucket.blocks()) >= turns)
+    first.wait_for_writes()
+    # One round trip for each turn would take longer than a lookup may.
+    second, bucket.latency = host(bucket.url), 0.06
+    assert second.load(prompt) == 120
+
+
+def test_a_load_goes_on_from_the_middle_of_a_pack_after_a_takeover(host, bucket, stack):
+    prompt, own = host(bucket.url, "64MiB").publish(600), host(bucket.url, "4MiB")
+    pages, bucket.latency = torch.zeros_like(contents(prompt)), 0.03
+    with ThreadPoolExecutor(1) as thread:
+        load = thread.submit(own.client.load, prompt, pages)
+        eventually(lambda: pages[0, 0] != 0)
+        socket, log = own.daemon.socket, own.daemon.log.with_name("new")
+        own.daemon = stack.enter_context(Daemon(socket, "4MiB", log, args=["--takeover"]))
+        assert load.result() == len(prompt)
+    assert torch.equal(pages, contents(prompt))
 
 
 def generate(own, blocks):

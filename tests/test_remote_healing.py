@@ -79,7 +79,7 @@ def test_a_cluster_is_reached_after_the_node_in_the_url_has_died(host, stack, tm
 
 
 def test_a_valkey_user_needs_only_get_set_and_exists(host, valkey):
-    valkey.call("ACL", "SETUSER", "few", "on", ">word", "~*", "+get", "+set", "+exists")
+    valkey.call("ACL", "SETUSER", "few", "on", ">word", "~kvcache/*", "+get", "+set", "+exists")
     valkey.call("ACL", "SETUSER", "fewer", "on", ">word", "~*", "+get", "+exists")
     first, second, reader = (
         host(valkey.url.replace("//", f"//{user}:word@")) for user in ("few", "few", "fewer")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,10 +50,33 @@ def test_daemons_keep_the_folder_within_its_size_and_delete_only_their_own_files
     assert (namespace / ("d" * 64)).is_symlink()
 
 
+@pytest.mark.parametrize("name", ["tmp", "usage"])
+def test_a_link_in_place_of_one_of_our_folders_is_a_fault_and_is_not_followed(
+    host, folder, tmp_path, name
+):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / ("a" * 64)).write_text("kept")
+    os.utime(outside / ("a" * 64), (1, 1))
+    (folder.path / "kvcache/v2").mkdir(parents=True)
+    (folder.path / "kvcache/v2" / name).symlink_to(outside)
+    own = host(folder.url)
+    eventually(lambda: f"{name}: not a directory" in own.tier()["fault"])
+    assert [path.read_text() for path in outside.iterdir()] == ["kept"]
+
+
+def test_a_damaged_counter_does_not_lift_the_limit(host, folder):
+    own = host(folder.url, args=[*RAW, "--remote-size=8MiB"])
+    own.publish(1)
+    (folder.path / "kvcache/v2/usage" / ("a" * 64)).write_bytes(struct.pack("<3Q", 0, 1 << 50, 0))
+    for _ in range(5):
+        own.publish(100)
+    assert 7 << 20 < folder.used_bytes() <= 8 << 20
+
+
 def test_a_prompt_that_another_host_uses_outlasts_newer_ones(host, folder):
     writer, user = host(folder.url, "4MiB", RAW), host(folder.url)
-    used, unused = writer.publish(50), writer.publish(50)
-    head = folder.packs()[0]
+    used = writer.publish(50)
+    head, unused = folder.packs()[0], writer.publish(50)
     for _ in range(14):
         before = head.stat().st_mtime_ns
         # A hit in the host's own pool counts as a use too.

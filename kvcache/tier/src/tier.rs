@@ -42,7 +42,8 @@ pub trait Tier: Debug + Send + Sync {
         Vec::new()
     }
 
-    /// Says for each key whether the tier has the block. After a failure the answer is no.
+    /// Says for each key whether the tier has the block. After a failure the answer is no. A hit
+    /// needs only one recurrent state, so it may also be no for those before the last yes.
     async fn contains(&self, namespace: &Namespace, keys: &[Key]) -> Vec<bool>;
 
     /// Counts the leading blocks of a chain that the tier has.
@@ -156,7 +157,7 @@ pub struct Usage {
 #[derive(Clone, Debug)]
 pub struct Block {
     pub key: Key,
-    /// The block before this one in its chain. Only writes use it.
+    /// The block before this one in its chain. Only writes use it, and a sparse block has none.
     pub parent: Option<Key>,
     /// Joined in order, these are the block's shards.
     pub spans: Vec<Span>,

@@ -97,7 +97,13 @@ fn load(
     });
     let expected = &rest[..expected.count()];
     if !tiers.is_paused() {
-        read::start(state, namespace, cache.begin_staged_fill(namespace, expected, state.uptime()));
+        let fills = cache.begin_staged_fill(namespace, expected, state.uptime());
+        if !fills.is_empty() {
+            // The lookup may be long past, or may have been served by the daemon before a takeover.
+            let from = cursor.position + grant.blocks;
+            tiers.note_chain(namespace, &cursor.keys()[..from + expected.len()], from);
+        }
+        read::start(state, namespace, fills);
     }
     let waits_for_opening = !rest.is_empty() && tiers.opening().is_some();
     Ok(Step::more_if(!expected.is_empty() || waits_for_opening, grant))

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use kvcache_core::{Cache, Key, Match, Namespace, PromptPart, TierSet};
 use kvcache_proto::v1::{Explanation, TierRun};
 use parking_lot::Mutex;
@@ -247,14 +248,15 @@ impl<'a> Search<'a> {
                 tokens = tokens.min(end as u64 * u64::from(part.block_tokens.get()));
             }
         }
-        for ((part, namespace), _) in parts() {
-            if part.reach_tokens.is_some() && tokens > hit.tokens {
-                let lookback = tier.profile.keys_per_query.saturating_mul(SPARSE_QUERIES_MAX);
-                let keys = sparse_candidates(part, hit.tokens..tokens, lookback);
-                let present = tier.backend.contains(namespace, keys).await;
-                found.extend(keys.iter().zip(present).filter(|(_, has)| *has).map(|(key, _)| key));
-            }
-        }
+        let sparse =
+            parts().filter(|((part, _), _)| part.reach_tokens.is_some() && tokens > hit.tokens);
+        let ask = |((part, namespace), _): ((&'a PromptPart, &'a Namespace), _)| async move {
+            let lookback = tier.profile.keys_per_query.saturating_mul(SPARSE_QUERIES_MAX);
+            let keys = sparse_candidates(part, hit.tokens..tokens, lookback);
+            let present = tier.backend.contains(namespace, keys).await;
+            Vec::from_iter(keys.iter().zip(present).filter(|(_, has)| *has).map(|(key, _)| *key))
+        };
+        found.extend(join_all(Vec::from_iter(sparse.map(ask))).await.concat());
         found
     }
 

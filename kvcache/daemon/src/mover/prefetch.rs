@@ -58,9 +58,9 @@ async fn available(state: &State, namespace: &Namespace, keys: &[Key]) -> Vec<Ke
             keys.iter().zip(shared).filter(|(key, is_shared)| *is_shared || is_on_host(key));
         return found.map(|(key, _)| *key).collect();
     }
+    state.tiers.note_chain(namespace, keys, 0);
     let mut count = keys.iter().take_while(|key| is_on_host(key)).count();
     for tier in Vec::from_iter(state.tiers.shared().filter(|tier| tier.can_read())) {
-        tier.backend.packing().inspect(|packing| packing.note_chain(namespace, keys, 0));
         count += tier.backend.count_prefix(namespace, &keys[count..]).await;
     }
     keys[..count].to_vec()

@@ -124,7 +124,11 @@ async fn read_one(
     started: Option<(&LowerTier, PendingRead)>,
 ) -> Ended {
     let (key, (first, mut pending)) = (fill.key, started.unzip());
-    for tier in first.into_iter().chain(sources(state, &fill).filter(|_| first.is_none())) {
+    let tiers: Vec<_> = match first {
+        Some(tier) => vec![tier],
+        None => sources(state, &fill).collect(),
+    };
+    for tier in tiers {
         let started = Instant::now();
         let result = match pending.take() {
             Some(read) => tier.await_read(namespace, key, read).await,

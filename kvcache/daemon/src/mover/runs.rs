@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use kvcache_core::{BlockRef, Cache, Key};
-use kvcache_tier::Packing;
+use kvcache_tier::{Packing, Profile};
 
 use crate::state::State;
 use crate::state::lower_tier::LowerTier;
@@ -19,7 +19,7 @@ const FIRST_WAIT: Duration = Duration::from_millis(20);
 const WAIT_MIN: Duration = Duration::from_millis(500);
 const WAIT_MAX: Duration = Duration::from_secs(2);
 const AGE_MAX: Duration = Duration::from_secs(10);
-/// Runs hold at most this fraction of the pool, which is half of the staging area.
+/// Runs hold this fraction of the pool, which is half of the staging area, or the tier's depth.
 const POOL_FRACTION: u64 = 8;
 /// This keeps each step short, since lookups wait for it.
 const BLOCKS_MAX: usize = 2048;
@@ -64,15 +64,18 @@ impl<'a> Runs<'a> {
     /// Takes more blocks from the queue, and returns those that should be written now.
     pub fn take_ready(&mut self) -> Vec<Taken> {
         let (mut cache, now) = (self.state.cache.lock(), Instant::now());
-        let bytes_max =
-            (cache.pool_bytes() / POOL_FRACTION).min(self.tier.profile.write_batch_bytes);
+        let Profile { write_batch_bytes, write_depth, .. } = self.tier.profile;
+        let pool_share = cache.pool_bytes() / POOL_FRACTION;
         let held = || self.open.values().chain(&self.closed);
         let mut bytes: u64 = held().map(|run| run.bytes).sum();
         let mut blocks: usize = held().map(|run| run.blocks.len()).sum();
         let mut latest = None;
         self.paces.retain(|_, pace| now < pace.arrived + WAIT_MAX);
         let is_full = loop {
-            if blocks >= BLOCKS_MAX || (blocks > 0 && bytes >= bytes_max) {
+            if blocks >= BLOCKS_MAX
+                || bytes >= write_batch_bytes
+                || (bytes >= pool_share && blocks >= write_depth)
+            {
                 break true;
             }
             let Some(taken) = self.tier.take_queued(&mut cache) else { break false };

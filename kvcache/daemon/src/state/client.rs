@@ -93,6 +93,10 @@ impl Cursor {
         self.keys.len()
     }
 
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
+    }
+
     pub fn remaining(&self) -> &[Key] {
         self.keys.get(self.position..).unwrap_or_default()
     }

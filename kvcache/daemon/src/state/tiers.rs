@@ -88,6 +88,13 @@ impl Tiers {
         found
     }
 
+    /// Tells the tiers that pack blocks of a chain, before they are asked for its keys from `from` on.
+    pub fn note_chain(&self, namespace: &Namespace, keys: &[Key], from: usize) {
+        for packing in self.iter().filter_map(|tier| tier.backend.packing()) {
+            packing.note_chain(namespace, keys, from);
+        }
+    }
+
     /// Has the blocks that wait for more of their pack written now.
     pub fn hurry_writes(&self) {
         for tier in self.iter().filter(|tier| tier.backend.packing().is_some()) {

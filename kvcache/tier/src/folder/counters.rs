@@ -6,10 +6,12 @@ use std::io::{self, Read, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use twox_hash::XxHash3_64;
+
 use super::files::{Files, at, found, options, own_entries, random_name};
 
 /// A counter or an unfinished pack that has not changed for this long is deleted.
-pub const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
 /// Both numbers only grow.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,14 +44,14 @@ impl Counters {
         let (added, deleted) = (last.added + change.added, last.deleted + change.deleted);
         self.note(path.clone(), Counts { added, deleted });
         self.added_since_reading += change.added;
-        let bytes = [added, deleted].map(u64::to_le_bytes);
+        let bytes = [added, deleted, checksum(added, deleted)].map(u64::to_le_bytes);
         files.create(&path)?.write_all(bytes.as_flattened()).map_err(at(&path))
     }
 
     pub fn read_others(&mut self, files: &Files) -> io::Result<()> {
         let mut present = HashMap::new();
         for entry in own_entries(&files.counters(), Metadata::is_file)? {
-            let ((path, metadata), mut bytes) = (entry?, [[0; 8]; 2]);
+            let ((path, metadata), mut bytes) = (entry?, [[0; 8]; 3]);
             if is_abandoned(&metadata) {
                 let _ = fs::remove_file(&path);
                 continue;
@@ -57,9 +59,12 @@ impl Counters {
             let Some(mut file) = found(options().read(true).open(&path)).map_err(at(&path))? else {
                 continue;
             };
-            // A counter that was only just made is still empty.
-            if !self.is_own(&path) && file.read_exact(bytes.as_flattened_mut()).is_ok() {
-                let [added, deleted] = bytes.map(u64::from_le_bytes);
+            // A counter that was only just made is still empty, and a read may meet a write.
+            if !self.is_own(&path)
+                && file.read_exact(bytes.as_flattened_mut()).is_ok()
+                && let [added, deleted, check] = bytes.map(u64::from_le_bytes)
+                && check == checksum(added, deleted)
+            {
                 self.note(path.clone(), Counts { added, deleted });
             }
             present.extend(self.last_seen.remove_entry(&path));
@@ -79,6 +84,10 @@ impl Counters {
         self.total.deleted =
             self.total.deleted.wrapping_add(now.deleted.wrapping_sub(last.deleted));
     }
+}
+
+fn checksum(added: u64, deleted: u64) -> u64 {
+    XxHash3_64::oneshot([added, deleted].map(u64::to_le_bytes).as_flattened())
 }
 
 pub fn is_abandoned(metadata: &Metadata) -> bool {

@@ -49,8 +49,11 @@ impl Files {
     ///
     /// The parent of the root is never made, since it may be a volume that is not mounted.
     pub fn make_folder(&self, folder: &Path) -> io::Result<Metadata> {
-        if let Some(found) = found(fs::metadata(folder)).map_err(at(folder))? {
-            return Ok(found);
+        let inspect = if folder == self.root { fs::metadata } else { fs::symlink_metadata };
+        match found(inspect(folder)).map_err(at(folder))? {
+            Some(metadata) if metadata.is_dir() => return Ok(metadata),
+            Some(_) => return Err(at(folder)(ErrorKind::NotADirectory.into())),
+            None => {}
         }
         let parent = folder.parent().unwrap_or(folder);
         let parent = match folder == self.root {
@@ -88,6 +91,7 @@ pub fn own_entries(
     is_wanted: fn(&Metadata) -> bool,
 ) -> io::Result<impl Iterator<Item = io::Result<(PathBuf, Metadata)>> + use<>> {
     let entries = found(fs::read_dir(folder)).map_err(at(folder))?;
+    let entries = entries.filter(|_| !folder.is_symlink());
     let inspect = move |entry: io::Result<fs::DirEntry>| {
         let entry = entry?;
         let name = entry.file_name().into_encoded_bytes();

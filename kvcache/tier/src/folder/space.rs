@@ -134,23 +134,46 @@ impl Space {
             self.list()?;
         }
         while self.estimate() > limit {
-            let oldest = self.state.lock().listing.as_mut().and_then(|own| own.candidates.pop());
-            let Some((listed_time, path)) = oldest else {
-                if std::mem::replace(&mut has_listed, true) {
+            let (oldest, has_skipped) = self.next_candidate()?;
+            if has_skipped {
+                // Other daemons have deleted the packs that were gone, and have counted that.
+                self.state.lock().counters.read_others(&self.files)?;
+            }
+            match oldest {
+                _ if self.estimate() <= limit => {}
+                Some(path) => {
+                    has_listed &= !self.delete(&path)?;
+                    self.drop_candidate(&path);
+                }
+                None if std::mem::replace(&mut has_listed, true) => {
                     return Err(io::Error::other("no file of kvcache's is left to delete"));
                 }
-                self.list()?;
-                continue;
-            };
-            match found(fs::symlink_metadata(&path)).map_err(at(&path))? {
-                // The pack has been used since the listing.
-                Some(metadata) if metadata.modified()? > listed_time => {}
-                Some(_) if self.delete(&path)? => has_listed = false,
-                // Another daemon has deleted it, and has counted that.
-                _ => self.state.lock().counters.read_others(&self.files)?,
+                None => self.list()?,
             }
         }
         Ok(())
+    }
+
+    /// The oldest listed file that is still there and has not been used since. Also returns whether
+    /// any before it was gone.
+    fn next_candidate(&self) -> io::Result<(Option<PathBuf>, bool)> {
+        let mut has_skipped = false;
+        let oldest = || self.state.lock().listing.as_ref()?.candidates.last().cloned();
+        while let Some((listed_time, path)) = oldest() {
+            match found(fs::symlink_metadata(&path)).map_err(at(&path))? {
+                Some(metadata) if metadata.modified()? > listed_time => {}
+                Some(_) => return Ok((Some(path), has_skipped)),
+                None => has_skipped = true,
+            }
+            self.drop_candidate(&path);
+        }
+        Ok((None, has_skipped))
+    }
+
+    fn drop_candidate(&self, path: &Path) {
+        if let Some(listing) = &mut self.state.lock().listing {
+            listing.candidates.pop_if(|(_, oldest)| oldest == path);
+        }
     }
 
     fn estimate(&self) -> u64 {

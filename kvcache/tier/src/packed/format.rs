@@ -34,6 +34,7 @@ pub fn prefix(digest: &Key) -> String {
 pub struct Layout {
     pub digest: Key,
     pub is_sparse: bool,
+    pub is_state: bool,
     /// The size of a block's value if it is not compressed.
     pub value_bytes_max: u64,
     interval: u64,
@@ -48,7 +49,8 @@ impl Layout {
             _ => (INTERVAL_BYTES / block_bytes.max(1)).clamp(1, INTERVAL_BLOCKS),
         };
         let value_bytes_max = CHECKSUM_BYTES as u64 + block_bytes;
-        Self { digest: namespace.digest, is_sparse: kind.is_sparse(), value_bytes_max, interval }
+        let (is_sparse, is_state) = (kind.is_sparse(), kind == CacheKind::State);
+        Self { digest: namespace.digest, is_sparse, is_state, value_bytes_max, interval }
     }
 
     pub fn is_boundary(&self, key: &Key) -> bool {
@@ -147,4 +149,36 @@ pub fn block_count(preamble: &[u8]) -> Option<usize> {
 
 fn header_bytes(blocks: usize) -> usize {
     PREAMBLE_BYTES + blocks * ENTRY_BYTES + CHECKSUM_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Hosts and releases that disagreed on this would not find each other's packs.
+    #[test]
+    fn boundaries_follow_from_the_block_size_and_the_kind_of_cache() {
+        for (model, shard_bytes, interval) in [
+            ("m", vec![1], 256u32),
+            ("m", vec![64 << 10], 256),
+            ("m (window)", vec![1 << 20, 1 << 20], 8),
+            ("m", vec![5 << 20], 3),
+            ("m", vec![1 << 30], 1),
+            ("m (state)", vec![1024], 1),
+        ] {
+            let (digest, model, shard_nodes) = ([0; 32], model.into(), Vec::new());
+            let layout = Layout::of(&Namespace {
+                digest,
+                model,
+                block_tokens: 16,
+                shard_bytes,
+                shard_nodes,
+            });
+            for number in 0..1000u32 {
+                let mut key = [0xff; 32];
+                key[..4].copy_from_slice(&number.to_le_bytes());
+                assert_eq!(layout.is_boundary(&key), number % interval == 0);
+            }
+        }
+    }
 }

@@ -34,14 +34,17 @@ use crate::tier::{
     Usage, WriteResult,
 };
 
-/// After this time a search answers with what it has found, and the next one goes on from there.
+/// After this time a search answers with what it has found, since the daemon soon stops waiting.
 const SEARCH_TIME_MAX: Duration = Duration::from_secs(1);
 /// Where packs expire by age, one that was seen this lately is not checked again in the background.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 /// An upload needs a copy of its blocks, so this also limits the tier's memory.
 const WRITE_BATCH_BYTES: u64 = 256 << 20;
+/// However small the pool is, a batch may have this many blocks within that limit.
+const WRITE_BLOCKS_MIN: usize = 32;
 /// A store of a known size holds at least this many packs, so that eviction takes small steps.
 const PACKS_MIN: u64 = 32;
+const MARKS_MAX: usize = 16;
 
 pub(crate) struct PackedTier<S>(Arc<Shared<S>>);
 
@@ -50,6 +53,8 @@ pub(crate) struct Shared<S> {
     timeout: Duration,
     /// A read holds a permit until its last byte has arrived.
     downloads: Arc<Semaphore>,
+    /// Hits are not marked as used while too many others wait for that.
+    marks: Arc<Semaphore>,
     directory: Mutex<Directory>,
     compressor: Compressor,
 }
@@ -77,9 +82,13 @@ impl<S: PackStore> Shared<S> {
     /// Marks the packs that a search has just found as used. A read alone would not do so, and the
     /// daemon touches only the prefixes that its pool keeps.
     fn mark_used(self: Arc<Self>, layout: Layout, keys: Vec<Key>) {
-        if S::TUNING.eviction == Eviction::ByLastUse && !keys.is_empty() {
+        if S::TUNING.eviction == Eviction::ByLastUse
+            && !keys.is_empty()
+            && let Ok(permit) = Arc::clone(&self.marks).try_acquire_owned()
+        {
             let shared = Arc::clone(&self);
             drop(self.clients.background.run(async move {
+                let _permit = permit;
                 Walker { trust: Trust::All, ..shared.toucher(&layout) }.touch(&keys).await
             }));
         }
@@ -125,6 +134,7 @@ impl<S: PackStore> PackedTier<S> {
             downloads: Arc::new(Semaphore::new(clients.connections)),
             clients,
             timeout: settings.timeout,
+            marks: Arc::new(Semaphore::new(MARKS_MAX)),
             directory: Mutex::default(),
             compressor: Compressor::new(settings.compression),
         })))
@@ -149,7 +159,7 @@ impl<S: PackStore> Tier for PackedTier<S> {
             name: "remote",
             scope: Scope::Shared,
             eviction: S::TUNING.eviction,
-            write_depth: 1,
+            write_depth: WRITE_BLOCKS_MIN,
             write_batch_bytes: WRITE_BATCH_BYTES,
             keys_per_query: PROBES_AT_ONCE,
         }

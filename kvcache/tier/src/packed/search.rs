@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use kvcache_core::Key;
 
 use super::store::PackStore;
-use super::walk::{AtGap, PROBES_AT_ONCE, Probe, Walk, Walker};
+use super::walk::{AtGap, PROBES_AT_ONCE, Probe, ROUND_MAX, Walk, Walker};
 use crate::remote::value;
 use crate::tier::Eviction;
 
@@ -27,32 +27,48 @@ struct Prefix {
 
 impl<S: PackStore> Walker<'_, S> {
     pub async fn count_prefix(&self, keys: &[Key]) -> usize {
-        let Some(first) = keys.get(..1) else { return 0 };
-        // Both formats are asked at once, so that a miss takes one round trip.
-        let (packed, is_single) = tokio::join!(self.packed_prefix(keys), self.singles(first));
-        let mut count = packed.end;
-        if count == 0 && is_single != Some(vec![true]) {
-            return 0;
-        }
+        let mut count = 0;
         // A prompt that an earlier release began may go on in packs, and the other way round.
-        while let singles @ 1.. = self.single_prefix(&keys[count..]).await {
-            count += singles;
-            match self.packed_prefix(&keys[count..]).await.end {
-                0 => break,
-                more => count += more,
+        while let rest @ [first, ..] = &keys[count..] {
+            // Both formats are asked at once, so that a miss takes one round trip.
+            let first = std::slice::from_ref(first);
+            let (packed, single) = tokio::join!(self.packed_prefix(rest), self.singles(first));
+            let is_single = match &rest[packed.end..] {
+                [] => None,
+                _ if packed.end == 0 => single,
+                next => self.singles(&next[..1]).await,
+            };
+            count += packed.end;
+            if is_single != Some(vec![true]) {
+                break;
             }
+            let are_present = |keys: Vec<Key>| async move { self.singles(&keys).await };
+            count += 1 + sample_prefix(&keys[count + 1..], PROBES_AT_ONCE, are_present).await.end;
         }
         count
     }
 
+    /// Of recurrent states, it may leave out those before the last one that it finds.
     pub async fn contains(&self, keys: &[Key]) -> Vec<bool> {
+        let latest_states = if self.layout.is_state { PROBES_AT_ONCE } else { keys.len() };
+        let (earlier, latest) = keys.split_at(keys.len().saturating_sub(latest_states));
+        let latest = self.in_either_format(latest).await;
+        let earlier = match latest.contains(&true) {
+            true => vec![false; earlier.len()],
+            false => self.in_either_format(earlier).await,
+        };
+        [earlier, latest].concat()
+    }
+
+    async fn in_either_format(&self, keys: &[Key]) -> Vec<bool> {
         let mut found = self.locate(keys, AtGap::Continue).await.found;
         let absent = Vec::from_iter((0..keys.len()).filter(|&index| !found[index]));
-        for indices in absent.chunks(2 * PROBES_AT_ONCE) {
+        let ask = |indices: &[usize]| {
             let asked = Vec::from_iter(indices.iter().map(|&index| keys[index]));
-            let Some(answers) = self.singles(&asked).await else { break };
-            indices.iter().zip(answers).for_each(|(&index, has)| found[index] = has);
-        }
+            async move { self.singles(&asked).await.unwrap_or(vec![false; asked.len()]) }
+        };
+        let answers = join_all(Vec::from_iter(absent.chunks(PROBES_AT_ONCE).map(ask))).await;
+        absent.into_iter().zip(answers.concat()).for_each(|(index, has)| found[index] = has);
         found
     }
 
@@ -63,7 +79,7 @@ impl<S: PackStore> Walker<'_, S> {
             // The first pack is the oldest, so it is checked however lately it was seen.
             self.fetch(&self.with_ancestors([*keys.first()?]).0[0]).await;
             let kept = Some(self.packed_prefix(keys).await).filter(|prefix| prefix.is_exact)?;
-            // The blocks after a lost one are about as old, so they are offered again too.
+            // The blocks after a lost one are about as old, so the writer checks each of them.
             return Some(keys[kept.end..].to_vec());
         }
         let at_gap = if self.layout.is_sparse { AtGap::Continue } else { AtGap::Stop };
@@ -159,7 +175,7 @@ impl<S: PackStore> Walker<'_, S> {
             let walk = self.walk(&chain[stretch.clone()], wanted, at_gap).await;
             (stretch, walk)
         };
-        stream::iter(stretches).map(walk).buffered(PROBES_AT_ONCE).boxed()
+        stream::iter(stretches).map(walk).buffered(ROUND_MAX).boxed()
     }
 
     /// Says for each key whether a pack starts with it.
@@ -178,15 +194,6 @@ impl<S: PackStore> Walker<'_, S> {
         }
         let names = Vec::from_iter(keys.iter().map(|key| value::name(&self.layout.digest, key)));
         self.client.call(Duration::ZERO, 1, |store| store.have_singles(&names)).await
-    }
-
-    async fn single_prefix(&self, keys: &[Key]) -> usize {
-        let Some((first, rest)) = keys.split_first() else { return 0 };
-        if self.singles(&[*first]).await != Some(vec![true]) {
-            return 0;
-        }
-        let are_present = |keys: Vec<Key>| async move { self.singles(&keys).await };
-        1 + sample_prefix(rest, PROBES_AT_ONCE, are_present).await.end
     }
 }
 

@@ -16,6 +16,13 @@ use crate::remote::store::StoreResult;
 
 /// How many small requests go out together, and count as one connection.
 pub const PROBES_AT_ONCE: usize = 16;
+/// The most names that one round of a walk tries.
+pub const ROUND_MAX: usize = 128;
+/// A search tries every key at once if following packs of at most this many blocks, one round trip
+/// after another, would take longer than this. The first few packs show their size.
+const SHORT_PACK_BLOCKS: usize = 32;
+const FOLLOW_TIME_MAX: Duration = Duration::from_millis(400);
+const FOLLOWED_PACKS_MIN: usize = 3;
 
 /// What the store has under a pack's name.
 #[derive(Clone)]
@@ -40,9 +47,11 @@ pub enum AtGap {
     Continue,
 }
 
+/// A pack, with the positions in the chain of the blocks that it provides.
+type Passed = (Range<usize>, Arc<Header>);
+
 pub struct Walk {
-    /// Each pack that was passed, with the positions in the chain of the blocks that it provides.
-    pub packs: Vec<(Range<usize>, Arc<Header>)>,
+    pub packs: Vec<Passed>,
     /// The position at which the walk ended, which may lie past the wanted blocks.
     pub end: usize,
     /// What the store has at that position, if the walk ended early.
@@ -70,15 +79,20 @@ impl<S: PackStore> Walker<'_, S> {
         let (mut packs, mut at) = (Vec::new(), 0);
         // This has the answers for the positions from `at` on, where several were asked for.
         let (mut ahead, mut width) = (VecDeque::new(), 1);
+        let mut round_trip = Duration::MAX;
         while at < wanted.end {
             let leads_the_way =
                 |header: &Arc<Header>| at + header.matching(0, &chain[at..]) <= wanted.start;
             let known = self.remembered(&chain[at], Trust::All).filter(leads_the_way);
             if known.is_none() && ahead.is_empty() {
                 let keys = chain[at..wanted.end].iter().take(width);
+                let is_request = self.remembered(&chain[at], self.trust).is_none();
+                let started = is_request.then(Instant::now);
                 ahead.extend(join_all(keys.map(|key| self.probe(key))).await);
+                round_trip = started.map_or(round_trip, |since| round_trip.min(since.elapsed()));
             }
             let probe = known.map(Probe::Pack).or(ahead.front().cloned()).unwrap_or(Probe::Failed);
+            let is_gap = !matches!(probe, Probe::Pack(_)) && at >= wanted.start;
             let next = match probe {
                 Probe::Pack(header) => {
                     let next = at + header.matching(0, &chain[at..]);
@@ -93,13 +107,27 @@ impl<S: PackStore> Walker<'_, S> {
                 Probe::Absent | Probe::Damaged if at_gap == AtGap::Continue => at + 1,
                 obstacle => return Walk { packs, end: at, obstacle: Some(obstacle) },
             };
-            // Gaps come in runs, and so do sparse blocks that were generated and packed one by one.
-            let is_slow = next == at + 1 && (self.layout.is_sparse || at_gap == AtGap::Continue);
-            width = if is_slow { PROBES_AT_ONCE } else { 1 };
+            let left = wanted.end.saturating_sub(next);
+            width = if is_gap || self.is_slow(&packs, left, round_trip) {
+                ROUND_MAX
+            } else if self.layout.is_sparse && next == at + 1 {
+                // Sparse blocks that were generated one by one have a pack each.
+                PROBES_AT_ONCE
+            } else {
+                1
+            };
             ahead.drain(..ahead.len().min(next - at));
             at = next;
         }
         Walk { packs, end: at, obstacle: None }
+    }
+
+    /// Whether a request would wait too long for a walk that goes on in packs like these.
+    fn is_slow(&self, packs: &[Passed], blocks_left: usize, round_trip: Duration) -> bool {
+        let Some(latest) = packs.last_chunk::<FOLLOWED_PACKS_MIN>() else { return false };
+        let size = latest.iter().map(|(blocks, _)| blocks.len()).sum::<usize>() / latest.len();
+        let time = round_trip.checked_mul(blocks_left.div_ceil(size) as u32);
+        self.deadline.is_some() && size <= SHORT_PACK_BLOCKS && time > Some(FOLLOW_TIME_MAX)
     }
 
     pub async fn probe(&self, first: &Key) -> Probe {

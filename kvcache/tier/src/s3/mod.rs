@@ -162,7 +162,7 @@ impl PackStore for S3 {
         if is_conditional {
             match self.put(name, parts, PutMode::Create).await {
                 Err(Error::NotImplemented { .. }) => {}
-                Err(error) if has_status(&error, "400") || has_status(&error, "501") => {}
+                Err(error) if lacks_conditions(&error) => {}
                 result => return result.map_err(needing("s3:PutObject")),
             }
         }
@@ -198,6 +198,12 @@ impl PackStore for S3 {
             .await
             .map_err(describe)
     }
+}
+
+fn lacks_conditions(error: &Error) -> bool {
+    let has_code = |code| error.to_string().contains(&format!("<Code>{code}</Code>"));
+    has_status(error, "501")
+        || ["NotImplemented", "InvalidArgument", "InvalidRequest"].into_iter().any(has_code)
 }
 
 /// The library gives the status of most failures only in its message.
