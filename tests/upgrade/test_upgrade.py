@@ -14,6 +14,7 @@ import pytest
 
 from harness.daemon import Daemon, connector_config
 from harness.engine import Engine
+from harness.process import ProcessError
 from tests.models.kinds import KINDS
 from tests.support import eventually, fresh_prompt, idle_status, same
 
@@ -143,14 +144,15 @@ def test_todays_connector_on_the_releases_daemon_serves_uncached_and_says_why(
     assert same(first, second)
 
 
-@pytest.mark.parametrize("tier", ["disk", "remote"])
+@pytest.mark.parametrize("kind", ["disk", "valkey", "s3"])
 def test_what_the_release_wrote_to_a_tier_hits_today(
-    engines, release_daemon, todays_daemon, request, tmp_path, tier
+    engines, release_daemon, todays_daemon, request, tmp_path, kind
 ):
+    tier = "disk" if kind == "disk" else "remote"
     if tier == "disk":
         flags = [f"--disk={tmp_path / 'disk'}", "--disk-size=256MiB"]
     else:
-        flags = [f"--remote={request.getfixturevalue('valkey').url}"]
+        flags = [f"--remote={request.getfixturevalue(kind).url}"]
     old, prompt = release_daemon(*flags), new_prompt()
     local = store(engines.release, old, prompt)
     eventually(lambda: old.status()["tiers"][tier]["queued_blocks"] == 0)
@@ -182,3 +184,33 @@ def test_a_takeover_from_the_release_keeps_its_blocks_and_its_engine(
     assert_reloads(engines.release, new, later, store(engines.release, new, later), "dram")
     wait_until_caching(engines.today)
     assert_reloads(engines.today, new, prompt, local, "dram")
+
+
+def test_the_release_refuses_a_disk_with_compressed_blocks_and_leaves_it_whole(
+    engines, release_daemon, todays_daemon, tmp_path
+):
+    flags = [f"--disk={tmp_path / 'disk'}", "--disk-size=256MiB"]
+    new, prompt = todays_daemon(*flags, "--compression=on"), new_prompt()
+    local = store(engines.today, new, prompt)
+    new.stop()
+    with pytest.raises(ProcessError, match="format version 2"):
+        release_daemon(*flags)
+
+    new = todays_daemon(*flags)
+    assert new.status()["tiers"]["disk"]["compression_ratio"] > 1
+    wait_until_caching(engines.today)
+    assert_reloads(engines.today, new, prompt, local, "disk")
+
+
+def test_the_release_misses_compressed_values_in_valkey_and_does_not_delete_them(
+    engines, release_daemon, todays_daemon, valkey
+):
+    new, prompt = todays_daemon(f"--remote={valkey.url}", "--compression=on"), new_prompt()
+    store(engines.today, new, prompt)
+    new.stop()
+    compressed = set(valkey.call("KEYS", "*.z").split())
+
+    old = release_daemon(f"--remote={valkey.url}")
+    store(engines.release, old, prompt)
+    assert old.status()["tiers"]["remote"]["corrupt_blocks"] == 0
+    assert set(valkey.call("KEYS", "*.z").split()) == compressed != set()
