@@ -88,7 +88,7 @@ impl Tiers {
         found
     }
 
-    /// Tells the tiers that pack blocks of a chain, before they are asked for its keys from `from` on.
+    /// Gives a chain to the tiers that pack blocks, before its keys from `from` on are asked for.
     pub fn note_chain(&self, namespace: &Namespace, keys: &[Key], from: usize) {
         for packing in self.iter().filter_map(|tier| tier.backend.packing()) {
             packing.note_chain(namespace, keys, from);

@@ -186,7 +186,7 @@ impl Space {
         used
     }
 
-    /// What changes during a listing is counted twice or as still there, so it errs on the safe side.
+    /// What changes during a listing is counted twice or as still there, which is the safe side.
     fn list(&self) -> io::Result<()> {
         let totals = || {
             let counters = &mut self.state.lock().counters;
