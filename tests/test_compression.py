@@ -56,9 +56,9 @@ def test_a_damaged_compressed_value_is_a_miss_and_is_deleted(host, valkey, damag
 
 
 def test_by_default_a_daemon_starts_to_compress_for_a_slow_store(host, valkey, stack):
-    port = stack.enter_context(far_away(valkey.port, 0.02))
-    writer = host(f"valkey://127.0.0.1:{port}", "32MiB")
-    # The first 4 MiB are written raw, since they are what measures the store.
-    prompt = writer.publish(200)
-    assert 0 < len(compressed_names(valkey)) <= 200 - 128
-    assert host(valkey.url).load(prompt) == 200
+    port = stack.enter_context(far_away(valkey.port, 0.01))
+    writer = host(f"valkey://127.0.0.1:{port}", "64MiB")
+    # The first 16 MiB are written raw, since they are what measures the store.
+    prompt = writer.publish(640)
+    assert 0 < len(compressed_names(valkey)) <= 640 - 512
+    assert host(valkey.url).load(prompt) == 640

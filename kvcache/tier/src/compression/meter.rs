@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// One measurement covers at least this much.
+/// One measurement covers at least this many bytes and transfers.
 const WINDOW_BYTES: u64 = 4 << 20;
+const WINDOW_TRANSFERS: usize = 16;
 /// A transfer's bytes all count at its end. So while others are running, a measurement must cover
 /// this many times as many transfers, or it would be far off.
 const ROUNDS_MIN: usize = 8;
@@ -32,24 +33,33 @@ struct Window {
     bytes: u64,
     transfers: usize,
     running_max: usize,
+    /// The speed of the fastest transfer by itself. On a busy host most transfers wait for a core,
+    /// and only the few that do not show what the medium can do.
+    fastest: f64,
 }
 
 /// A transfer in progress. If it is dropped without [`Self::end`], it counts as failed.
 #[derive(Debug)]
 pub struct Timing {
     meter: Arc<Mutex<State>>,
+    started: Instant,
     bytes: Option<u64>,
 }
 
 impl Meter {
     pub fn begin(&self) -> Timing {
-        self.0.lock().begin(Instant::now());
-        Timing { meter: Arc::clone(&self.0), bytes: None }
+        let started = Instant::now();
+        self.0.lock().begin(started);
+        Timing { meter: Arc::clone(&self.0), started, bytes: None }
     }
 
     /// The best recent speed in bytes per second. A lower one may only mean that little was asked.
     pub fn speed(&self) -> Option<f64> {
         self.0.lock().best
+    }
+
+    pub fn measurements(&self) -> usize {
+        self.0.lock().speeds.len()
     }
 }
 
@@ -61,7 +71,7 @@ impl Timing {
 
 impl Drop for Timing {
     fn drop(&mut self) {
-        self.meter.lock().end(Instant::now(), self.bytes);
+        self.meter.lock().end(self.started, Instant::now(), self.bytes);
     }
 }
 
@@ -72,7 +82,7 @@ impl State {
         self.window.running_max = self.window.running_max.max(self.running);
     }
 
-    fn end(&mut self, now: Instant, bytes: Option<u64>) {
+    fn end(&mut self, started: Instant, now: Instant, bytes: Option<u64>) {
         self.running -= 1;
         let since = std::mem::replace(&mut self.counted_until, (self.running > 0).then_some(now));
         let window = &mut self.window;
@@ -80,12 +90,14 @@ impl State {
             window.busy += now.saturating_duration_since(since.unwrap_or(now));
             window.bytes += bytes;
             window.transfers += 1;
+            window.fastest = window.fastest.max(bytes as f64 / (now - started).as_secs_f64());
             let is_exact = self.running == 0 || window.transfers >= ROUNDS_MIN * window.running_max;
-            if window.bytes < WINDOW_BYTES || !is_exact {
+            if window.bytes < WINDOW_BYTES || window.transfers < WINDOW_TRANSFERS || !is_exact {
                 return;
             }
             self.speeds.truncate(WINDOWS_KEPT - 1);
-            self.speeds.push_front(window.bytes as f64 / window.busy.as_secs_f64());
+            let together = window.bytes as f64 / window.busy.as_secs_f64();
+            self.speeds.push_front(together.max(window.fastest));
             self.best = self.speeds.iter().copied().reduce(f64::max);
         }
         *window = Window { running_max: self.running, ..Window::default() };
@@ -97,13 +109,20 @@ mod tests {
     use super::*;
 
     const MIB: u64 = 1 << 20;
+    const SECOND: Duration = Duration::from_secs(1);
 
     impl Meter {
-        /// Counts one transfer that took this long.
+        /// Counts one window of transfers, of this size and time each.
         pub fn record(&self, bytes: u64, time: Duration) {
             let (mut state, now) = (self.0.lock(), Instant::now());
-            state.begin(now);
-            state.end(now + time, Some(bytes));
+            (0..WINDOW_TRANSFERS).for_each(|_| state.transfer(now, time, Some(bytes)));
+        }
+    }
+
+    impl State {
+        fn transfer(&mut self, started: Instant, time: Duration, bytes: Option<u64>) {
+            self.begin(started);
+            self.end(started, started + time, bytes);
         }
     }
 
@@ -111,10 +130,9 @@ mod tests {
     fn transfers_that_end_together_count_at_their_joint_speed() {
         let (mut state, start) = (State::default(), Instant::now());
         (0..32).for_each(|_| state.begin(start));
-        for second in 1..=40 {
-            let now = start + Duration::from_secs(second);
+        for now in (1..=40).map(|second| start + second * SECOND) {
             for _ in 0..32 {
-                state.end(now, Some(8 * MIB));
+                state.end(now - SECOND, now, Some(8 * MIB));
                 state.begin(now);
             }
         }
@@ -122,25 +140,24 @@ mod tests {
     }
 
     #[test]
-    fn idle_time_and_failed_transfers_do_not_count() {
+    fn neither_a_failure_nor_transfers_that_were_held_up_make_a_medium_slow() {
         let (mut state, start) = (State::default(), Instant::now());
-        for (begins, ends, bytes) in
-            [(0, 50, None), (60, 61, Some(2 * MIB)), (90, 91, Some(2 * MIB))]
-        {
+        state.transfer(start, 50 * SECOND, None);
+        for turn in 1..=WINDOW_TRANSFERS as u32 {
             assert_eq!(state.best, None);
-            state.begin(start + Duration::from_secs(begins));
-            state.end(start + Duration::from_secs(ends), bytes);
+            let time = if turn == 5 { SECOND } else { 40 * SECOND };
+            state.transfer(start + turn * 60 * SECOND, time, Some(MIB));
         }
-        assert_eq!(state.best, Some((2 * MIB) as f64));
+        assert_eq!(state.best, Some(MIB as f64));
     }
 
     #[test]
     fn a_medium_that_has_become_slow_is_seen_as_slow_in_the_end() {
         let meter = Meter::default();
-        meter.record(400 * MIB, Duration::from_secs(1));
+        meter.record(400 * MIB, SECOND);
         for _ in 0..WINDOWS_KEPT {
             assert_eq!(meter.speed(), Some((400 * MIB) as f64));
-            meter.record(4 * MIB, Duration::from_secs(1));
+            meter.record(4 * MIB, SECOND);
         }
         assert_eq!(meter.speed(), Some((4 * MIB) as f64));
     }

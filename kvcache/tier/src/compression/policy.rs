@@ -18,6 +18,8 @@ pub const SAVING_MIN: f64 = 1.0 / 16.0;
 const MARGIN: f64 = 2.0;
 /// Until reads have been measured, they are taken to be this many times as fast as writes.
 const READS_OVER_WRITES: f64 = 4.0;
+/// The first writes to a new file can be very slow, so writes count only after this many windows.
+pub const WRITE_MEASUREMENTS_MIN: usize = 4;
 const TIMED_RUNS: usize = 5;
 
 /// How many raw bytes one core restores in a second.
@@ -42,7 +44,9 @@ impl Policy {
             Mode::Off => None,
             Mode::On => Some(SAVING_MIN),
             Mode::Auto => {
-                let medium = medium_speed(self.reads.speed(), self.writes.speed())?;
+                let is_settled = self.writes.measurements() >= WRITE_MEASUREMENTS_MIN;
+                let writes = self.writes.speed().filter(|_| is_settled);
+                let medium = medium_speed(self.reads.speed(), writes)?;
                 break_even(medium, *DECODE_SPEED * self.threads as f64)
             }
         }

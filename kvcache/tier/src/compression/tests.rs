@@ -168,7 +168,10 @@ fn auto_compresses_only_for_a_medium_that_is_slow_beside_the_codec() {
         (Mode::On, Some(fast), Some(fast), true),
     ] {
         let compressor = Compressor::new(mode);
-        writes.inspect(|&time| compressor.policy.writes.record(8 << 20, time));
+        for _ in 0..policy::WRITE_MEASUREMENTS_MIN {
+            assert_eq!(compressor.is_active(), mode == Mode::On);
+            writes.inspect(|&time| compressor.policy.writes.record(8 << 20, time));
+        }
         reads.inspect(|&time| compressor.policy.reads.record(8 << 20, time));
         assert_eq!(
             compress(&compressor, &bytes).is_some(),
