@@ -15,12 +15,14 @@ from kvcache_connector import _native
 
 
 class Driver:
-    def __init__(self, daemon: Daemon, block_bytes: int, blocks: int) -> None:
+    def __init__(self, daemon: Daemon, block_bytes: int, blocks: int, pages: Any = None) -> None:
+        """`pages` is a tensor with a row for each block. By default its bytes are random."""
         self.daemon, self.block_bytes, self.blocks = daemon, block_bytes, blocks
         self.bytes = blocks * block_bytes
         self._digest = block_bytes.to_bytes(32, "little")
         namespace = _native.Namespace(self._digest, "bench", 1, [block_bytes])
-        pages = torch.randint(1 << 62, (blocks, block_bytes // 8))
+        if pages is None:
+            pages = torch.randint(1 << 62, (blocks, block_bytes // 8))
         self._worker = NativeWorker(daemon.socket, namespace, pages)
         self._scheduler = NativeScheduler(daemon.socket, namespace)
 
@@ -40,6 +42,15 @@ class Driver:
             raise BenchError(f"a lookup of {len(chain)} blocks found {found}")
         self._worker.load(keys, pages)
         return time.perf_counter() - started
+
+    def reload(self, chain: _native.KeyChain, tier: str, start: int = 0) -> float:
+        """Empties DRAM and times a `hit` from the tier. Returns its speed in bytes a second."""
+        self.empty_dram()
+        before = self.tier(tier)["loaded_bytes"]
+        seconds = self.hit(chain, start)
+        if self.tier(tier)["loaded_bytes"] - before != self.bytes:
+            raise BenchError(f"not every block came from the {tier} tier, once")
+        return self.bytes / seconds
 
     def is_writing(self) -> bool:
         """Unlike `tier`, this starts no process, so it is cheap enough to poll."""

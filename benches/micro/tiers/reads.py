@@ -28,17 +28,11 @@ def _own_arms(driver: Driver, tier: str) -> Arms:
     chain = driver.chain(1)
     driver.store(chain)
     driver.wait_for_writes(tier)
-
-    def read(first_loaded: int) -> float:
-        driver.empty_dram()
-        before = driver.tier(tier)["loaded_bytes"]
-        seconds = driver.hit(chain, first_loaded)
-        if driver.tier(tier)["loaded_bytes"] - before != driver.bytes:
-            raise BenchError(f"not every block came from the {tier} tier, once")
-        return driver.bytes / seconds
-
     # Blocks become hits in order, so the last one's load ends when all are in the pool.
-    return {"into the pool": lambda: read(driver.blocks - 1), "into pages": lambda: read(0)}
+    return {
+        "into the pool": lambda: driver.reload(chain, tier, driver.blocks - 1),
+        "into pages": lambda: driver.reload(chain, tier),
+    }
 
 
 def _run(title: str, arms: Arms, rounds: int) -> Samples:
