@@ -7,7 +7,8 @@ import pytest
 
 from harness import small_models
 from harness.daemon import Daemon
-from harness.stores import Seaweed, Valkey
+from harness.process import free_port
+from harness.stores import Seaweed, Valkey, join_cluster
 from kvcache_connector.client import Client, log
 from tests import mock_s3
 from tests.stores import SharedFolder
@@ -86,6 +87,19 @@ def host(stack, start_daemon):
 def valkey(tmp_path):
     with Valkey(tmp_path / "valkey") as server:
         yield server
+
+
+@pytest.fixture
+def cluster(stack, tmp_path):
+    buses = [free_port() for _ in range(3)]
+    nodes = [
+        stack.enter_context(
+            Valkey(tmp_path / str(bus), ["--cluster-enabled", "yes", "--cluster-port", str(bus)])
+        )
+        for bus in buses
+    ]
+    join_cluster(nodes, buses)
+    return nodes[0]
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ def compressed_names(valkey):
     return valkey.call("KEYS", "*.z").split()
 
 
-@pytest.mark.parametrize("kind", ["valkey", "s3", "folder"])
+@pytest.mark.parametrize("kind", ["valkey", "cluster", "s3", "folder"])
 def test_a_daemon_in_any_mode_hits_what_another_compressed(request, host, kind):
     url = request.getfixturevalue(kind).url
     writer, reader = host(url, args=ON), host(url, args=OFF)

@@ -68,9 +68,9 @@ def test_a_conversation_that_moves_between_hosts_writes_each_block_once(host, st
 
 def test_a_conversation_of_many_short_turns_hits_whole_in_a_distant_bucket(host, bucket):
     first, prompt = host(bucket.url), []
-    for _ in range(30):
+    for turn in range(30):
         prompt = first.serve(prompt + fresh_prompt(4 * BLOCK))
-        eventually(lambda turns=len(prompt) // BLOCK // 4: len(bucket.blocks()) >= turns)
+        eventually(lambda turn=turn: len(bucket.blocks()) > turn)
     first.wait_for_writes()
     # One round trip for each turn would take longer than a lookup may.
     second, bucket.latency = host(bucket.url), 0.06

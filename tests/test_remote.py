@@ -10,25 +10,12 @@ import torch
 
 from harness.daemon import connector_config
 from harness.process import free_port
-from harness.stores import Valkey, join_cluster
+from harness.stores import Valkey
 from tests.hosts import BLOCK, BLOCK_BYTES, clear, contents
 from tests.slow_link import far_away
 from tests.support import eventually, fresh_prompt, frozen
 
 PASSWORD = "correct/horse"
-
-
-@pytest.fixture
-def cluster(stack, tmp_path):
-    buses = [free_port() for _ in range(3)]
-    nodes = [
-        stack.enter_context(
-            Valkey(tmp_path / str(bus), ["--cluster-enabled", "yes", "--cluster-port", str(bus)])
-        )
-        for bus in buses
-    ]
-    join_cluster(nodes, buses)
-    return nodes[0]
 
 
 @pytest.mark.parametrize("kind", ["valkey", "cluster", "s3", "folder"])
