@@ -55,6 +55,21 @@ def test_a_damaged_compressed_value_is_a_miss_and_is_deleted(host, valkey, damag
     assert compressed_names(valkey) == []
 
 
+def test_a_damaged_value_that_cannot_be_deleted_heals_under_its_other_name(host, valkey):
+    valkey.call("ACL", "SETUSER", "least", "on", ">word", "~kvcache/*", "+get", "+set", "+exists")
+    url = valkey.url.replace("//", "//least:word@")
+    writer = host(url, args=OFF)
+    prompt = writer.publish(1)
+    writer.daemon.stop()
+    (name,) = valkey.call("KEYS", f"kvcache/v1/*/{'?' * 64}").split()
+    valkey.call("SETRANGE", name, "9", "????")
+    healer = host(url, args=ON)
+    assert healer.load(prompt) == 0
+    healer.serve(prompt)
+    healer.wait_for_writes()
+    assert host(url).load(prompt) == 1
+
+
 def test_by_default_a_daemon_starts_to_compress_for_a_slow_store(host, valkey, stack):
     port = stack.enter_context(far_away(valkey.port, 0.01))
     writer = host(f"valkey://127.0.0.1:{port}", "64MiB")

@@ -13,8 +13,8 @@ mod tier;
 mod valkey;
 
 pub use tier::{
-    Block, Change, Eviction, Health, Packing, PendingRead, Profile, ReadResult, Scope, Selection, Tier, Usage,
-    WriteResult,
+    Block, Change, Eviction, Health, Packing, PendingRead, Profile, ReadResult, Scope, Selection,
+    Tier, Usage, WriteResult,
 };
 
 /// Says which tier to use, and how.

@@ -173,3 +173,18 @@ async fn a_block_larger_than_the_tiers_buffers_is_compressed_too() {
     assert_eq!(disk.count().await, 1);
     assert!(disk.tier.usage().used_bytes < 36 << 20);
 }
+
+#[tokio::test]
+async fn a_full_raw_disk_that_starts_to_compress_keeps_the_blocks_in_use() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut disk = Disk::open(folder.path(), 32 << 10, 1024, Mode::Off).await;
+    let contents = disk.contents(|_| 0);
+    disk.fill(1000, &contents).await;
+    disk.reopen(Mode::On).await;
+    // These lie among the oldest blocks, so their segments are old on average.
+    let in_use = Vec::from_iter(disk.written[..200].iter().step_by(40).map(|(key, _)| *key));
+    assert!(disk.tier.touch(&disk.namespace, &in_use).await.is_empty());
+    disk.fill(200, &contents).await;
+    assert!(disk.tier.usage().evicted_blocks > 0);
+    assert_eq!(disk.tier.contains(&disk.namespace, &in_use).await, [true; 5]);
+}

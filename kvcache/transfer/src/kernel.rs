@@ -6,7 +6,7 @@ use std::fmt;
 use crate::avx2::{self, INTO_L1, INTO_L2, Streams};
 use crate::plan::Piece;
 
-/// A copy loop that this CPU supports. Apart from `PORTABLE`, only [`Kernel::available`] makes one.
+/// A copy loop that this CPU supports. Only this module makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel(Kind);
 
@@ -44,12 +44,21 @@ impl Kernel {
         vec![Self::PORTABLE]
     }
 
+    /// The kernel for a source that is in the CPU's cache, and so needs no tuning.
+    pub(crate) fn in_order() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            return Self(Kind::Avx2(Variant::InOrder));
+        }
+        Self::PORTABLE
+    }
+
     /// Copies the pieces. Their bytes become visible before any later write by this thread does.
     ///
     /// # Safety
     /// Each piece's source must be readable and its target writable.
     pub(crate) unsafe fn copy(self, pieces: impl Iterator<Item = Piece>) {
-        // SAFETY: the caller guarantees that each piece is valid, and `available` makes an AVX2
+        // SAFETY: the caller guarantees that each piece is valid, and this module makes an AVX2
         // kernel only on a CPU that has AVX2.
         unsafe {
             match self.0 {

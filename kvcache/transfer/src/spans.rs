@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use twox_hash::XxHash3_64;
 
+use crate::kernel::Kernel;
+use crate::plan::Piece;
 use crate::{Memory, Span};
 
 pub fn len(spans: &[Span]) -> usize {
@@ -38,13 +40,16 @@ pub fn gather(spans: &[Span], into: &mut Vec<u8>) {
     }
 }
 
+/// Fills the spans. It bypasses the CPU's cache, since this thread will not read them.
 pub fn scatter(mut bytes: &[u8], spans: &[Span]) {
     assert_eq!(bytes.len(), len(spans));
-    for span in spans {
+    let pieces = spans.iter().map(|span| {
         let (own, rest) = bytes.split_at(span.len);
-        span.memory.write(span.offset, own);
         bytes = rest;
-    }
+        Piece { source: own.as_ptr() as usize, target: span.pointer() as usize, len: span.len }
+    });
+    // SAFETY: each source is a slice, and `pointer` checked each target.
+    unsafe { Kernel::in_order().copy(pieces) };
 }
 
 /// Fills `into` from the stream, starting at `start`.

@@ -89,9 +89,9 @@ impl Compressor {
         self.policy.writes.begin()
     }
 
-    /// Whether any block would be compressed just now.
-    pub fn is_active(&self) -> bool {
-        self.policy.saving_min().is_some()
+    /// Whether any block of this size would be compressed just now.
+    pub fn is_active(&self, block_bytes: usize) -> bool {
+        self.policy.saving_min(block_bytes).is_some()
     }
 
     /// Covers all the blocks that were offered to [`Self::compress`].
@@ -114,7 +114,8 @@ impl Compressor {
     }
 
     fn encode(&self, block: &[Span], out: &mut Vec<u8>) -> Option<()> {
-        let (saving_min, len) = (self.policy.saving_min()?, spans::len(block));
+        let len = spans::len(block);
+        let saving_min = self.policy.saving_min(len)?;
         let plan: Vec<_> = pieces(len).map(|at| (at.clone(), estimate(block, at))).collect();
         let saved: f64 = plan.iter().map(|(at, guess)| at.len() as f64 * guess.saving).sum();
         if saved < saving_min * len as f64 {

@@ -20,6 +20,8 @@ const MARGIN: f64 = 2.0;
 const READS_OVER_WRITES: f64 = 4.0;
 /// The first writes to a new file can be very slow, so writes count only after this many windows.
 pub const WRITE_MEASUREMENTS_MIN: usize = 4;
+/// The disk tier's buffers hold no more than this of the blocks that are being decoded.
+const DECODING_BYTES_MAX: usize = 32 << 20;
 const TIMED_RUNS: usize = 5;
 
 /// How many raw bytes one core restores in a second.
@@ -39,7 +41,7 @@ impl Policy {
     }
 
     /// The share of its bytes that a block must lose. `None` means that no block is compressed.
-    pub fn saving_min(&self) -> Option<f64> {
+    pub fn saving_min(&self, block_bytes: usize) -> Option<f64> {
         match self.mode {
             Mode::Off => None,
             Mode::On => Some(SAVING_MIN),
@@ -47,9 +49,14 @@ impl Policy {
                 let is_settled = self.writes.measurements() >= WRITE_MEASUREMENTS_MIN;
                 let writes = self.writes.speed().filter(|_| is_settled);
                 let medium = medium_speed(self.reads.speed(), writes)?;
-                break_even(medium, *DECODE_SPEED * self.threads as f64)
+                break_even(medium, *DECODE_SPEED * self.threads_for(block_bytes) as f64)
             }
         }
+    }
+
+    /// One thread decodes a whole block, so few threads share the work of large ones.
+    fn threads_for(&self, block_bytes: usize) -> usize {
+        (DECODING_BYTES_MAX / block_bytes.max(1)).clamp(1, self.threads)
     }
 }
 
@@ -79,4 +86,21 @@ fn measure_decode_speed() -> f64 {
         Some(PIECE_BYTES as f64 / started.elapsed().as_secs_f64())
     });
     speeds.fold(0.0, f64::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn blocks_too_large_to_be_decoded_in_parallel_need_a_slower_medium() {
+        let policy = Policy::new(Mode::Auto, 8);
+        for _ in 0..WRITE_MEASUREMENTS_MIN {
+            policy.reads.record(1 << 30, Duration::from_secs_f64((1 << 30) as f64 / *DECODE_SPEED));
+        }
+        assert!(policy.saving_min(1 << 20).is_some());
+        assert_eq!(policy.saving_min(24 << 20), None);
+    }
 }

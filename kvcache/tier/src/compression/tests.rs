@@ -169,7 +169,7 @@ fn auto_compresses_only_for_a_medium_that_is_slow_beside_the_codec() {
     ] {
         let compressor = Compressor::new(mode);
         for _ in 0..policy::WRITE_MEASUREMENTS_MIN {
-            assert_eq!(compressor.is_active(), mode == Mode::On);
+            assert_eq!(compressor.is_active(bytes.len()), mode == Mode::On);
             writes.inspect(|&time| compressor.policy.writes.record(8 << 20, time));
         }
         reads.inspect(|&time| compressor.policy.reads.record(8 << 20, time));

@@ -63,6 +63,8 @@ struct SegmentState {
     partition: PartitionId,
     slots: Vec<(State, Entry)>,
     last_use_sum: u128,
+    /// The latest use of any block that it has held.
+    last_use_max: u64,
     stored_blocks: u32,
 }
 
@@ -193,6 +195,7 @@ impl Catalog {
             partition,
             slots,
             last_use_sum: 0,
+            last_use_max: 0,
             stored_blocks: 0,
         }) as SegmentId;
         self.area_of(id).segments += 1;
@@ -254,8 +257,16 @@ impl Catalog {
             .filter(|(_, own)| Some((own.partition, own.segment.header.layout)) != area);
         // Free slots do not count, or two areas would keep taking each other's newest segment.
         let mean = |own: &SegmentState| own.last_use_sum / u128::from(own.stored_blocks.max(1));
-        let (id, least_recent) = others.min_by_key(|(_, own)| mean(own))?;
-        (mean(least_recent) < limit && is_idle(least_recent)).then_some(id as SegmentId)
+        // Where a namespace only changes its layout, segments with no block in use go first.
+        let is_same_namespace =
+            |own: &SegmentState| area.is_some_and(|(id, _)| id == own.partition);
+        let age = |own: &SegmentState| match is_same_namespace(own) {
+            true => u128::from(own.last_use_max),
+            false => mean(own),
+        };
+        let older = others.filter(|(_, own)| mean(own) < limit);
+        let (id, least_recent) = older.min_by_key(|(_, own)| age(own))?;
+        is_idle(least_recent).then_some(id as SegmentId)
     }
 
     pub fn has_segments(&self, partition: PartitionId, layout: Layout) -> bool {
@@ -411,6 +422,7 @@ impl Catalog {
         let (state, entry) = &mut contents.slots[slot.number as usize];
         *state = State::Stored;
         contents.last_use_sum += u128::from(entry.last_use);
+        contents.last_use_max = contents.last_use_max.max(entry.last_use);
         contents.stored_blocks += 1;
         let (rank, pages) =
             (rank(entry), extent(slot.segment, &contents.segment.header, entry).len);

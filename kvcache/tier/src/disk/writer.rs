@@ -107,7 +107,7 @@ impl DiskWriter {
     /// Writes the blocks in groups, if their buffers would otherwise take too much memory.
     fn write(&mut self, namespace: &Namespace, blocks: Vec<Block>) -> io::Result<Vec<WriteResult>> {
         let slot_bytes = slot_bytes(namespace) as usize;
-        let may_compress = slot_bytes > PAGE_BYTES && self.shared.compressor.is_active();
+        let may_compress = slot_bytes > PAGE_BYTES && self.shared.compressor.is_active(slot_bytes);
         let needs_buffers = may_compress
             || (self.folder.is_direct && !blocks.iter().all(|block| is_aligned(&block.spans)));
         let at_once = if needs_buffers { BUFFERED_BYTES_MAX / slot_bytes } else { blocks.len() };

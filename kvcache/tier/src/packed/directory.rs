@@ -61,7 +61,10 @@ impl Directory {
         if self.missing.is_used() {
             header.keys.iter().for_each(|key| self.missing.remove(layout.seed(key)));
         }
-        self.link_all(layout, &header.keys);
+        // A lookup has usually linked these blocks already.
+        if header.keys.last().is_some_and(|last| self.parent(layout, last).is_none()) {
+            self.link_all(layout, &header.keys);
+        }
         let (name, weight) = (layout.seed(&header.keys[0]), HEADER_WEIGHT + header.keys.len());
         self.damaged.remove(name);
         self.headers.insert(name, (header, Instant::now()), weight);

@@ -181,21 +181,23 @@ impl<S: ValueStore> Tier for ValueTier<S> {
         let (extra_time, pipeline) = (self.transfer_time(len), pipeline(len));
         let compressor = Arc::clone(&self.compressor);
         let read = self.clients.foreground.run(async move {
+            let mut result = ReadResult::Absent;
             for is_compressed in names.read_order() {
                 let (name, timing) =
                     (names.block(&block.key, is_compressed), compressor.begin_read());
                 let value = client.call(extra_time, pipeline, |store| store.get(&name)).await?;
                 timing.end(value.as_ref().map_or(0, |value| value.len()));
                 let Some(value) = value else { continue };
-                names.note_read(is_compressed);
                 if value::decode(&value, &block.spans, seed, &compressor) {
+                    names.note_read(is_compressed);
                     return Some(ReadResult::Read);
                 }
                 // The deletion bypasses the breaker, or a daemon that may only read would open it.
                 let _ = tokio::time::timeout(DEFAULT_TIMEOUT, client.store.remove(&name)).await;
-                return Some(ReadResult::Corrupt);
+                // If it could not be deleted, it may have been written again under its other name.
+                result = ReadResult::Corrupt;
             }
-            Some(ReadResult::Absent)
+            Some(result)
         });
         read.await.unwrap_or(ReadResult::Failed)
     }
