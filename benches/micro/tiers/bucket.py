@@ -64,13 +64,16 @@ def _download(s3: Seaweed, count: int) -> dict[str, float]:
     return {"rate": BYTES / max(float(seconds) for _, seconds in transfers)}
 
 
+def _upload(folder: Path, s3: Seaweed, name: str, size: int) -> None:
+    (folder / "object").write_bytes(os.urandom(size))
+    _curl(s3, "--upload-file", str(folder / "object"), f"{s3.endpoint}/blocks/{name}")
+
+
 def speed(folder: Path, rounds: int) -> Samples:
     with Seaweed(folder / "s3") as s3:
         for count in DOWNLOADS.values():
             for index in range(1, count + 1):
-                (folder / "object").write_bytes(os.urandom(BYTES // count))
-                target = f"{s3.endpoint}/blocks/{count}-{index}"
-                _curl(s3, "--upload-file", str(folder / "object"), target)
+                _upload(folder, s3, f"{count}-{index}", BYTES // count)
         _write(folder, s3, 1, 1)
         # Blocks become hits in order, so the last one's load ends when all are in the pool.
         own = {"into the pool": BLOCKS - 1, "into pages": 0}
@@ -87,6 +90,8 @@ def requests(folder: Path, rounds: int) -> dict[str, list[float]]:
     """Each round has new prompts, since their keys decide where packs start."""
     counts: dict[str, list[float]] = {}
     with Seaweed(folder / "s3") as s3:
+        # SeaweedFS takes longer over its first large write than a daemon waits.
+        _upload(folder, s3, "first", 1 << 20)
         for prompt in range(2 * rounds):
             turns = TURNS if prompt % 2 else 1
             how = f"grown over {turns} turns" if prompt % 2 else "stored at once"
