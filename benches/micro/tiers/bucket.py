@@ -28,8 +28,10 @@ def _write(folder: Path, s3: Seaweed, prompt: int, turns: int) -> int:
     with _daemon(folder, s3) as daemon:
         driver = Driver(daemon, BLOCK_BYTES, BLOCKS)
         for turn in range(1, turns + 1):
-            driver.store(driver.chain(prompt, BLOCKS * turn // turns))
-            driver.wait_for_writes("remote")
+            # An engine looks each prompt up before it computes and stores it.
+            driver.look_up(chain := driver.chain(prompt, BLOCKS * turn // turns))
+            driver.store(chain)
+            daemon.wait_until(lambda: not driver.is_writing(), "writes", 600)
         if driver.tier("remote")["stored_bytes"] != BYTES:
             raise BenchError("not every block was written, once")
     return s3.requests() - before

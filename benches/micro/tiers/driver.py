@@ -34,11 +34,14 @@ class Driver:
     def store(self, chain: _native.KeyChain) -> None:
         self._worker.store(self._digest, chain.keys(0, len(chain)), range(len(chain)))
 
+    def look_up(self, chain: _native.KeyChain) -> int:
+        return self._scheduler.cached_tokens(chain, len(chain))
+
     def hit(self, chain: _native.KeyChain, start: int = 0) -> float:
         """Times a lookup of the chain and a load of its blocks from `start` on, in seconds."""
         keys, pages = chain.keys(start, len(chain)), list(range(start, len(chain)))
         started = time.perf_counter()
-        if (found := self._scheduler.cached_tokens(chain, len(chain))) != len(chain):
+        if (found := self.look_up(chain)) != len(chain):
             raise BenchError(f"a lookup of {len(chain)} blocks found {found}")
         self._worker.load(keys, pages)
         return time.perf_counter() - started

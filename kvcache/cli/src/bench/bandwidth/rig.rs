@@ -137,9 +137,10 @@ impl<'a> Rig<'a> {
         Ok(Timing::since(started, bytes))
     }
 
-    /// Drops all blocks from this host. Those in a remote store stay, and a store overwrites them.
-    pub fn clear_host(&self) -> anyhow::Result<()> {
-        self.clear(false)
+    /// Lets the same blocks be stored again. Valkey overwrites its values, but a bucket keeps the
+    /// packs that it has, so those are deleted.
+    pub fn prepare_to_store_again(&self) -> anyhow::Result<()> {
+        self.clear(matches!(self.tier, Tier::Lower(Place::Remote(own)) if own.address.is_s3()))
     }
 
     /// Does what a serving engine's first loads would: they pin the pool, and fill an HBM tier.

@@ -161,7 +161,7 @@ impl Bench<'_> {
         let (short, mut timings) = (prompts.short(), Vec::new());
         let rounds = Rounds { warm_ups: 1, samples: self.options.samples, budget: STORE_BUDGET };
         rounds.run(format!("stores to {tier}"), |round| {
-            rig.clear_host()?;
+            rig.prepare_to_store_again()?;
             timings.extend(round.is_kept.then_some(rig.store(&short)?));
             Ok(())
         })?;
