@@ -7,7 +7,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from harness.daemon import connector_config
-from kvcache_connector.vllm.compat.engine_core import MethodWrappers
+from kvcache_connector.client.wrappers import MethodWrappers
 from kvcache_connector.vllm.scheduler import step_after_load
 from tests.simulation import BLOCK, LOADING, PAGE_BYTES, both_schedulers
 from tests.support import eventually, fresh_prompt, frozen
@@ -309,7 +309,7 @@ def test_counts_equal_those_of_a_miss_a_half_hit_and_a_full_hit(daemon, simulate
     saved = totals.pop("kvcache_saved_seconds", 0)
     expected = {"lookups": 3, "loads": 2, "loaded_tokens": 12 * BLOCK, "stored_tokens": 8 * BLOCK}
     assert totals == {f"kvcache_{name}": count for name, count in expected.items()}
-    assert connector._scheduler.stats.prefill_rate > 0
+    assert connector._scheduler.stats.prefill_rate.tokens_per_second > 0
     eventually(lambda: daemon.status()["loaded_tokens"] == 12 * BLOCK)
     status = daemon.status()
     assert (status["looked_up_blocks"], status["hit_blocks"]) == (20, 12)

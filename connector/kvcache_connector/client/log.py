@@ -1,4 +1,7 @@
-"""The package's log. Its name places it under vLLM's logger, so it appears in vLLM's output."""
+"""The package's log. Its name places it under vLLM's logger, so it appears in vLLM's output.
+
+SGLang prints every logger's lines.
+"""
 
 import functools
 import logging

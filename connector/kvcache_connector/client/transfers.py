@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvcache_connector import _native
+from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.jobs import Job, Load, NativeJob
 from kvcache_connector.client.log import logger, warn_once
+from kvcache_connector.client.settings import DEFAULT_TIMEOUT_MS, FIRST_ATTACH_TIMEOUT_S, Settings
 
 
 class Route(NamedTuple):
@@ -54,6 +56,21 @@ class TransferQueue:
         self._load_fence: _native.Fence | None = None
         self._ids = itertools.count()
         self._running: dict[int, Job] = {}
+
+    @classmethod
+    def for_rank(
+        cls, settings: Settings, name: str, layout: _native.Layout, rank: int
+    ) -> "TransferQueue":
+        """An engine's queue, which is ready before its next graph capture. Raises NotCacheable."""
+        try:
+            queue = cls(
+                settings.socket, name, layout, rank, settings.copy_threads, settings.gpu_copies
+            )
+        except RuntimeError as error:
+            raise NotCacheable(f"even the plainest GPU copy does not work: {error}") from error
+        queue.prepare_gpu(FIRST_ATTACH_TIMEOUT_S)
+        queue.set_call_timeout(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
+        return queue
 
     def prepare_gpu(self, timeout: float) -> None:
         """Maps the pool for the GPU, if there is one. That must not overlap a graph capture."""

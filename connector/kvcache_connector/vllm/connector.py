@@ -23,6 +23,7 @@ from vllm.v1.request import Request
 from kvcache_connector.client.affinity import on_all_process_cores
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger, warn_caching_is_off
+from kvcache_connector.client.wrappers import MethodWrappers
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import engine_core, layouts, versions
 from kvcache_connector.vllm.identity import weights
@@ -51,7 +52,7 @@ class KVCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler: ConnectorScheduler | None = None
         self._worker: ConnectorWorker | None = None
         self._refusal = NotCacheable("vLLM did not register its KV cache with the connector")
-        self._wrappers = engine_core.MethodWrappers()
+        self._wrappers = MethodWrappers()
         self._has_started = False
         self._exception_before_step: BaseException | None = None
         self._forward_has_ended = False

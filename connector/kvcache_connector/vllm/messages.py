@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvcache_connector.client.jobs import Load, Store
 from kvcache_connector.client.lookups import Hit, Query, Retention
-from kvcache_connector.client.parts import Part, RankGroup
+from kvcache_connector.client.parts import Part
 
 
 class Refusal(NamedTuple):
@@ -28,19 +28,6 @@ class HostIdentity(NamedTuple):
     rank: int
     weights: Any
     settings_digest: str
-
-
-@dataclass
-class RankInfo:
-    """What a worker tells the scheduler once, at start."""
-
-    groups: list[RankGroup]
-    facts: dict[str, Any]
-    """What the namespace must cover, and only a worker can see."""
-    numa_node: int | None
-    host: str
-    """It is the same for ranks that reach the same daemon."""
-    rank: int
 
 
 class RelayedQuery(NamedTuple):

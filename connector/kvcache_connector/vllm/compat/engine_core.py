@@ -5,13 +5,11 @@ only one connector. So the connector finds the engine's core, and wraps a few of
 """
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Iterator
 from typing import Any
 
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.wrappers import callers
 
 
 @contextlib.contextmanager
@@ -25,7 +23,7 @@ def refusing_changed_internals() -> Iterator[None]:
 
 def find() -> Any:
     """The `EngineCore` that is calling this connector."""
-    for frame in _callers():
+    for frame in callers():
         owner = frame.f_locals.get("self")
         if hasattr(owner, "scheduler") and hasattr(owner, "model_executor"):
             return owner
@@ -34,40 +32,4 @@ def find() -> Any:
 
 def is_asked_by_multi_connector() -> bool:
     """A class method cannot tell from its config, which names only this connector."""
-    return any(f.f_globals.get("__name__", "").endswith(".multi_connector") for f in _callers())
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-class MethodWrappers:
-    """Methods of vLLM's objects that the connector has wrapped. Their classes are left alone."""
-
-    def __init__(self) -> None:
-        self._originals: list[tuple[Any, str, Callable[..., Any]]] = []
-
-    def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` is called with the original method, followed by that method's arguments."""
-        method = getattr(owner, name)
-        self._originals.append((owner, name, method))
-
-        @functools.wraps(method)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(method, *args, **kwargs)
-
-        setattr(owner, name, wrapped)
-
-    def before(self, owner: Any, name: str, action: Callable[[], None]) -> None:
-        def wrapper(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            action()
-            return method(*args, **kwargs)
-
-        self.around(owner, name, wrapper)
-
-    def remove(self) -> None:
-        while self._originals:
-            setattr(*self._originals.pop())
+    return any(f.f_globals.get("__name__", "").endswith(".multi_connector") for f in callers())

@@ -10,12 +10,13 @@ from pathlib import Path
 from vllm.config import VllmConfig
 from vllm.lora.request import LoRARequest
 
+from kvcache_connector.client.digests import digest
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.fingerprint import Checkpoint
 from kvcache_connector.client.jobs import AdapterFiles
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
-from kvcache_connector.vllm.identity import facts, namespace, weights
+from kvcache_connector.vllm.identity import facts, weights
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class AdapterRegistry:
             "number": None if is_shareable else lora.lora_int_id,
         }
         files = AdapterFiles(lora.lora_int_id, checkpoint)
-        return Adapter(files, namespace.digest(identity), is_shareable)
+        return Adapter(files, digest(identity), is_shareable)
 
 
 def scan(lora: LoRARequest) -> Checkpoint:

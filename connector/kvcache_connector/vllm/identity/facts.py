@@ -14,6 +14,7 @@ import vllm
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 
+from kvcache_connector.client.digests import without_provenance
 from kvcache_connector.client.log import logger
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
@@ -44,8 +45,6 @@ _TOKEN_SPLIT_SETTINGS = (
 )
 # These must exist. They are properties, so a renamed one would not show up as an unknown setting.
 _DERIVED = ("architecture", "convert_type")
-# These say where a model's config came from, which does not change KV.
-_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
 def of_engine(config: VllmConfig) -> dict[str, Any]:
@@ -73,7 +72,7 @@ def _vllm_build() -> str:
 
 
 def _model_facts(model: Any, load: Any) -> dict[str, Any]:
-    model_file = _without_provenance(model.hf_config.to_dict())
+    model_file = without_provenance(model.hf_config.to_dict())
     return {
         "config": model_file,
         "model": _pick(model, _MODEL_SETTINGS),
@@ -135,9 +134,3 @@ def _pick(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
     """A missing setting is skipped. If it was renamed, it is hashed as an unknown setting."""
     wanted = (name for name in names if name in _DERIVED or hasattr(settings, name))
     return {} if settings is None else {name: getattr(settings, name) for name in wanted}
-
-
-def _without_provenance(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {str(k): _without_provenance(v) for k, v in value.items() if k not in _PROVENANCE}

@@ -6,13 +6,9 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from kvcache_connector.client.digests import summarize
+from kvcache_connector.client.namespaces import RankInfo
 from kvcache_connector.client.parts import Part
-from kvcache_connector.vllm.identity.namespace import digest
-from kvcache_connector.vllm.messages import RankInfo
-
-# These are the daemon's limits.
-_SETTINGS_MAX = 256
-_BYTES_MAX = 64
 
 
 def of_engine(
@@ -34,9 +30,7 @@ def of_engine(
         "page_layout": [(rank.facts, rank.groups) for rank in ranks],
         **first.get("token_split", {}),
     }
-    named = itertools.chain(settings.items(), _engine_settings(engine))
-    short = ((name, value) for name, value in named if len(name.encode()) <= _BYTES_MAX)
-    return {name: _text(value) for name, value in itertools.islice(short, _SETTINGS_MAX)}
+    return summarize(itertools.chain(settings.items(), _engine_settings(engine)))
 
 
 def _engine_settings(engine: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -51,10 +45,3 @@ def _engine_settings(engine: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield from (
             (f"{prefix}config.{ascii(name)[1:-1]}", v) for name, v in model["config"].items()
         )
-
-
-def _text(value: Any) -> str:
-    """A collection is given as a hash, since a loader's can hold credentials."""
-    text = ascii(str(value))[1:-1]
-    is_shown = len(text) <= _BYTES_MAX and not isinstance(value, Mapping | list | tuple | set)
-    return text if is_shown else f"hash {digest(value).hex()[:12]}"

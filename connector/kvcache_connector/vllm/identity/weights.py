@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
 from vllm import envs
 from vllm.config import VllmConfig
 
+from kvcache_connector.client import hub
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.fingerprint import Checkpoint
 from kvcache_connector.vllm import engine_config
@@ -18,10 +18,6 @@ _SCHEMES = ("s3://", "gs://", "az://")
 _LOADERS_OF_MODEL_FILES = (
     *("auto", "hf", "mistral", "npcache", "pt", "safetensors", "sharded_state", "gguf"),
     *("bitsandbytes", "fastsafetensors", "instanttensor", *_STREAMERS),
-)
-_ENTRY_FILES = (
-    *("model.safetensors", "model.safetensors.index.json", "consolidated.safetensors"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_config.json", "config.json"),
 )
 
 
@@ -99,11 +95,4 @@ def hub_folder(repository: str, revision: str | None = None, cache: str | None =
     """Where the hub's cache has this repository. Never uses the network."""
     if envs.VLLM_USE_MODELSCOPE:
         raise NotCacheable(f"{repository!r} comes from ModelScope, whose cache is not supported")
-    for name in _ENTRY_FILES:
-        try:
-            found = huggingface_hub.try_to_load_from_cache(repository, name, cache, revision)
-        except (OSError, ValueError):
-            break
-        if isinstance(found, str):
-            return Path(found).parent
-    raise NotCacheable(f"{repository!r} is neither a local path nor in the hub's cache")
+    return hub.folder(repository, revision, cache)

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kvcache_connector.client.wrappers import MethodWrappers
 from kvcache_connector.vllm.compat import versions
-from kvcache_connector.vllm.compat.engine_core import MethodWrappers
 from kvcache_connector.vllm.scheduler.request import RequestState
 
 

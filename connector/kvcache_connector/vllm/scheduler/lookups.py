@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from kvcache_connector import _native
 from kvcache_connector.client.lookups import DaemonLookups, Hit, Query, Retention
+from kvcache_connector.client.settings import FIRST_ATTACH_TIMEOUT_S
 from kvcache_connector.vllm.messages import RelayedQuery
 from kvcache_connector.vllm.scheduler.other_hosts import Hosts, JointLookup
 from kvcache_connector.vllm.scheduler.request import Lookup, RequestState
 from kvcache_connector.vllm.scheduler.startup import EngineParts
 from kvcache_connector.vllm.scheduler.stats import Stats
-from kvcache_connector.vllm.settings import FIRST_ATTACH_TIMEOUT_S
 
 
 class LookupClient:
@@ -38,13 +38,14 @@ class LookupClient:
         """`resumes` marks a poll for more of the same prompt, which is not counted as a lookup."""
         is_repeat, (may_store, role, *_) = state.looked_up_at > 0, state.options
         self._stats.add(lookups=not resumes)
+        rate = self._stats.prefill_rate.tokens_per_second
         query = Query(
             state.keys.chains,
             # vLLM computes the last token, so a window or a state must end before it.
             state.request.num_tokens - (not self._is_one_chain),
             is_repeat,
             # A decode engine should never compute a prompt, however slow the remote tier is.
-            prefill_tokens_per_second=0 if role == "decode" else self._stats.prefill_rate,
+            prefill_tokens_per_second=0 if role == "decode" else rate,
             publish=role == "prefill" and may_store and not is_repeat,
             resumes=resumes,
             engine_blocks=engine_blocks,

@@ -16,9 +16,9 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger, warn_once
 from kvcache_connector.client.lookups import INLINE_WAIT_S, NoAnswer
 from kvcache_connector.client.misses import Outcome, split_by_tier
+from kvcache_connector.client.wrappers import MethodWrappers
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import versions
-from kvcache_connector.vllm.compat.engine_core import MethodWrappers
 from kvcache_connector.vllm.identity.contents import ContentHasher
 from kvcache_connector.vllm.identity.keys import KeyFactory
 from kvcache_connector.vllm.messages import StepJobs, StepReport
@@ -179,7 +179,7 @@ class ConnectorScheduler:
             self.stats.add(failed_lookups=1)
             state.lookup_failed()
         elif answer is not NoAnswer.PENDING:
-            self.stats.note_remembered_rate(answer.explanation.prefill_tokens_per_second)
+            self.stats.prefill_rate.note_remembered(answer.explanation.prefill_tokens_per_second)
             state.lookup_answered(answer)
         elif state.stored_blocks is None and (so_far := lookup.so_far()):
             state.lookup_progressed(so_far)  # Stores need not wait for the remote tier or a host.

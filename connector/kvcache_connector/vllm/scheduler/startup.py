@@ -6,6 +6,7 @@ from vllm.config import VllmConfig
 
 from kvcache_connector.client import host
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.namespaces import build_parts, first_ranks
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat import cache_kinds
 from kvcache_connector.vllm.identity import facts, namespace, summary
@@ -35,7 +36,7 @@ def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts
     ask = core.model_executor.collective_rpc
     ranks = sorted(_unless_refused(ask(rpc.describe)), key=lambda info: info.rank)
     kinds = cache_kinds.of_groups(config, core.scheduler.kv_cache_manager)
-    hosts = namespace.first_ranks(ranks)
+    hosts = first_ranks(ranks)
     own_host = hosts.get(host.identify(settings.socket))
     if list(hosts.values()) == [own_host]:
         identity = namespace.of_this_host(config, settings.weights_id)
@@ -46,7 +47,7 @@ def find_parts(config: VllmConfig, settings: Settings, core: Any) -> EngineParts
         each = [own.weights for own in identity["hosts"]]
         weights = each[0] if each.count(each[0]) == len(each) else each
         engine = facts.of_engine(config)
-    parts = namespace.build_parts(config, kinds, ranks, identity)
+    parts = build_parts(str(config.model_config.served_model_name), kinds, ranks, identity)
     named = summary.of_engine(config, weights, engine, ranks, parts)
     found = EngineParts(parts, own_host, named, ranks[0].facts["gpu"])
     if found.spans_hosts:

@@ -7,7 +7,7 @@ of a load. So such a step is followed by the next one at once.
 from collections.abc import Callable
 from typing import Any
 
-from kvcache_connector.vllm.compat.engine_core import MethodWrappers
+from kvcache_connector.client.wrappers import MethodWrappers
 
 _StepResult = tuple[dict[int, Any] | None, bool]
 """The outputs for each client, and whether the model ran."""

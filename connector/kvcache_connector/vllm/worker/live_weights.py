@@ -12,7 +12,7 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.fingerprint import Checkpoint
 from kvcache_connector.client.jobs import AdapterFiles
 from kvcache_connector.client.log import warn_once
-from kvcache_connector.vllm.compat.engine_core import MethodWrappers
+from kvcache_connector.client.wrappers import MethodWrappers
 from kvcache_connector.vllm.identity import adapters
 
 # A call of any of these counts as a change, since a kernel may keep weights that no checksum sees.

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from kvcache_connector.client.lookups import DaemonLookup, DaemonLookups, Hit, NoAnswer, Retention
 from kvcache_connector.client.parts import Part
+from kvcache_connector.client.settings import FIRST_ATTACH_TIMEOUT_S
 from kvcache_connector.vllm.messages import RelayedQuery
-from kvcache_connector.vllm.settings import FIRST_ATTACH_TIMEOUT_S, Settings
+from kvcache_connector.vllm.settings import Settings
 
 
 class LookupRelay:

@@ -9,11 +9,13 @@ from typing import Any
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvcache_connector.client.affinity import on_all_process_cores
+from kvcache_connector.client.digests import digest
 from kvcache_connector.client.errors import NotCacheable
+from kvcache_connector.client.namespaces import RankInfo
 from kvcache_connector.client.parts import Part
 from kvcache_connector.vllm.compat.engine_core import refusing_changed_internals
 from kvcache_connector.vllm.identity import namespace
-from kvcache_connector.vllm.messages import HostIdentity, RankInfo, Refusal, StepJobs
+from kvcache_connector.vllm.messages import HostIdentity, Refusal, StepJobs
 from kvcache_connector.vllm.worker.live_weights import LiveWeights
 from kvcache_connector.vllm.worker.worker import ConnectorWorker
 
@@ -36,7 +38,7 @@ def identify_host(worker: Any, ranks: Sequence[int]) -> HostIdentity | Refusal |
             identity = namespace.of_this_host(side.config, side.settings.weights_id)
     except NotCacheable as reason:
         return Refusal(f"on the host of rank {side.rank}, {reason}", reason.remedy)
-    return HostIdentity(side.rank, identity["weights"], namespace.digest(identity["engine"]).hex())
+    return HostIdentity(side.rank, identity["weights"], digest(identity["engine"]).hex())
 
 
 def prepare_lookups(worker: Any, parts: Sequence[Part], summary: dict[str, str]) -> None:

@@ -13,14 +13,15 @@ from kvcache_connector.client import host
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.jobs import KEY_BYTES, Job, Load, Store
 from kvcache_connector.client.log import warn_once
+from kvcache_connector.client.namespaces import RankInfo
 from kvcache_connector.client.parts import RankGroup, anchor_of
 from kvcache_connector.client.transfers import Outcome, Route, TransferQueue
 from kvcache_connector.vllm import engine_config
 from kvcache_connector.vllm.compat import kv_groups, versions
 from kvcache_connector.vllm.compat.kv_groups import KVGroup
 from kvcache_connector.vllm.identity import facts
-from kvcache_connector.vllm.messages import RankInfo, StepJobs, StepReport
-from kvcache_connector.vllm.settings import DEFAULT_TIMEOUT_MS, FIRST_ATTACH_TIMEOUT_S, Settings
+from kvcache_connector.vllm.messages import StepJobs, StepReport
+from kvcache_connector.vllm.settings import Settings
 from kvcache_connector.vllm.worker.live_weights import LiveWeights
 from kvcache_connector.vllm.worker.relay import LookupRelay
 
@@ -43,14 +44,7 @@ class ConnectorWorker:
         engine_name = engine_config.engine_name(config)
         self.relay = LookupRelay(settings, engine_name, self.rank, kv_cache.num_blocks)
         name = f"{engine_name} rank {self.rank}"
-        try:
-            self._transfers = TransferQueue(
-                settings.socket, name, first, self.rank, settings.copy_threads, settings.gpu_copies
-            )
-        except RuntimeError as error:
-            raise NotCacheable(f"even the plainest GPU copy does not work: {error}") from error
-        self._transfers.prepare_gpu(FIRST_ATTACH_TIMEOUT_S)  # vLLM may capture its graphs next.
-        self._transfers.set_call_timeout(max(settings.lookup_timeout_ms, DEFAULT_TIMEOUT_MS) / 1e3)
+        self._transfers = TransferQueue.for_rank(settings, name, first, self.rank)
         self._held, self._numa_node = self._held_groups(groups), first.numa_node
         self._facts = facts.of_rank(config, layers, [group.specs for group in groups])
         self._facts["runs"] = [layout and layout.run_bytes for layout in self._layouts]
