@@ -4,13 +4,14 @@ BIN := .venv/bin
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2 nixl-cu13==1.5.2
 BLOWUP := $(BIN)/python -m benches.blowup
+SGLANG := .sglang/bin/python -m harness.isolated -m
 # Every Rust test run has these arguments. Others would change features and recompile dependencies.
 RUST_TESTS := --locked --workspace --exclude kvcache-native
 
 .PHONY: setup demo test lint test-rust test-vendor test-python ptx gpu-bundle gpu-test
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
 .PHONY: compile-ahead gpu-rehearsal dist test-benches test-deploy test-install
-.PHONY: clippy mypy test-upgrade plan-accuracy
+.PHONY: clippy mypy test-upgrade plan-accuracy test-sglang bench-sglang
 
 setup:
 	@sh scripts/setup.sh
@@ -67,6 +68,11 @@ test-models: setup
 	$(BIN)/python -m pip install --quiet --no-deps $(NIXL)
 	$(BIN)/python -m pip install --quiet 'runai-model-streamer[azure,gcs,s3]==0.17.0'
 	$(BIN)/pytest tests/models
+
+# docs/reference/compatibility.md. SGLang's real engines, radix cache and pools, in .sglang/.
+test-sglang: setup
+	sh scripts/install-sglang.sh
+	$(SGLANG) pytest tests/sglang $(ARGS)
 
 # docs/reference/compatibility.md. One wheel on each vLLM release, or on those that RELEASES names.
 compat: setup
@@ -127,6 +133,12 @@ bench: setup
 # docs/benchmarks.md. About ten minutes, and needs the host to itself.
 bench-tiers: setup
 	$(BIN)/python -m benches.micro.tiers $(ARGS)
+
+# docs/benchmarks.md. About ten minutes, and needs the host to itself.
+bench-sglang: setup
+	sh scripts/install-sglang.sh
+	sh benches/install_peers.sh
+	$(SGLANG) benches.sglang_reload $(ARGS)
 
 # The same disk reads with the foyer crate beside them.
 bench-foyer: setup

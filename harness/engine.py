@@ -1,26 +1,21 @@
 """A real `vllm serve` on loopback, and a client light enough to time it with."""
 
-import contextlib
 import json
 import os
-import queue
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.process import Process, free_port, installed_program
+from harness.process import free_port, installed_program
+from harness.server import Completion, EngineError, Server
 
-_START_TIMEOUT_S = 600
-_REQUEST_TIMEOUT_S = 600
+__all__ = ["Completion", "Engine", "EngineError"]
+
 _RESET_TIMEOUT_S = 10
-_JSON = {"Content-Type": "application/json"}
 
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -35,24 +30,7 @@ _ENVIRONMENT = {
 }
 
 
-class EngineError(RuntimeError):
-    """vLLM refused or failed a request."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    ttft: float
-    """Seconds from sending the request to the arrival of the first token."""
-    text: str
-    token_ids: list[int]
-    logprobs: list[float]
-    """Of the chosen tokens; empty unless the request set `logprobs`."""
-    prompt_tokens: int
-    cached_tokens: int
-    """Prompt tokens that were not computed, whether vLLM or a connector supplied them."""
-
-
-class Engine(Process):
+class Engine(Server):
     """`vllm serve`. The constructor returns once it answers; every method is thread-safe."""
 
     def __init__(
@@ -68,23 +46,20 @@ class Engine(Process):
         wait: bool = True,
     ) -> None:
         """Without `wait` it returns at once, so that several engines can start together."""
-        self._port = free_port()
-        self._idle: queue.SimpleQueue[HTTPConnection] = queue.SimpleQueue()
-        self.url = f"http://127.0.0.1:{self._port}"
         vllm = installed_program("vllm")
         command = [*prefix, str(vllm), "serve", model, "--host", "127.0.0.1"]
-        command += ["--port", str(self._port), "--enable-prompt-tokens-details"]
+        port = free_port()
+        command += ["--port", str(port), "--enable-prompt-tokens-details"]
         if eager:
             command.append("--enforce-eager")
         if connector is not None:
             command += ["--kv-transfer-config", json.dumps(connector)]
         path = os.pathsep.join([str(vllm.parent), *os.get_exec_path()])
-        super().__init__([*command, *args], log, env={**_ENVIRONMENT, "PATH": path, **(env or {})})
+        super().__init__(
+            [*command, *args], log, port, {**_ENVIRONMENT, "PATH": path, **(env or {})}
+        )
         if wait:
             self.wait_until_serving()
-
-    def wait_until_serving(self, timeout: float = _START_TIMEOUT_S) -> None:
-        self._wait_until_ready(self.is_healthy, "vLLM to start", timeout)
 
     def complete(self, prompt: str | list[int], max_tokens: int, **body: Any) -> Completion:
         """Stream one greedy completion. `body` adds to or overrides the request's fields."""
@@ -105,11 +80,8 @@ class Engine(Process):
         return _parse_stream(lines)
 
     def abandon(self, prompt: list[int], max_tokens: int, after: float) -> None:
-        """Send a request, and close the connection `after` seconds later."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
-        with contextlib.closing(HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("POST", "/v1/completions", json.dumps(body), _JSON)
-            time.sleep(after)
+        self.hang_up("/v1/completions", body, after)
 
     def processes(self, role: str) -> list[psutil.Process]:
         """The engine's processes that have this role: "EngineCore" or "Worker"."""
@@ -129,10 +101,6 @@ class Engine(Process):
         # vLLM declines, with status 200, while a request or another connector still holds pages.
         self.wait_until(reset, "a successful prefix cache reset", _RESET_TIMEOUT_S)
 
-    def post(self, path: str, body: dict[str, Any] | None = None) -> None:
-        with self._request("POST", path, json.dumps(body).encode() if body else None):
-            pass
-
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series called `name` that have `labels`. A counter needs no `_total`."""
         with self._request("GET", "/metrics") as response:
@@ -147,43 +115,6 @@ class Engine(Process):
         if not samples:
             raise EngineError(f"vLLM exports no metric called {name}")
         return float(sum(s.value for s in samples if labels.items() <= s.labels.items()))
-
-    def stop(self, grace: float = 10) -> None:
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._idle.get_nowait().close()
-        super().stop(grace)
-
-    def is_healthy(self) -> bool:
-        try:
-            with self._request("GET", "/health", timeout=1):
-                return True
-        except (OSError, HTTPException, EngineError):
-            return False
-
-    @contextlib.contextmanager
-    def _request(
-        self, method: str, path: str, body: bytes | None = None, timeout: float = _REQUEST_TIMEOUT_S
-    ) -> Iterator[HTTPResponse]:
-        try:
-            connection = self._idle.get_nowait()
-        except queue.Empty:
-            connection = HTTPConnection("127.0.0.1", self._port)
-        try:
-            connection.timeout = timeout
-            if connection.sock is not None:
-                connection.sock.settimeout(timeout)
-            connection.request(method, path, body, _JSON)
-            response = connection.getresponse()
-            if response.status != HTTPStatus.OK:
-                detail = response.read().decode(errors="replace")
-                raise EngineError(f"{method} {path} gave status {response.status}: {detail}")
-            yield response
-            response.read()
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.put(connection)
 
 
 def _parse_stream(lines: Sequence[tuple[float, bytes]]) -> Completion:

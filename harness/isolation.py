@@ -1,6 +1,6 @@
 """A network namespace with loopback alone.
 
-LMCache reports usage by default, and Mooncake and NIXL listen on every interface. So the
+LMCache reports usage by default, and Mooncake, NIXL and SGLang listen on every interface. So the
 benchmarks and the tests run them only in such a namespace.
 """
 
@@ -65,8 +65,8 @@ def _unshare_command() -> list[str]:
                 return command
             problem = probe.stderr.strip()
     raise ProcessError(
-        f"LMCache, Mooncake and NIXL run only in a network namespace, and none can be made: "
-        f"{problem}. Run as root, allow user namespaces, or leave the first two out of --arms"
+        "LMCache, Mooncake, NIXL and SGLang run only in a network namespace, and none can be "
+        f"made: {problem}. Run as root, allow user namespaces, or leave the first two out of --arms"
     )
 
 

@@ -1,0 +1,1 @@
+"""The linker, which joins SGLang's radix cache to the daemon."""

@@ -1,0 +1,1 @@
+"""Runs SGLang on a CPU. `make test-sglang` installs it in `.sglang/`."""
