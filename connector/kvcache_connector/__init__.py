@@ -21,6 +21,6 @@ def __getattr__(name: str) -> Any:
         try:
             from kvcache_connector.sglang.linker import KVCacheLinker
         except ImportError as error:
-            raise ImportError(f"the kvcache linker needs SGLang 1.0 or later: {error}") from error
+            raise ImportError(f"the kvcache linker needs SGLang 1.0: {error}") from error
         return KVCacheLinker
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

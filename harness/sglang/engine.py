@@ -13,6 +13,7 @@ from harness.process import ProcessError, free_port, installed_program
 from harness.server import Completion, EngineError, Server
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
+WITH_CPU_GAPS_FILLED = (sys.executable, "-m", "harness.sglang.cpu_gaps")
 _FLUSH_TIMEOUT_S = 20
 _FLAGS = (
     *("--device=cpu", "--host=127.0.0.1", "--attention-backend=torch_native"),
@@ -28,6 +29,7 @@ ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_TIMEOUT_KEEP_ALIVE": "86400",  # The default drops a connection after 5 idle seconds.
     "GLOO_SOCKET_IFNAME": "lo",
+    "SGLANG_NCCL_SO_PATH": "none",  # With the NCCL that comes with torch, two ranks need a GPU.
     "HF_HUB_OFFLINE": "1",
     "TORCHDYNAMO_DISABLE": "1",  # Compiling would add half a minute to the first request.
     "PYTHONDONTWRITEBYTECODE": "",  # Without cached bytecode each start takes twice as long.

@@ -60,6 +60,7 @@ def write_adapter(folder, shape, seed):
     weights = {name: weight.astype(np.float32) for name, weight in weights.items()}
     save_file(weights, folder / "adapter_model.safetensors")
     config = {"r": rank, "lora_alpha": rank, "target_modules": ["k_proj", "v_proj"]}
+    config["peft_type"] = "LORA"
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 

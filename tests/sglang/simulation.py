@@ -94,6 +94,7 @@ class Scheduler:
         sampling = SamplingParams(max_new_tokens=1)
         request = Req(f"request-{fields.pop('number')}", "", array("q", tokens), sampling, **fields)
         self._prefetch_kvcache(request)
+        self.waiting_queue.append(request)
         return request
 
     def step_until(self, condition):
@@ -107,9 +108,10 @@ class Scheduler:
         self.step_until(lambda: not linker.prefetches and not linker.pending_offloads)
 
     def run(self, request):
-        """Checks the request's hit, computes its other whole pages, and returns the hit's length."""
+        """Checks the request's hit, computes its other pages, and returns the hit's length."""
         cache, page = self.cache, self.kind.page
         self.step_until(lambda: cache.check_prefetch_progress(request.cache_request_handle))
+        self.waiting_queue.remove(request)
         request.init_next_round_input(cache, cow_mamba=False)
         node, start = request.last_node, request.prefix_len
         key = RadixKey.from_req(request, request.origin_input_ids[:-1]).page_aligned(page)
@@ -122,7 +124,12 @@ class Scheduler:
             cache.dec_lock_ref(node, lock)
         return start
 
+    def abort(self, request):
+        self.waiting_queue.remove(request)
+        self.cache._abandon_attempt(request.cache_request_handle)
+
     def flush(self):
+        self.waiting_queue.clear()
         self.cache.reset()
         self.pools.requests.clear()
         self.pools.allocator.clear()
@@ -203,7 +210,7 @@ class Simulation:
         self._threads = ThreadPoolExecutor(ranks)
         self._sockets = sockets
         chunk = "sglang.srt.runtime_context.mamba_cache_chunk_size"
-        with self._patches(), mock.patch(chunk, lambda: kind.page):
+        with self._patches(), mock.patch(chunk, return_value=kind.page):
             self.on_each(Scheduler.start)
 
     @contextlib.contextmanager
@@ -242,7 +249,7 @@ class Simulation:
         return self.serve(tokens, **fields)
 
     def abort(self, request):
-        self.on_each(lambda own: own.cache._abandon_attempt(request[own.rank].cache_request_handle))
+        self.on_each(lambda rank: rank.abort(request[rank.rank]))
 
     def attach(self, is_wanted):
         """Attaches a new linker or detaches the present one, as SGLang's HTTP routes do."""

@@ -155,6 +155,17 @@ def test_nothing_is_stored_on_top_of_old_weights_until_a_flush(daemon, simulate,
     assert [engine.reload(prompt), engine.reload(prompt)] == [0, 2 * HIT]
 
 
+def test_a_load_that_spans_an_update_does_not_reach_the_new_keys(daemon, simulate):
+    engine, prompt = simulate(), fresh_prompt(2 * HIT + 1)
+    engine.serve(prompt[:LENGTH])
+    engine.flush()
+    request = engine.add(prompt)
+    send(engine, "UpdateWeightsFromTensorReqInput")
+    assert engine.run(request) == HIT
+    use_weights(engine, "new")
+    assert engine.reload(prompt) == 0
+
+
 def test_an_update_while_the_linker_is_detached_is_not_missed(daemon, simulate):
     engine, prompt = simulate(), fresh_prompt(LENGTH)
     engine.serve(prompt)
@@ -190,6 +201,13 @@ def test_what_cannot_be_keyed_is_served_uncached(daemon, simulate, warnings, opt
     assert len(warnings) == 2
     assert all("CACHING IS OFF" in text and reason in text for text in warnings)
     assert idle_status(daemon)["stored_bytes"] == 0
+
+
+def test_another_release_of_sglang_is_served_uncached(daemon, simulate, warnings, monkeypatch):
+    monkeypatch.setattr("sglang.version.__version__", "1.1.0")
+    engine, prompt = simulate(), fresh_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.reload(prompt)] == [0, 0]
+    assert "supports SGLang 1.0, not 1.1.0" in warnings[0]
 
 
 def test_a_misspelt_setting_stops_the_engine(simulate):

@@ -72,6 +72,27 @@ def test_chats_that_outgrow_sglangs_cache_all_hit(daemon, simulate, kind):
 
 
 @pytest.mark.parametrize("kind", ["full attention", "window and state"])
+def test_a_queue_that_is_longer_than_sglangs_cache_hits_throughout(daemon, simulate, kind):
+    engine, prompts = simulate(kind, ranks=2), [fresh_prompt(321) for _ in range(8)]
+    for prompt in prompts:
+        engine.serve(prompt)
+    engine.flush()
+    requests = [engine.add(prompt) for prompt in prompts]
+    engine.abort(requests.pop(4))
+    assert [engine.run(request) for request in requests] == [320] * 7
+
+
+def test_requests_that_share_a_prefix_load_it_once(daemon, simulate):
+    engine, prompt = simulate(ranks=2), fresh_prompt(129)
+    engine.serve(prompt)
+    engine.flush()
+    requests = [engine.add(prompt + fresh_prompt(3)) for _ in range(4)]
+    assert [engine.run(request) for request in requests] == [128] * 4
+    status = idle_status(daemon)
+    assert status["loaded_bytes"] == status["stored_bytes"]
+
+
+@pytest.mark.parametrize("kind", ["full attention", "window and state"])
 def test_a_hit_comes_from_the_disk_after_the_daemon_restarts(simulate, socket, tmp_path, kind):
     flags, prompt = [f"--disk={tmp_path}/disk", "--disk-size=64MiB"], fresh_prompt(257)
     with Daemon(socket, "32MiB", tmp_path / "first.log", args=flags):

@@ -74,7 +74,8 @@ class Copies:
         without its parent. In that case this stores `whole_prefix`, which SGLang has locked too.
         """
         batch, first = Batch(), self._groups[0]
-        if not first.kind.is_sparse and len(slots[first.name]) < end * first.slots_per_page:
+        is_whole = len(slots.get(first.name, ())) == end * first.slots_per_page
+        if not (is_whole or first.kind.is_sparse):
             batch.retry = lambda: self._stores(keys, end, {**slots, first.name: whole_prefix()})
         return self._submit(batch, lambda: self._stores(keys, end, slots))
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
+from sglang import version
 from sglang.srt import runtime_context as context
 from sglang.srt.environ import envs
 
@@ -17,6 +18,8 @@ from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.wrappers import callers
 
 _Value = TypeVar("_Value")
+# The linker relies on internals, which another release could change without any error at start.
+_RELEASE = "1.0"
 
 
 class Engine(NamedTuple):
@@ -25,6 +28,8 @@ class Engine(NamedTuple):
 
     @classmethod
     def find(cls) -> "Engine":
+        if not version.__version__.startswith(f"{_RELEASE}."):
+            raise NotCacheable(f"kvcache supports SGLang {_RELEASE}, not {version.__version__}")
         owners = [frame.f_locals.get("self") for frame in callers()]
         scheduler = next((own for own in owners if hasattr(own, "init_request_dispatcher")), None)
         attachment = next((own for own in owners if hasattr(own, "_build_linker")), None)
@@ -39,15 +44,6 @@ class Engine(NamedTuple):
         batches = (scheduler.running_batch, scheduler.last_batch)
         has_batch = any(batch is not None and not batch.is_empty() for batch in batches)
         return has_batch or scheduler.chunked_req is not None
-
-    @property
-    def only_awaits_loads(self) -> bool:
-        """Whether the scheduler could do nothing but spin until a load ends."""
-        # Under attention data parallelism, other replicas step together with this one.
-        if context.get_parallel().attn_dp_size > 1 or self.is_computing:
-            return False
-        loading = self.cache.linker.prefetches
-        return all(own.cache_request_handle in loading for own in self.scheduler.waiting_queue)
 
 
 class Ranks:

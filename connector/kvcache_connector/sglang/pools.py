@@ -68,7 +68,10 @@ def _attention(name: str, pool: Any, kind: CacheKind) -> Group | None:
         raise NotCacheable("its pool and its radix cache have pages of different sizes")
     # The first page is padding, which no request is given.
     pages = pool.size // page + 1
-    tensors = [tensor[: pages * rows] for tensor, rows in _buffers(pool, is_mla, page)]
+    buffers = list(_buffers(pool, is_mla, page))
+    if any(len(tensor) < pages * rows for tensor, rows in buffers):
+        raise NotCacheable("one of its KV tensors covers only a part of its pages")
+    tensors = [tensor[: pages * rows] for tensor, rows in buffers]
     return _group(name, kind, tensors, pages, page, is_mla)
 
 

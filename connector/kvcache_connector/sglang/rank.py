@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from kvcache_connector.client.errors import NotCacheable
@@ -18,6 +19,7 @@ from kvcache_connector.sglang.engine import Engine
 from kvcache_connector.sglang.futures import Polled
 from kvcache_connector.sglang.identity.keys import KeyFactory, PromptKeys
 from kvcache_connector.sglang.prompts import Prompt, Prompts
+from kvcache_connector.sglang.turns import Turns
 
 Submit = Callable[[Sequence[Any]], Future[bool]]
 
@@ -32,6 +34,7 @@ class Rank:
         """Only a host's first rank has `prompts`."""
         self._engine, self._keys, self._copies, self._prompts = engine, keys, copies, prompts
         self._page = engine.cache.page_size
+        self._turns = Turns(engine, self._start)
         self._loads: deque[Batch] = deque()
         self._stores: deque[Batch] = deque()
         self._lookups: dict[int, Prompt] = {}
@@ -126,7 +129,7 @@ class Rank:
             while self._loads and self._loads[0].has_ended:
                 self._loads.popleft()
             # An idle scheduler would only spin, on a core that the copy could use.
-            waits = self._loads and self._loads[0] is batch and self._engine.only_awaits_loads
+            waits = self._loads and self._loads[0] is batch and self._turns.only_loads_are_awaited
             self._copies.poll(_IDLE_WAIT_S if waits else 0)
             if not batch.has_ended:
                 return None
@@ -139,12 +142,19 @@ class Rank:
 
     def _watch_linker(self, attach: Callable[[Any], None], linker: Any) -> None:
         attach(linker)
-        self._wrappers.around(self._engine.cache.linker, "prefetch", self._arrive)
-        self._wrappers.around(self._engine.cache.linker, "_offload_node", self._offload)
+        flow, wrappers = self._engine.cache.linker, self._wrappers
+        self._prefetch = flow.prefetch
+        wrappers.around(flow, "prefetch", lambda _, request: self._turns.arrive(request))
+        wrappers.before(flow, "check_prefetch_events", self._turns.begin_step)
+        wrappers.around(flow, "check_prefetch_progress", self._is_ready)
+        wrappers.around(flow, "_offload_node", self._offload)
 
-    def _arrive(self, prefetch: Callable[[Any], None], request: Any) -> None:
+    def _is_ready(self, is_loaded: Callable[[Any], bool], handle: Any) -> bool:
+        return self._turns.has_started(handle) and is_loaded(handle)
+
+    def _start(self, request: Any) -> None:
         self._arriving = request
-        prefetch(request)
+        self._prefetch(request)
         # SGLang asks nothing about a prompt that it has itself, but eviction must see that use.
         is_unasked, self._arriving = self._arriving is not None, None
         if is_unasked and self._prompts is not None and "kvcache_prompt" not in vars(request):
@@ -164,7 +174,10 @@ class Rank:
     def _release(self, release: Callable[[Any], bool], request: Any) -> bool:
         if request.finished():
             prompt = vars(request).pop("kvcache_prompt", None)
-            if prompt is not None and self._prompts is not None and len(request.output_ids):
+            is_served = len(request.output_ids) and not request.rid.startswith(
+                HEALTH_CHECK_RID_PREFIX
+            )
+            if prompt is not None and self._prompts is not None and is_served:
                 self._prompts.poll(prompt)
                 self._prompts.report(request, prompt)
         return release(request)

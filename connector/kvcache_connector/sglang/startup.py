@@ -89,8 +89,8 @@ def on_all_ranks(ranks: Ranks, step: Callable[[], _Value]) -> _Value:
         value = step()
     except NotCacheable as error:
         refusal = str(error), error.remedy
-    except (AttributeError, ImportError, TypeError) as error:
-        refusal = f"this SGLang lacks something that kvcache needs: {error}", None
+    except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
+        refusal = f"kvcache cannot work with this engine's internals: {error!r}", None
     if first := next(filter(None, ranks.gather(refusal)), None):
         raise NotCacheable(*first)
     return value

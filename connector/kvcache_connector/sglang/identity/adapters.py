@@ -47,7 +47,7 @@ class Adapters:
     ) -> Any:
         # SGLang's own cache cannot tell an adapter's id from an extra_key that imitates it.
         suffix = (request.extra_key or "")[-_ID_CHARACTERS:]
-        if request.lora_id != (suffix if suffix in self._digests else None):
+        if (request.lora_id or None) != (suffix if suffix in self._digests else None):
             self._refusals.setdefault(suffix, "its extra_key does not tell which adapter it uses")
         return queue(request, *args, **more)
 

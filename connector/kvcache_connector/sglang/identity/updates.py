@@ -45,7 +45,9 @@ class WeightUpdates:
         if self.count == 0:
             logger.info("kvcache: the weights change, so this engine shares no more blocks")
         self.count += 1
-        self.is_cache_stale |= self._has_cached or self._engine.is_computing
+        linker = self._engine.cache.linker
+        is_loading = linker is not None and bool(linker.prefetches)
+        self.is_cache_stale |= self._has_cached or is_loading or self._engine.is_computing
         return dispatch(request)
 
     def _note_insert(self) -> None:
