@@ -176,7 +176,7 @@ def test_hits_in_vllms_own_cache_do_not_count_for_kvcache(daemon, simulate):
         engine.add(first)
         engine.drain()
     assert reported(daemon, 10)["hit_blocks"] == 9 * 10
-    headline = "Supplied by kvcache: 10.0%. By vLLM's own cache: 79.8%. Computed: 10.3%."
+    headline = "Supplied by kvcache: 10.0%. By the engine's own cache: 79.8%. Computed: 10.3%."
     for command in (["status"], ["top", "--once"], ["explain"]):
         assert headline in kvcache(daemon, *command).stdout
 

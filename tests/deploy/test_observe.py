@@ -94,7 +94,7 @@ def queries(panel):
 
 def test_the_dashboard_leads_with_what_kvcache_supplied(site, prometheus, simulate):
     panels = {panel["title"]: queries(panel)[0] for panel in DASHBOARD["panels"]}
-    leading = ["Loaded from kvcache", "vLLM's own cache", "Computed"]
+    leading = ["Loaded from kvcache", "Engine's own cache", "Computed"]
     assert list(panels)[:3] == leading
 
     def shown(title, label=None):

@@ -16,6 +16,7 @@ const EXAMPLES: &str = r#"
   kvcache serve --config /etc/kvcache.toml --takeover
   kvcache run --dram 64GiB -- vllm serve Qwen/Qwen3-8B
   kvcache run --config kvcache.toml -- vllm serve Qwen/Qwen3-32B --tensor-parallel-size 2
+  kvcache run --dram 64GiB -- sglang serve Qwen/Qwen3-8B --page-size 64
   kvcache status
   kvcache status --socket /run/kvcache/kvcache.sock --json
   kvcache top
@@ -45,6 +46,7 @@ const EXAMPLES: &str = r#"
   kvcache doctor --dram 256GiB
   kvcache doctor --gpu --json
   kvcache doctor --model Qwen/Qwen3-32B -- --tensor-parallel-size 2
+  kvcache run --dram 64GiB -- sglang serve Qwen/Qwen3-8B --page-size 64
   kvcache bench serve --url http://localhost:8000 --plot first-tokens.svg
   kvcache bench serve --url http://before:8000 --url http://after:8000 --workload agent
   kvcache bench serve --url https://llm.internal/v1 --trace trace.jsonl --cache-tokens 400k --json

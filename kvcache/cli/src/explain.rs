@@ -52,7 +52,7 @@ fn describe(answer: &ExplainResponse) -> String {
 
 fn describe_request(outcome: &Outcome) -> String {
     let sources = [
-        ("vLLM's own cache", outcome.local_tokens),
+        ("the engine's own cache", outcome.local_tokens),
         ("kvcache's DRAM", outcome.dram_tokens),
         ("kvcache's disk", outcome.disk_tokens),
         ("kvcache's remote tier", outcome.remote_tokens),

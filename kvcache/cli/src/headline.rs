@@ -12,7 +12,7 @@ pub fn recent(counts: &TokenCounts) -> String {
     let [loaded, local, computed] = [loaded_tokens, local_tokens, computed_tokens]
         .map(|tokens| percent(tokens as f64 / prompt_tokens as f64));
     format!(
-        "Supplied by kvcache: {loaded}. By vLLM's own cache: {local}. Computed: {computed}.\n\
+        "Supplied by kvcache: {loaded}. By the engine's own cache: {local}. Computed: {computed}.\n\
          That is of {prompt_tokens} prompt tokens, in {} of the last 15 minutes.",
         requests(counts.requests)
     )

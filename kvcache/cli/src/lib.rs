@@ -23,6 +23,7 @@ mod plan;
 mod procfs;
 mod run;
 mod serve;
+mod sglang_command;
 mod status;
 mod top;
 mod warm;
@@ -38,14 +39,14 @@ const SETTINGS_NOTE: &str = "\
 Each flag can also be set as an environment variable, or as a key in the --config file.
 For example, --disk-size overrides KVCACHE_DISK_SIZE, which overrides the key disk_size.";
 
-/// A tiered KV-cache service for vLLM
+/// A tiered KV-cache service for vLLM and SGLang
 #[derive(Debug, Parser)]
 #[command(name = "kvcache", version)]
 enum Command {
     /// Run the daemon
     #[command(after_help = SETTINGS_NOTE)]
     Serve(flags::ServeFlags),
-    /// Run vLLM with the kvcache connector, and start a daemon if none is running
+    /// Run vLLM or SGLang with kvcache, and start a daemon if none is running
     #[command(after_help = SETTINGS_NOTE)]
     Run(run::Options),
     /// Show what the daemon has cached, and which clients use it
@@ -56,7 +57,7 @@ enum Command {
     Explain(explain::Options),
     #[command(flatten)]
     Admin(admin::Command),
-    /// Have vLLM compute a system prompt or documents from text files, and optionally pin them
+    /// Have an engine compute a system prompt or documents from text files, and optionally pin them
     #[command(after_help = endpoint::KEY_NOTE)]
     Warm(warm::Options),
     /// Predict hit rates and time to first token, and recommend memory sizes

@@ -21,6 +21,7 @@ use crate::child_daemon::{ChildDaemon, Launcher};
 use crate::config::Sources;
 use crate::engine_command::EngineArgs;
 use crate::flags::DaemonFlags;
+use crate::sglang_command::{self, SglangArgs};
 use crate::{conflicts, names, procfs};
 
 /// The settings that need no "has no effect" warning when a daemon is already running.
@@ -30,7 +31,7 @@ const OWN_SETTINGS: [&str; 4] = ["config", "socket", "log-format", "takeover"];
 pub struct Options {
     #[command(flatten)]
     daemon: DaemonFlags,
-    /// The engine's command line, such as `vllm serve MODEL`
+    /// The engine's command line, such as `vllm serve MODEL` or `sglang serve MODEL`
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
@@ -40,12 +41,24 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     let socket_flag = options.daemon.socket.chosen.clone();
     sources.apply(&mut options.daemon)?;
     let (program, args) = options.command.split_first().context("no command was given")?;
-    let args = EngineArgs::parse(args)?;
-    let socket = choose_socket(socket_flag, options.daemon.socket.path(), &args)?;
-    for conflict in conflicts::find(&args, has_only_amd_gpus()) {
-        tracing::warn!("{}: {}", conflict.detail, conflict.remedy);
-    }
-    let environment = cpu_cache_size(&args);
+    let socket_for =
+        |named, flag| choose_socket(socket_flag, options.daemon.socket.path(), named, flag);
+    let (socket, args, environment) = if sglang_command::is_sglang(&options.command) {
+        let args = SglangArgs::parse(args)?;
+        let socket = socket_for(args.socket(), sglang_command::CONFIG_FLAG)?;
+        if let Some(obstacle) = args.obstacle {
+            tracing::warn!("CACHING IS OFF for this engine: {obstacle}");
+        }
+        (socket.clone(), args.with_linker(&socket), None)
+    } else {
+        let args = EngineArgs::parse(args)?;
+        let socket = socket_for(args.socket(), "--kv-transfer-config")?;
+        for conflict in conflicts::find(&args, has_only_amd_gpus()) {
+            tracing::warn!("{}: {}", conflict.detail, conflict.remedy);
+        }
+        let environment = cpu_cache_size(&args);
+        (socket.clone(), args.with_connector(&socket), environment)
+    };
     let _daemon = if is_listening(&socket) {
         tracing::info!("using the daemon that listens on {}", socket.display());
         for unused in sources.settings.iter().filter(|s| !OWN_SETTINGS.contains(&&*s.name)) {
@@ -62,7 +75,6 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     if !is_ignored(SIGHUP) {
         signals.add_signal(SIGHUP)?;
     }
-    let args = args.with_connector(&socket);
     let engine = spawn(launcher, program, |command| {
         let command = command.args(&args).envs(environment.clone());
         [TOKEN_VARIABLE, PASSWORD_VARIABLE, &names::variable("remote")]
@@ -73,19 +85,22 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     supervise(engine, signals)
 }
 
+/// `named` is the socket in the engine's own `engine_flag`, if that has one.
+///
 /// The result is absolute, since the engine's workers may have another working directory.
 fn choose_socket(
     flag: Option<PathBuf>,
     default: PathBuf,
-    args: &EngineArgs,
+    named: Option<PathBuf>,
+    engine_flag: &str,
 ) -> anyhow::Result<PathBuf> {
-    let socket = user_path::expand(args.socket().unwrap_or(default))
+    let socket = user_path::expand(named.unwrap_or(default))
         .map_err(|cause| anyhow!("cannot use the socket: {cause}"))?;
     socket_path::validate(&socket)?;
     let socket = path::absolute(socket)?;
     match &flag {
         Some(flag) if path::absolute(flag)? != socket => {
-            bail!("--socket is {flag:?}, but --kv-transfer-config has {socket:?}: give only one")
+            bail!("--socket is {flag:?}, but {engine_flag} has {socket:?}: give only one")
         }
         _ => Ok(socket),
     }

@@ -4,6 +4,8 @@ mod gpu;
 mod host;
 mod layouts;
 mod model;
+mod python;
+mod sglang;
 mod vllm;
 
 use std::ffi::OsString;
@@ -90,7 +92,9 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
         host::drivers(&driver, options.gpu.is_some()),
     ];
     let on_amd = driver.as_ref().is_ok_and(|driver| driver.vendor() == Vendor::Hip);
-    findings.extend(vllm::findings(launcher, &flags, on_amd));
+    let sglang = sglang::finding(launcher);
+    findings.extend(vllm::findings(launcher, &flags, on_amd, sglang.is_some()));
+    findings.extend(sglang);
     if let Some(name) = &options.model {
         findings.push(model::finding(launcher, name, flags, &options.socket.path()));
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{Finding, Level, vllm};
+use super::{Finding, Level, python};
 use crate::Launcher;
 use crate::engine_command::EngineArgs;
 
@@ -23,10 +23,10 @@ pub fn finding(launcher: &Launcher, model: &str, flags: EngineArgs, socket: &Pat
     let unchecked = |reason: &str, remedy: &str| {
         Finding::warning(CHECK, format!("{model:?} was not checked: {reason}"), remedy)
     };
-    let Some(program) = vllm::find_program(launcher) else {
+    let Some(program) = python::find_program(launcher, "vllm") else {
         return unchecked("there is no vllm on PATH", "activate vLLM's environment");
     };
-    let mut dry_run = vllm::python_module(&program, "kvcache_connector.vllm.dry_run");
+    let mut dry_run = python::module(&program, "kvcache_connector.vllm.dry_run");
     dry_run.arg(model).args(flags.with_connector(socket));
     let remedy = "install this kvcache in vLLM's environment, and check that `vllm serve` starts";
     let output = match dry_run.output() {
@@ -34,7 +34,7 @@ pub fn finding(launcher: &Launcher, model: &str, flags: EngineArgs, socket: &Pat
         Err(error) => return unchecked(&format!("{:?}: {error}", dry_run.get_program()), remedy),
     };
     let Ok(Verdict { level, detail, remedy }) = serde_json::from_slice(&output.stdout) else {
-        let reason = vllm::last_line(&output.stderr);
+        let reason = python::last_line(&output.stderr);
         return unchecked(&format!("the dry run ended ({}): {reason}", output.status), remedy);
     };
     let printable = |text: String| text.replace(char::is_control, " ");

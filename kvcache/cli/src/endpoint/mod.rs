@@ -46,7 +46,7 @@ impl Endpoint {
         &self.http.base
     }
 
-    /// The tokens that the server's chat template makes of `messages`. Only vLLM has this route.
+    /// The tokens that the server's chat template makes of `messages`. It is not in OpenAI's API.
     pub fn tokenize(&self, messages: &[Message]) -> anyhow::Result<Vec<u32>> {
         #[derive(Deserialize)]
         struct Reply {
@@ -68,11 +68,22 @@ impl Endpoint {
         chat::stream(&self.http, &self.model.name, messages)
     }
 
-    /// The tokens that the engine's own cache holds, over all of its data-parallel replicas.
-    pub fn cache_tokens(&self) -> anyhow::Result<u64> {
-        let text = self.http.get("/metrics")?.text()?;
-        metrics::cache_tokens(&text)
-            .context("its /metrics has no vllm:cache_config_info with a size")
+    /// The tokens that the engine's own cache holds, over all of its data-parallel replicas, and
+    /// the route that said so.
+    pub fn cache_tokens(&self) -> anyhow::Result<(u64, &'static str)> {
+        let of_vllm = || {
+            metrics::cache_tokens(&self.http.get("/metrics")?.text()?)
+                .context("its /metrics has no vllm:cache_config_info with a size")
+        };
+        let of_sglang = || {
+            let info: Value = self.http.get("/server_info").ok()?.json().ok()?;
+            let replicas = info["internal_states"].as_array()?.len() as u64;
+            info["max_total_num_tokens"].as_u64()?.checked_mul(replicas).filter(|&all| all > 0)
+        };
+        match of_vllm() {
+            Ok(tokens) => Ok((tokens, "/metrics")),
+            Err(error) => of_sglang().map(|tokens| (tokens, "/server_info")).ok_or(error),
+        }
     }
 }
 

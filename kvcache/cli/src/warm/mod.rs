@@ -21,7 +21,7 @@ use crate::output;
 
 const PIN_TIME_MAX: Duration = Duration::from_secs(366 * 24 * 3600);
 const NOTHING_STORED: &str = "the daemon did not get the prompt. Check that this server uses this \
-                              daemon, and that vLLM's log has no kvcache warning. A model that \
+                              daemon, and that its log has no kvcache warning. A model that \
                               uses EAGLE or MTP has keys that this command cannot compute";
 const PART_STORED: &str = "the daemon did not keep all of the prompt. Grow the pool, raise the \
                            model's quota, or add a disk tier";
@@ -31,7 +31,7 @@ pub struct Options {
     /// Text files. Each is the start of the first user message of later chats
     #[arg(value_name = "FILE", required_unless_present = "system")]
     files: Vec<PathBuf>,
-    /// The vLLM server, with or without /v1
+    /// The vLLM or SGLang server, with or without /v1
     #[arg(long)]
     url: String,
     /// A text file with the system prompt of those chats. It is also warmed on its own

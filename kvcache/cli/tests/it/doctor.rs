@@ -49,12 +49,16 @@ fn a_host_with_no_gpu_passes_until_something_is_wrong() {
     assert_found(&run(&["--socket", host.file("log").to_str().unwrap()]), "socket: failure");
 }
 
-/// An environment with this vLLM, whose Python runs `script`.
 fn with_vllm(version: &str, script: &str) -> TestHost {
+    with_engine("vllm", version, script)
+}
+
+/// An environment with this engine, whose Python runs `script`.
+fn with_engine(name: &str, version: &str, script: &str) -> TestHost {
     let host = TestHost::new();
-    let package = format!("lib/python3.12/site-packages/vllm-{version}.dist-info");
+    let package = format!("lib/python3.12/site-packages/{name}-{version}.dist-info");
     [&package, "bin"].iter().for_each(|folder| fs::create_dir_all(host.file(folder)).unwrap());
-    fs::write(host.file("bin/vllm"), "").unwrap();
+    fs::write(host.file("bin").join(name), "").unwrap();
     fs::write(host.file("bin/python3"), format!("#!/bin/sh\n{script}")).unwrap();
     fs::set_permissions(host.file("bin/python3"), fs::Permissions::from_mode(0o755)).unwrap();
     host
@@ -73,6 +77,16 @@ fn a_vllm_that_is_not_known_is_asked_what_it_has() {
         let findings = doctor(&mut host.command(&["doctor"]), &host);
         let found = findings.iter().any(|line| line.starts_with(start) && line.ends_with(end));
         assert!(found, "{findings:#?}");
+    }
+}
+
+#[test]
+fn sglang_is_checked_and_no_vllm_is_asked_for_beside_it() {
+    for (version, start) in [("1.0.1", "SGLang: ok: 1.0.1"), ("0.5.9", "SGLang: warning: 0.5.9")] {
+        let host = with_engine("sglang", version, "exit 1");
+        let findings = doctor(&mut host.command(&["doctor"]), &host);
+        assert_found(&findings, start);
+        assert!(!findings.iter().any(|line| line.starts_with("vLLM")), "{findings:#?}");
     }
 }
 

@@ -74,10 +74,10 @@ fn advice(&Cause { ref reason, at, changed_tokens, pool_bytes, .. }: &Cause) -> 
                                   computes. Use a faster tier, or a larger pool."
             .into(),
         "unavailable" => "A daemon or a tier did not answer, or a load failed. See \
-                          `kvcache status` and vLLM's log."
+                          `kvcache status` and the engine's log."
             .into(),
         "uncacheable" => "Their requests may not use the cache, as when they ask for the prompt's \
-                          logprobs. See vLLM's log."
+                          logprobs. See the engine's log."
             .into(),
         "partial_block" => {
             "They come after a prompt's last whole block, which is always computed. \

@@ -42,7 +42,7 @@ pub struct Options {
     #[arg(value_parser = value_parser!(u32).range(SAMPLES_MIN..=1000))]
     pub samples: u32,
     /// The tokens that the engine's own cache holds, such as 400k. 0 leaves out the overflowed
-    /// phase [default: from vLLM's /metrics]
+    /// phase [default: as vLLM or SGLang reports it]
     #[arg(long, value_name = "N", value_parser = values::count)]
     pub cache_tokens: Option<u64>,
     #[command(flatten)]

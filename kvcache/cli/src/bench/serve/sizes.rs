@@ -47,7 +47,7 @@ impl EngineCache {
             Some(0) => (None, "--cache-tokens is 0".into()),
             Some(tokens) => (Some(tokens), "--cache-tokens".into()),
             None => match largest(endpoints) {
-                Ok((tokens, url)) => (Some(tokens), format!("{url}/metrics")),
+                Ok((tokens, source)) => (Some(tokens), source),
                 Err(cause) => (None, cause),
             },
         };
@@ -60,16 +60,16 @@ impl EngineCache {
     }
 }
 
-fn largest(endpoints: &[Endpoint]) -> Result<(u64, &str), String> {
-    let mut largest = (0, "");
+fn largest(endpoints: &[Endpoint]) -> Result<(u64, String), String> {
+    let mut largest = (0, String::new());
     for endpoint in endpoints {
         let url = endpoint.url();
-        let tokens = endpoint.cache_tokens().map_err(|error| {
+        let (tokens, route) = endpoint.cache_tokens().map_err(|error| {
             format!(
                 "the size of the cache of {url} is unknown ({error:#}). Give it with --cache-tokens"
             )
         })?;
-        largest = largest.max((tokens, url));
+        largest = largest.max((tokens, format!("{url}{route}")));
     }
     Ok(largest)
 }

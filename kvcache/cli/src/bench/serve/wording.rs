@@ -83,7 +83,7 @@ fn notes(report: &Report) -> Vec<String> {
             .is_some_and(|own| own.answered > 0 && own.cached_tokens.is_none())
     };
     if servers.iter().any(lacks_counts) {
-        notes.push("vLLM reports cached tokens only with --enable-prompt-tokens-details.".into());
+        notes.push("vLLM reports cached tokens only with --enable-prompt-tokens-details, and SGLang with --enable-cache-report.".into());
     }
     notes
 }

@@ -3,7 +3,7 @@
 import { byId, element, fill, update, write } from "./dom.js";
 import { UNKNOWN, count, counted, percent } from "./format.js";
 
-const SOURCES = { loaded: "Loaded from kvcache", local: "vLLM's own cache", computed: "Computed" };
+const SOURCES = { loaded: "Loaded from kvcache", local: "Engine's own cache", computed: "Computed" };
 
 const tokens = (sums, source) => sums[`${source}_tokens`];
 const share = (sums, source) => percent(tokens(sums, source), sums.prompt_tokens, UNKNOWN);
