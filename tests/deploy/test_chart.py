@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from harness.daemon import connector_config
+from harness.sglang.engine import linker_flags
 from tests.deploy.chart import CHART, ROOT, Refused, containers, helm, named, pod, render
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
@@ -53,6 +54,21 @@ def test_it_lints_and_is_consistent_and_unprivileged(mode, tiers):
         (chosen,) = [each for each in pods if each["metadata"]["labels"] == service["selector"]]
         ports = [port for c in containers(chosen["spec"]).values() for port in c.get("ports", ())]
         assert service["ports"][0]["port"] in [port["containerPort"] for port in ports]
+
+
+def test_sglang_gets_the_linkers_flags_and_needs_an_image_of_its_own():
+    engine = {"kind": "sglang", "model": "a/model", "connector": {"weights_id": "v2"}}
+    with pytest.raises(Refused, match="an image of SGLang"):
+        render(engine=engine)
+    objects = render(engine=engine | {"image": "registry.example/sglang"})
+    assert "kvcache-sglang" in [
+        own["metadata"]["name"] for own in objects if own["kind"] == "Service"
+    ]
+    sglang = containers(pod(objects, "Deployment"))["sglang"]
+    *words, config = sglang["command"] + sglang["args"]
+    *flags, expected = linker_flags(Path("/run/kvcache/kvcache.sock"), weights_id="v2")
+    assert words == ["sglang", "serve", "a/model", "--port=8000", "--host=0.0.0.0", *flags]
+    assert json.loads(config.partition("=")[2]) == json.loads(expected.partition("=")[2])
 
 
 def test_the_sidecar_is_native_and_uses_nothing_of_the_host():

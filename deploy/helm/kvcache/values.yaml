@@ -52,21 +52,23 @@ node:
   pod: {}
 
 engine:
+  # vllm or sglang. For sglang, set the image too.
+  kind: vllm
   # Required for a sidecar. In node mode, leave it empty to run your own engines.
   model: ""
   # A stock image: the connector is copied in as the pod starts.
   image: vllm/vllm-openai:v0.32.0
   replicas: 1
   port: 8000
-  # More flags of `vllm serve`.
+  # More flags of `vllm serve` or `sglang serve`.
   args: []
   env: []
   # The connector's settings, except for its socket.
   connector: {}
   # Such as {limits: {nvidia.com/gpu: 1}} or {limits: {amd.com/gpu: 1}}.
   resources: {}
-  # /dev/shm, for vLLM's own ranks. The pool is not in it. Empty for the runtime's 64 MiB, which
-  # is too little once vLLM has workers in processes of their own.
+  # /dev/shm, for the engine's own ranks. The pool is not in it. Empty for the runtime's 64 MiB, which
+  # is too little once the engine has workers in processes of their own.
   shm: 8GiB
   # Any volume source, for $HOME and so for downloaded models. By default an emptyDir.
   home: {}

@@ -8,6 +8,13 @@
 {{- $socket := include "kvcache.socket" . }}
 {{- $settings := merge (dict "socket" $socket) $engine.connector }}
 {{- $transfer := dict "kv_connector" "KVCacheConnector" "kv_connector_module_path" "kvcache_connector" "kv_role" "kv_both" "kv_load_failure_policy" "recompute" "kv_connector_extra_config" $settings }}
+{{- $linker := dict "linker" "KVCacheLinker" "linker_module_path" "kvcache_connector" "prefetch_policy" "wait_complete" "linker_extra_config" $settings }}
+{{- $isSglang := eq $engine.kind "sglang" }}
+{{- if and $isSglang (hasPrefix "vllm/" $engine.image) }}
+  {{- fail "engine.kind is sglang, so set engine.image to an image of SGLang 1.0" }}
+{{- end }}
+{{- /* SGLang's /health runs the model, so a busy engine can be slow to answer it. */}}
+{{- $ready := ternary "/ready" "/health" $isSglang }}
 {{- $sharesDisk := and $isSidecar (or (hasKey .Values.disk.volume "persistentVolumeClaim") (hasKey .Values.disk.volume "hostPath")) }}
 {{- if and $sharesDisk (gt (int $engine.replicas) 1) }}
   {{- fail "disk.volume: replicas cannot share a disk tier; use an `ephemeral` volume, or mode=node" }}
@@ -15,7 +22,7 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ .Release.Name }}-vllm
+  name: {{ .Release.Name }}-{{ $engine.kind }}
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ $engine.replicas }}
@@ -45,26 +52,33 @@ spec:
           restartPolicy: Always
         {{- end }}
       containers:
-        - name: vllm
+        - name: {{ $engine.kind }}
           image: {{ quote $engine.image }}
-          command: [vllm, serve]
+          command: [{{ $engine.kind }}, serve]
           args:
             - {{ quote $engine.model }}
             - --port={{ $engine.port }}
+            {{- if $isSglang }}
+            - --host=0.0.0.0
+            - --enable-unified-cache-external-linker
+            - --unified-cache-external-linker-backend=dynamic
+            - {{ printf "--unified-cache-external-linker-config=%s" (toJson $linker) | quote }}
+            {{- else }}
             - {{ printf "--kv-transfer-config=%s" (toJson $transfer) | quote }}
+            {{- end }}
             {{- range $engine.args }}
             {{- /* YAML's numbers arrive as floats, and a million would print as 1e+06. */}}
             - {{ ternary . (toJson .) (kindIs "string" .) | quote }}
             {{- end }}
           env:
             - {name: PYTHONPATH, value: /opt/kvcache/python}
-            - {name: HOME, value: /home/vllm}
+            - {name: HOME, value: /home/{{ $engine.kind }} }
             # torch asks for the user's name, which an image's /etc/passwd may lack.
-            - {name: USER, value: vllm}
+            - {name: USER, value: {{ $engine.kind }} }
             {{- with $engine.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          workingDir: /home/vllm
+          workingDir: /home/{{ $engine.kind }}
           ports:
             - {name: http, containerPort: {{ $engine.port }}}
           startupProbe:
@@ -72,7 +86,7 @@ spec:
             periodSeconds: 5
             failureThreshold: 720
           readinessProbe:
-            httpGet: {path: /health, port: {{ $engine.port }}}
+            httpGet: {path: {{ $ready }}, port: {{ $engine.port }}}
             timeoutSeconds: 5
           resources: {{- toYaml $engine.resources | nindent 12 }}
           securityContext:
@@ -83,7 +97,7 @@ spec:
           volumeMounts:
             - {name: kvcache-socket, mountPath: {{ dir $socket }}, readOnly: true}
             - {name: kvcache-connector, mountPath: /opt/kvcache/python, readOnly: true}
-            - {name: home, mountPath: /home/vllm}
+            - {name: home, mountPath: /home/{{ $engine.kind }} }
             {{- if $engine.shm }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}

@@ -15,7 +15,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-vllm
+  name: {{ .Release.Name }}-{{ .Values.engine.kind }}
   labels: {{- include "kvcache.labels" (list . "engine") | nindent 4 }}
 spec:
   selector: {{- include "kvcache.labels" (list . "engine") | nindent 4 }}
