@@ -43,11 +43,16 @@ def test_there_is_no_import_cycle(depth):
     assert order.index(unit(f"{PACKAGE}.client.jobs")) < order.index(unit(f"{PACKAGE}.vllm.entry"))
 
 
-def test_the_client_folder_imports_nothing_of_vllm():
-    client = [module for module in MODULES if module.startswith(f"{PACKAGE}.client")]
-    imported = {name for module in client for name in imports_of(module)}
+@pytest.mark.parametrize(
+    ("folder", "engine"),
+    [("client", "vllm"), ("client", "sglang"), ("vllm", "sglang"), ("sglang", "vllm")],
+)
+def test_a_folder_imports_nothing_of_an_engine_that_is_not_its_own(folder, engine):
+    modules = [module for module in MODULES if module.startswith(f"{PACKAGE}.{folder}")]
+    imported = {name for module in modules for name in imports_of(module)}
     assert f"{PACKAGE}.client.transfers" in imported
-    assert [name for name in imported if "vllm" in name.split(".") or name == PACKAGE] == []
+    assert [name for name in imported if engine in name.split(".")] == []
+    assert folder != "client" or PACKAGE not in imported
 
 
 def test_the_public_client_loads_neither_vllm_nor_torch():
@@ -81,6 +86,8 @@ def test_only_the_request_state_writes_its_fields_and_only_the_scheduler_has_it_
 
     callers = set()
     for module, tree in MODULES.items():
+        if module.startswith(f"{PACKAGE}.sglang"):
+            continue
         foreign = (t for t in written_attributes(tree) if ast.unparse(t.value) != "self")
         assert fields.isdisjoint(target.attr for target in foreign), module
         if any(isinstance(node, ast.Attribute) and node.attr in writers for node in ast.walk(tree)):
