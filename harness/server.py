@@ -15,7 +15,6 @@ from harness.process import Process
 
 _START_TIMEOUT_S = 600
 _REQUEST_TIMEOUT_S = 600
-_JSON = {"Content-Type": "application/json"}
 
 
 class EngineError(RuntimeError):
@@ -39,6 +38,7 @@ class Server(Process):
     """Every method is thread-safe."""
 
     health_path = "/health"
+    headers: Mapping[str, str] = {"Content-Type": "application/json"}
 
     def __init__(
         self, command: Sequence[str], log: Path, port: int, env: Mapping[str, str]
@@ -58,7 +58,7 @@ class Server(Process):
     def hang_up(self, path: str, body: dict[str, Any], after: float) -> None:
         """Send a request, and close the connection `after` seconds later."""
         with contextlib.closing(HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("POST", path, json.dumps(body), _JSON)
+            connection.request("POST", path, json.dumps(body), self.headers)
             time.sleep(after)
 
     def stop(self, grace: float = 10) -> None:
@@ -86,7 +86,7 @@ class Server(Process):
             connection.timeout = timeout
             if connection.sock is not None:
                 connection.sock.settimeout(timeout)
-            connection.request(method, path, body, _JSON)
+            connection.request(method, path, body, self.headers)
             response = connection.getresponse()
             if response.status != HTTPStatus.OK:
                 detail = response.read().decode(errors="replace")

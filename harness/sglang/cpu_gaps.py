@@ -1,7 +1,8 @@
 """Starts SGLang's server, with plain torch in the few places where it insists on CUDA.
 
-LoRA and HiCache pin memory, HiCache copies with CUDA kernels, and the CPU's attention has only one
-of MLA's two forms. SGLang's other processes import this module again, and so get the same changes.
+LoRA and HiCache pin memory, and HiCache copies with CUDA kernels. The CPU's attention has only one
+of MLA's two forms, and reads a sliding window from the wrong slots, with or without a linker.
+SGLang's other processes import this module again, and so get the same changes.
 """
 
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.layers.attention.torch_native_backend import IdSpaceKind, TorchNativeAttnBackend
 from sglang.srt.mem_cache.pool_host import common, mha
 from sglang.srt.models import deepseek_v2
 
@@ -18,6 +20,19 @@ def _unpinned(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def wrapped(*args: Any, pin_memory: bool = False, **options: Any) -> Any:
         return make(*args, **options)
+
+    return wrapped
+
+
+def _reading_window_slots(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """SGLang writes a window to slots of its own, but reads it at those of full attention."""
+
+    def wrapped(backend: Any, *args: Any, **options: Any) -> Any:
+        if options["sliding_window_size"] is not None and backend.use_sliding_window_kv_pool:
+            slots = args[4][args[5]].long()  # These are the table of slots, and the batch's rows.
+            own = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.flatten())
+            args = (*args[:4], own.view_as(slots), torch.arange(len(slots)), *args[6:])
+        return attend(backend, *args, **options)
 
     return wrapped
 
@@ -62,6 +77,9 @@ def _store_layers(
 
 for _name in ("tensor", "zeros", "empty"):
     setattr(torch, _name, _unpinned(getattr(torch, _name)))
+for _name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+    _attend = getattr(TorchNativeAttnBackend, _name)
+    setattr(TorchNativeAttnBackend, _name, _reading_window_slots(_attend))
 torch.Tensor.pin_memory = lambda self: self
 common._cuda_host_register = lambda *_: None
 mha.transfer_kv_per_layer_direct_pf_lf = _load_layer

@@ -15,11 +15,14 @@ from harness.server import Completion, EngineError, Server
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
 WITH_CPU_GAPS_FILLED = (sys.executable, "-m", "harness.sglang.cpu_gaps")
 _FLUSH_TIMEOUT_S = 20
+# SGLang changes weights and adapters only for a caller that has its admin key.
+_ADMIN_KEY = "for-tests"
 _FLAGS = (
     *("--device=cpu", "--host=127.0.0.1", "--attention-backend=torch_native"),
     *("--sampling-backend=pytorch", "--grammar-backend=none", "--skip-server-warmup"),
     *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--disable-overlap-schedule"),
     *("--mem-fraction-static=0.5", "--sleep-on-idle", "--enable-cache-report"),
+    f"--admin-api-key={_ADMIN_KEY}",
 )
 ENVIRONMENT = {
     # SGLang builds an extension with ninja when it first needs it, and keeps it in its cache.
@@ -68,6 +71,7 @@ class SGLang(Server):
     ) -> None:
         if not isolation.is_isolated():
             raise ProcessError("SGLang listens on every interface: start it in harness.isolated")
+        self.headers = {**self.headers, "Authorization": f"Bearer {_ADMIN_KEY}"}
         port = free_port()
         command = [*program, f"--model-path={model}", f"--port={port}", *_FLAGS, *args]
         super().__init__(command, log, port, {**ENVIRONMENT, **(env or {})})

@@ -48,19 +48,19 @@ def write_llava(folder, llama):
     return folder
 
 
-def write_adapter(folder, shape, seed):
+def write_adapter(folder, shape, seed, projections="kv"):
     """A LoRA adapter for the Llama of that shape. It changes keys and values."""
     rng, rank, weights = np.random.default_rng(seed), 8, {}
     for layer in range(shape.layers):
-        for name in "kv":
+        for name in projections:
             stem = f"base_model.model.model.layers.{layer}.self_attn.{name}_proj"
             weights[f"{stem}.lora_A.weight"] = rng.normal(0, 0.1, (rank, shape.hidden))
             weights[f"{stem}.lora_B.weight"] = rng.normal(0, 0.1, (shape.heads * 64, rank))
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: weight.astype(np.float32) for name, weight in weights.items()}
     save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": rank, "lora_alpha": rank, "target_modules": ["k_proj", "v_proj"]}
-    config["peft_type"] = "LORA"
+    config = {"r": rank, "lora_alpha": rank, "peft_type": "LORA"}
+    config["target_modules"] = [f"{name}_proj" for name in projections]
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 

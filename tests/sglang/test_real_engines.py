@@ -70,6 +70,14 @@ def site():
         yield site
 
 
+@pytest.fixture(scope="class")
+def engine(site):
+    run = (KVCACHE, "run", f"--socket={site.socket}", "--", "sglang", "serve")
+    config = json.dumps({"linker_extra_config": {"lookup_timeout_ms": 500}})
+    with site.start(f"--unified-cache-external-linker-config={config}", program=run) as engine:
+        yield engine
+
+
 def ask(engine, prompt, **fields):
     return engine.complete(prompt, 8, **fields)
 
@@ -90,6 +98,9 @@ def store(engine, **fields):
 
 
 def check_reload(engine, prompt, local, **fields):
+    # A flush leaves the bytes in the pages, so another prompt overwrites those first.
+    engine.flush_cache()
+    engine.complete(fresh_prompt(2 * LENGTH), 1)
     reloaded = ask_afresh(engine, prompt, **fields)
     assert reloaded.cached_tokens == HIT
     assert same(reloaded, local)
@@ -140,19 +151,12 @@ def under_load(engine):
 
 
 class TestOneEngine:
-    @pytest.fixture(scope="class")
-    def engine(self, site):
-        run = (KVCACHE, "run", f"--socket={site.socket}", "--", "sglang", "serve")
-        config = json.dumps({"linker_extra_config": {"lookup_timeout_ms": 500}})
-        with site.start(f"--unified-cache-external-linker-config={config}", program=run) as engine:
-            yield engine
-
     def test_a_reload_equals_a_local_hit_and_is_reported(self, site, engine):
         check_reload(engine, *store(engine))
-        eventually(lambda: site.daemon.status()["total"]["requests"] == 3)
+        eventually(lambda: site.daemon.status()["total"]["requests"] == 4)
         status = site.daemon.status()
         counts = [status["total"][f"{source}_tokens"] for source in ("local", "loaded", "computed")]
-        assert counts == [HIT, HIT, 3 * LENGTH - 2 * HIT]
+        assert counts == [HIT, HIT, 5 * LENGTH - 2 * HIT]
         assert [(own["name"], own["engines"]) for own in status["models"]] == [(str(site.model), 1)]
         assert "WARNING" not in engine.log_text().partition("kvcache: caching")[2]
 
@@ -303,7 +307,10 @@ def test_a_kind_of_model_reloads_on_two_ranks(kind, changes, shards):
 
 def test_adapters_are_known_by_their_content():
     with new_site() as site:
-        first, copy = (write_adapter(site.folder / name, SHAPE, 0) for name in ("first", "copy"))
+        # SGLang ignores an adapter's keys and values unless it has queries too.
+        first, copy = (
+            write_adapter(site.folder / name, SHAPE, 0, "qkv") for name in ("first", "copy")
+        )
         flags = ["--enable-lora", "--lora-backend=torch_native", f"--lora-paths=first={first}"]
         with site.start(*flags, program=WITH_CPU_GAPS_FILLED) as engine:
             prompt, local = store(engine, lora_path="first")
@@ -316,7 +323,7 @@ def test_adapters_are_known_by_their_content():
             check_reload(engine, prompt, local, lora_path="copy")
 
             engine.post("/unload_lora_adapter", {"lora_name": "first"})
-            write_adapter(first, SHAPE, 1)
+            write_adapter(first, SHAPE, 1, "qkv")
             engine.post("/load_lora_adapter", {"lora_name": "first", "lora_path": str(first)})
             assert ask_afresh(engine, prompt, lora_path="first").cached_tokens == 0
             assert ask_afresh(engine, prompt, lora_path="first").cached_tokens == HIT
