@@ -134,7 +134,7 @@ bench: setup
 bench-tiers: setup
 	$(BIN)/python -m benches.micro.tiers $(ARGS)
 
-# docs/benchmarks.md. About ten minutes, and needs the host to itself.
+# docs/benchmarks.md. About four minutes, and needs the host to itself.
 bench-sglang: setup
 	sh scripts/install-sglang.sh
 	sh benches/install_peers.sh

@@ -2,6 +2,7 @@
 
 LoRA and HiCache pin memory, and HiCache copies with CUDA kernels. The CPU's attention has only one
 of MLA's two forms, and reads a sliding window from the wrong slots, with or without a linker.
+It is also slow after a long hit.
 SGLang's other processes import this module again, and so get the same changes.
 """
 
@@ -35,6 +36,13 @@ def _reading_window_slots(attend: Callable[..., Any]) -> Callable[..., Any]:
         return attend(backend, *args, **options)
 
     return wrapped
+
+
+def _extend(backend: Any, *args: Any, **options: Any) -> Any:
+    """SGLang's own attends from every cached token too, which takes seconds after a long hit."""
+    if (args[8] == 1).all():  # These are the requests' numbers of new tokens.
+        return backend._run_sdpa_forward_decode(*args[:7], *args[9:], **options | {"causal": False})
+    return _extend_from_every_token(backend, *args, **options)
 
 
 def _runs(first: Any, second: Any, page_size: int) -> Iterator[tuple[slice, slice]]:
@@ -80,6 +88,8 @@ for _name in ("tensor", "zeros", "empty"):
 for _name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
     _attend = getattr(TorchNativeAttnBackend, _name)
     setattr(TorchNativeAttnBackend, _name, _reading_window_slots(_attend))
+_extend_from_every_token = TorchNativeAttnBackend._run_sdpa_forward_extend
+TorchNativeAttnBackend._run_sdpa_forward_extend = _extend
 torch.Tensor.pin_memory = lambda self: self
 common._cuda_host_register = lambda *_: None
 mha.transfer_kv_per_layer_direct_pf_lf = _load_layer
