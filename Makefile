@@ -12,6 +12,7 @@ RUST_TESTS := --locked --workspace --exclude kvcache-native
 .PHONY: test-models compat soak bench bench-tiers bench-foyer blowup blowup-full gpu-mem-sweep format
 .PHONY: compile-ahead gpu-rehearsal dist test-benches test-deploy test-install
 .PHONY: clippy mypy test-upgrade plan-accuracy test-routers bench-fleet test-sglang bench-sglang
+.PHONY: test-images bench-memory
 
 setup:
 	@sh scripts/setup.sh
@@ -97,6 +98,14 @@ dist:
 test-deploy: setup
 	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_install.py
 
+# docs/guides/deploy.md. Builds the images with podman, and runs them. It needs root.
+test-images: setup
+	$(BIN)/pytest tests/images $(ARGS)
+
+# docs/guides/kubernetes.md. The daemon's memory with each tier full, under the chart's limit. It needs root.
+bench-memory: setup
+	$(BIN)/python -m benches.memory $(ARGS)
+
 # Each way to install, used outside the checkout. Those from git take the last commit.
 test-install: setup dist
 	$(BIN)/pytest tests/deploy/test_install.py
@@ -107,7 +116,7 @@ ptx: setup
 
 # All that gpu-test needs beside this checkout and torch.
 gpu-bundle:
-	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --locked --release -p kvcache -p kvcache-native
+	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --locked --release -p kvcache-sidecar -p kvcache-native
 	rm -rf dist/gpu && mkdir -p dist/gpu
 	cd connector && find kvcache_connector -name '*.py' -exec cp --parents -t ../dist/gpu {} +
 	install -s $(RELEASE)/lib_native.so dist/gpu/kvcache_connector/_native.abi3.so

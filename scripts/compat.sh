@@ -15,7 +15,7 @@ for bundle in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.cr
     if [ -f "$bundle" ]; then export SSL_CERT_FILE="${SSL_CERT_FILE:-$bundle}"; fi
 done
 
-other_packages() { "$UV" pip freeze --quiet --python $ENV --exclude kvcache; }
+other_packages() { "$UV" pip freeze --quiet --python $ENV --exclude kvcache-sidecar; }
 
 # install PACKAGE [OVERRIDE...]
 install() {

@@ -15,14 +15,14 @@ TOOLS=$BUILD/dist-tools
     maturin==1.16.0 ziglang==0.15.2 cargo-zigbuild==0.24.1
 PATH=$(cd "$TOOLS/bin" && pwd):$PATH
 
-rm -f dist/kvcache-* dist/SHA256SUMS
+rm -f dist/kvcache[-_]* dist/SHA256SUMS
 maturin sdist --out dist
 maturin build --release --strip --zig --target "$TRIPLE" --out dist \
     --compatibility "manylinux_$(echo $GLIBC | tr . _)" --auditwheel check
 # This build has its own target folder: maturin names zig by another path, so in a shared folder
 # each build would invalidate the other.
 cargo-zigbuild zigbuild --locked --release --target "$TRIPLE.$GLIBC" --target-dir "$BUILD/binary" \
-    --package kvcache
+    --package kvcache-sidecar
 install -s "$BUILD/binary/$TRIPLE/release/kvcache" "dist/kvcache-$ARCH-linux"
 cd dist
-sha256sum kvcache-* | tee SHA256SUMS
+sha256sum kvcache[-_]* | tee SHA256SUMS

@@ -88,7 +88,7 @@ def test_pip_adds_kvcache_and_changes_nothing_else(source, socket, tmp_path):
     after = contents(packages)
     assert {path: after.get(path) for path in before} == before
     added = {path.parts[0].partition("-")[0] for path in after.keys() - before.keys()}
-    assert added == {"kvcache", "kvcache_connector"}
+    assert added == {"kvcache_sidecar", "kvcache_connector"}
 
     # The new environment borrows torch from this one. Python does not follow the .pth files in a
     # borrowed folder, one of which leads to the checkout.
@@ -103,10 +103,8 @@ def test_pip_adds_kvcache_and_changes_nothing_else(source, socket, tmp_path):
 def test_cargo_installs_the_daemon(source, socket, tmp_path):
     if source == "path":
         run("git", "clone", "--quiet", ROOT, "clone")
-    what = (
-        ["--path", "clone/kvcache/cli"] if source == "path" else ["--git", ROOT.as_uri(), "kvcache"]
-    )
-    run("cargo", "install", "--locked", "--root", tmp_path, *what)
+    what = {"path": ["clone/kvcache/cli"], "git": [ROOT.as_uri(), "kvcache-sidecar"]}[source]
+    run("cargo", "install", "--locked", "--root", tmp_path, f"--{source}", *what)
     assert [path.name for path in (tmp_path / "bin").iterdir()] == ["kvcache"]
     run_main_job(tmp_path / "bin/kvcache", sys.executable, socket)
 

@@ -7,7 +7,7 @@ use crate::names::{self, key};
 
 const INTRODUCTION: &str = r#"# Settings
 
-<!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache -- settings-page > docs/reference/settings.md -->
+<!-- Generated from kvcache/cli/src/flags.rs: cargo run -p kvcache-sidecar -- settings-page > docs/reference/settings.md -->
 
 `kvcache serve` and `kvcache run` take each setting from a flag, an environment variable, or a key in the file
 that `--config` names. A flag overrides the variable, and the variable overrides the file. A file looks like this:

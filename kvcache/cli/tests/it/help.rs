@@ -15,7 +15,7 @@ fn text(args: &[&str]) -> String {
 fn the_settings_page_is_current() {
     assert!(
         text(&["settings-page"]) == include_str!("../../../../docs/reference/settings.md"),
-        "run: cargo run -p kvcache -- settings-page > docs/reference/settings.md"
+        "run: cargo run -p kvcache-sidecar -- settings-page > docs/reference/settings.md"
     );
 }
 
