@@ -48,6 +48,7 @@ def main() -> None:
         answers = _run(folder)
         print(_describe(answers))
         _check(answers)
+        print(_savings(answers))
     except (BenchError, EngineError, ProcessError) as error:
         sys.exit(f"demo: {error}\nThe logs are in {folder}")
     except KeyboardInterrupt:
@@ -133,6 +134,17 @@ def _describe(answers: list[Answer]) -> str:
         f"Answer: {cold.text.strip()!r}\n\n{report.columns(rows)}\n\n"
         f"Measured once each, on {hardware['cores']} cores of {hardware['cpu']}, "
         f"in {host.fastest_dtype()}."
+    )
+
+
+def _savings(answers: list[Answer]) -> str:
+    cold, _, pushed_out, restarted = answers
+    computed, reloaded = cold.completion.ttft, pushed_out.completion.ttft
+    return (
+        f"\nOnce vLLM had lost this prompt, kvcache saved it from computing "
+        f"{pushed_out.reloaded_tokens:,} of its {cold.completion.prompt_tokens:,} tokens again.\n"
+        f"The first token took {reloaded:.2f} s instead of {computed:.2f} s, "
+        f"and {restarted.completion.ttft:.2f} s after a restart of vLLM."
     )
 
 

@@ -22,6 +22,8 @@ def test_the_demo_reloads_twice_and_leaves_no_process():
     assert result.returncode == 0, result.stderr
     for situation in ("pushed out of vLLM", "after a restart"):
         assert re.search(rf"{situation} +[\d,]+ ms +[\d,]{{3,}} +[\d,]{{10,}} ", result.stdout)
+    saved = r"from computing [1-9][\d,]+ of its .*\n.* took [\d.]+ s instead of [\d.]+ s.*\n$"
+    assert re.search(saved, result.stdout)
     left = [
         process
         for process in psutil.process_iter(["environ"], ad_value={})
