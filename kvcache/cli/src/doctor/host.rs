@@ -1,5 +1,6 @@
 //! The checks that need no GPU. Where possible, each tries the operation itself.
 
+use std::ffi::CStr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,6 +15,13 @@ use super::Finding;
 use crate::status;
 
 const PROBE_BYTES: usize = 2 << 20;
+
+/// A report of a problem quotes the doctor, so the doctor says what is running.
+pub fn versions() -> Finding {
+    let system = rustix::system::uname();
+    let [release, machine] = [system.release(), system.machine()].map(CStr::to_string_lossy);
+    Finding::ok("kvcache", format!("{}, on Linux {release} ({machine})", env!("CARGO_PKG_VERSION")))
+}
 
 pub fn memlock(dram: ByteSize, driver: Option<&Driver>) -> Finding {
     const CHECK: &str = "memlock";

@@ -84,6 +84,7 @@ pub fn run(launcher: &Launcher, options: &Options) -> anyhow::Result<u8> {
     let dram = options.dram.unwrap_or_else(kvcache_daemon::default_pool_size);
     let driver = Driver::find();
     let mut findings = vec![
+        host::versions(),
         host::memlock(dram, driver.as_deref().ok()),
         host::huge_pages(),
         host::memory_limit(dram),

@@ -38,6 +38,7 @@ fn a_host_with_no_gpu_passes_until_something_is_wrong() {
     };
     let findings = run(&[]);
     assert!(findings.iter().all(|line| !line.contains(": failure")), "{findings:#?}");
+    assert_found(&findings, concat!("kvcache: ok: ", env!("CARGO_PKG_VERSION"), ", on Linux "));
     assert_found(&findings, "socket: ok: no daemon");
     assert_found(&findings, "GPU driver: warning: no GPU driver");
 
