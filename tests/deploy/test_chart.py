@@ -9,7 +9,7 @@ import yaml
 
 from harness.daemon import connector_config
 from harness.sglang.engine import linker_flags
-from tests.deploy.chart import CHART, ROOT, Refused, containers, helm, named, pod, render
+from tests.deploy.chart import CHART, ROOT, Refused, containers, helm, named, pod, pods, render
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 TIERS = {
@@ -19,6 +19,7 @@ TIERS = {
     "http": {"tokenSecret": "scraper"},
 }
 CLAIM = {"size": "1TiB", "volume": {"persistentVolumeClaim": {"claimName": "kv"}}}
+TMPFS = {"emptyDir": {"medium": "Memory"}}
 SHARED = {"disk": {"size": "1TiB"}, "remote": CLAIM}
 
 
@@ -108,6 +109,14 @@ def test_the_engine_gets_the_connector_and_the_users_settings():
     assert spec["securityContext"]["fsGroup"] == 65532
 
 
+@pytest.mark.parametrize("mode", ["sidecar", "node"])
+def test_numa_gives_one_capability_to_the_daemon_alone(mode):
+    for template in pods(render(mode=mode, numa=True)).values():
+        for name, container in containers(template["spec"]).items():
+            added = container["securityContext"]["capabilities"].get("add")
+            assert added == {"kvcache": ["SYS_NICE"], "own-folders": ["CHOWN"]}.get(name)
+
+
 def test_replicas_share_a_claim_that_only_their_daemons_mount():
     objects = render(remote=CLAIM, engine={"model": "m", "replicas": 4})
     for spec in (pod(objects, "Deployment"), pod(render(mode="node", remote=CLAIM), "DaemonSet")):
@@ -154,10 +163,15 @@ def test_the_memory_limit_follows_the_pool(text, size):
 @pytest.mark.parametrize(
     ("values", "added"),
     [
-        ({"disk": {"size": "1TiB"}}, GIB),
-        ({"disk": {"size": "1TiB", "blockSize": "32KiB"}}, 8 * GIB),
+        ({"disk": {"size": "1TiB"}}, GIB + GIB // 2),
+        ({"disk": {"size": "1TiB", "blockSize": "32KiB"}}, 12 * GIB),
         ({"remote": {"url": "valkey://user@valkey:6379"}}, GIB // 2),
         ({"remote": CLAIM}, GIB // 2),
+        (
+            {"disk": {"size": "1GiB", "blockSize": "1MiB", "volume": TMPFS}, "extraMemory": "640K"},
+            GIB + MIB,
+        ),
+        ({"remote": {"size": "1GiB", "volume": TMPFS}}, GIB + GIB // 2),
         ({"hbm": "20GiB"}, 2 * GIB),
         ({"extraMemory": "3G"}, 3 * GIB),
     ],
@@ -183,6 +197,11 @@ def test_what_is_not_a_size_is_refused(text):
         ({"disk": {"size": "big"}}, "disk.size"),
         ({"disk": {"volume": {"emptyDir": {}}}}, "needs disk.size"),
         ({"disk": CLAIM, "engine": {"model": "m", "replicas": 2}}, "cannot share a disk"),
+        ({"disk": CLAIM, "engine": {"model": "m", "hosts": 2}}, "cannot share a disk"),
+        ({"engine": {"model": "m", "hosts": 0}}, "hosts"),
+        ({"engine": {"model": "m", "hosts": 2, "args": ["--node_rank=1"]}}, "sets --node-rank"),
+        ({"engine": {"model": "m", "hosts": 2, "kind": "sglang", "image": "s"}}, "only vLLM"),
+        ({"numa": [0, 1]}, "numa"),
         ({"dramm": "1GiB"}, "dramm"),
         ({"mode": "cluster"}, "sidecar"),
         ({"image": {}}, "image.repository is required"),
@@ -202,6 +221,11 @@ def test_a_mistake_is_named(values, reason):
     with pytest.raises(Refused, match=reason) as refusal:
         render(**values)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_name_that_no_statefulset_can_have_is_refused():
+    with pytest.raises(Refused, match="shorten the release's name"):
+        helm("template", "a" * 42, engine={"model": "m", "hosts": 2})
 
 
 def test_a_claimed_disk_is_let_go_before_the_next_pod_starts():

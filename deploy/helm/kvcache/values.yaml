@@ -16,6 +16,9 @@ hbm: ""
 extraMemory: ""
 # Lossless compression in the disk and remote tiers: auto, on or off.
 compression: auto
+# Lets the daemon put its pool on the GPUs' NUMA nodes. This grants it CAP_SYS_NICE, which Pod
+# Security allows only at the level privileged.
+numa: false
 
 disk:
   # The disk tier's size. Leave it empty for no disk tier.
@@ -64,8 +67,10 @@ engine:
   # Required for a sidecar. In node mode, leave it empty to run your own engines.
   model: ""
   # A stock image: the connector is copied in as the pod starts.
-  image: vllm/vllm-openai:v0.32.0
+  image: vllm/vllm-openai:v0.36.0
   replicas: 1
+  # How many pods each replica of vLLM spans. Each gets all of `resources`, and has a daemon beside it.
+  hosts: 1
   port: 8000
   # More flags of `vllm serve` or `sglang serve`.
   args: []

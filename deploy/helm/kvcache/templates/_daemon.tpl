@@ -96,7 +96,12 @@ livenessProbe:
 resources:
   {{- mergeOverwrite (deepCopy (.Values.daemon.resources | default dict)) (dict "requests" $memory "limits" $memory) | toYaml | nindent 2 }}
 securityContext:
-  {{- include "kvcache.unprivileged" . | nindent 2 }}
+  {{- $security := include "kvcache.unprivileged" . | fromYaml }}
+  {{- if .Values.numa }}
+  {{- /* The seccomp profiles of containerd and Docker allow mbind only with this capability. */}}
+  {{- $_ := set $security.capabilities "add" (list "SYS_NICE") }}
+  {{- end }}
+  {{- toYaml $security | nindent 2 }}
   runAsUser: {{ include "kvcache.id" . }}
   runAsGroup: {{ include "kvcache.id" . }}
 volumeMounts:

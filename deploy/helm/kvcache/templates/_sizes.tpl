@@ -34,12 +34,18 @@
 {{- $bytes := add $pool (div $pool 64) (mul 256 $mib) -}}
 {{- with .Values.disk.size -}}
   {{- $block := include "kvcache.bytes" (list "disk.blockSize" $.Values.disk.blockSize) -}}
-  {{- /* The index takes about 150 bytes a block, and more while its tables grow. */ -}}
-  {{- $bytes = add $bytes (mul 256 (div (include "kvcache.tierBytes" (list "disk.size" .)) $block)) -}}
+  {{- /* The index takes up to 192 bytes a block, and compression may double the blocks. */ -}}
+  {{- $bytes = add $bytes (mul 384 (div (include "kvcache.tierBytes" (list "disk.size" .)) $block)) -}}
 {{- end -}}
 {{- if or .Values.remote.url .Values.remote.volume -}}
   {{- /* Uploads to S3 or a folder take up to 256 MiB, and the store's client about 64 MiB more. */ -}}
   {{- $bytes = add $bytes (mul 512 $mib) -}}
+{{- end -}}
+{{- range $name, $tier := pick .Values "disk" "remote" -}}
+  {{- /* A tmpfs is charged to the container that writes it. */ -}}
+  {{- if eq (dig "emptyDir" "medium" "" ($tier.volume | default dict)) "Memory" -}}
+    {{- $bytes = add $bytes (include "kvcache.tierBytes" (list (print $name ".size") $tier.size)) -}}
+  {{- end -}}
 {{- end -}}
 {{- if .Values.hbm -}}
   {{- /* The driver's contexts. */ -}}
