@@ -38,8 +38,8 @@ pub struct Options {
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
-    /// The flags that `vllm serve` will get for that model
-    #[arg(last = true, requires = "model", value_name = "VLLM_FLAGS")]
+    /// The flags that `vllm serve` will get
+    #[arg(last = true, value_name = "VLLM_FLAGS")]
     vllm_flags: Vec<OsString>,
 }
 

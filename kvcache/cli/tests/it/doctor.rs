@@ -109,10 +109,14 @@ fn a_model_gets_the_verdict_of_a_dry_run_with_its_flags_and_the_connector() {
 }
 
 #[test]
-fn flags_for_vllm_need_a_model() {
-    let output = TestHost::new().command(&["doctor", "--", "-tp", "2"]).output().unwrap();
-    assert!(!output.status.success());
-    assert!(String::from_utf8_lossy(&output.stderr).contains("--model"));
+fn flags_for_vllm_are_checked_without_a_model() {
+    let host = with_vllm("0.36.0", "exit 1");
+    let fails = |flag| {
+        let mut command = host.command(&["doctor", "--json", "--", flag]);
+        command.env("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True");
+        findings_of(&mut command, &host).iter().any(|line| line.contains("settings: failure"))
+    };
+    assert_eq!([fails("--enforce-eager"), fails("--enable-cumem-allocator")], [true, false]);
 }
 
 #[test]

@@ -91,6 +91,15 @@ fn counters_equal_a_scripted_runs_totals() {
 }
 
 #[test]
+fn a_shared_folder_reports_its_size() {
+    let host = TestHost::new();
+    let remote = format!("--remote=file://{}", host.file("shared").display());
+    let _daemon = host.start(serve(&host, "0").args([&remote, "--remote-size=64MiB"]));
+    let capacity = scrape(&host)[r#"tier_capacity_bytes{tier="remote"}"#];
+    assert_eq!(capacity, f64::from(64 << 20));
+}
+
+#[test]
 fn hostile_and_repeated_names_stay_labels_of_their_own_series() {
     let host = TestHost::new();
     let _daemon = host.start(&mut serve(&host, "0"));

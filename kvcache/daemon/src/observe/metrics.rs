@@ -12,10 +12,12 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 type Labels = Vec<LabelPair>;
 
-/// The remote tier lacks these, since its size is not known.
-const LOCAL_TIER: [Family<Tier>; 4] = [
+/// Of the remote stores, only a shared folder has a size that the daemon knows.
+const SIZED_TIER: [Family<Tier>; 2] = [
     ("capacity_bytes", "The size of the pool.", |tier| tier.capacity_bytes),
     ("used_bytes", "The part of the pool that holds blocks.", |tier| tier.used_bytes),
+];
+const LOCAL_TIER: [Family<Tier>; 2] = [
     ("blocks", "Blocks held. HBM counts each rank's shard.", |tier| tier.blocks),
     ("evicted_blocks_total", "Blocks evicted (HBM: demoted).", |tier| tier.evicted_blocks),
 ];
@@ -116,6 +118,9 @@ fn tiers(families: &mut Families, status: &StatusResponse) {
         };
         names.iter().copied().flat_map(series).collect()
     };
+    let mut sized = of(&["dram", "hbm", "disk"]);
+    sized.extend(of(&["remote"]).into_iter().filter(|(_, tier)| tier.capacity_bytes > 0));
+    families.add_all("tier_", &SIZED_TIER, &sized);
     families.add_all("tier_", &LOCAL_TIER, &of(&["dram", "hbm", "disk"]));
     families.add_all("tier_", &EVERY_TIER, &of(&["dram", "hbm", "disk", "remote"]));
     families.add_all("tier_", &MEMORY_TIER, &of(&["dram", "hbm"]));
