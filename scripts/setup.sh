@@ -59,8 +59,8 @@ PY
 
 command -v cargo > /dev/null || fail "cargo is missing: install Rust 1.95 or later"
 command -v cc > /dev/null || fail "cc is missing: install a C compiler"
-"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-    fail "Python 3.10 or later is needed: set PYTHON to one"
+"$PYTHON" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' ||
+    fail "$CPU_VLLM needs Python 3.11 to 3.14: set PYTHON to one"
 
 if [ ! -x .venv/bin/uv ]; then
     say "creating .venv"

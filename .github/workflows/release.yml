@@ -42,6 +42,10 @@ jobs:
             echo "::error::REGISTRY_PASSWORD is set, so set the variables REGISTRY and REGISTRY_USER too"
             exit 1
           fi
+          if [ "$REGISTRY" != "${REGISTRY,,}" ]; then
+            echo "::error::the variable REGISTRY must be in lower case"
+            exit 1
+          fi
           echo "version=$version" >> "$GITHUB_OUTPUT"
       - run: cargo install --locked cargo-deny@0.19.0
       - run: cargo deny --locked check licenses sources
@@ -63,6 +67,8 @@ jobs:
         with:
           python-version: "3.12"
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - name: Make room for vLLM and the builds
+        run: sudo rm -rf /usr/local/.ghcup /usr/local/lib/android /usr/share/dotnet
       - run: make test-install
       - name: Keep only one of the two sdists, since they have the same name
         if: runner.arch == 'ARM64'

@@ -41,6 +41,7 @@ def test_the_crates_have_only_the_allowed_licences(tmp_path):
         ({"GITHUB_REF_TYPE": "branch", "GITHUB_REF_NAME": "main"}, None),
         ({"GITHUB_REF_NAME": "v99.0.0"}, "the tag is v99.0.0"),
         ({"TO_REGISTRY": "true"}, "set the variables REGISTRY"),
+        ({"REGISTRY": "registry.example/Owner"}, "lower case"),
     ],
 )
 def test_the_tag_the_crates_and_the_chart_have_one_version(changes, error, tmp_path):

@@ -53,7 +53,8 @@ pub fn choose<'a>(
         [(engine, _)] => Ok(engine),
         [] if all.is_empty() => bail!(
             "no engine has finished a request since this daemon started, or the engine's connector \
-             is older than this command: try again after some traffic"
+             is older than this command: try again after some traffic. Only vLLM reports its \
+             traffic, and SGLang does not"
         ),
         [] => bail!("no such engine has traffic. These have:{}", describe(&all)),
         _ => bail!("several engines use this daemon, so name one:{}", describe(&chosen)),
