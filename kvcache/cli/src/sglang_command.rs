@@ -121,6 +121,19 @@ fn obstacle(flag: &str, value: &str) -> Option<&'static str> {
         }
         "--enable-kv-cache-sharding" => Some("SGLang allows no outside linker with KV sharding"),
         "--disable-radix-cache" => Some("a linker needs SGLang's radix cache, which is disabled"),
+        "--enable-mis" => Some("a linker needs SGLang's radix cache, which --enable-mis disables"),
+        "--enable-unified-memory" => Some("SGLang allows no linker with --enable-unified-memory"),
+        "--enable-prefill-weight-versions" => {
+            Some("SGLang allows no linker with --enable-prefill-weight-versions")
+        }
+        "--enable-dsa-fp4-indexer" => Some("SGLang allows no linker with --enable-dsa-fp4-indexer"),
+        // No draft model is cached, and beside a linker SGLang refuses some, such as multi-layer
+        // EAGLE, which a model can turn on by itself.
+        "--speculative-algorithm" | "--speculative-algo"
+            if !value.eq_ignore_ascii_case("NGRAM") =>
+        {
+            Some("the KV of a draft model is not supported")
+        }
         _ => None,
     }
 }
@@ -169,9 +182,19 @@ mod tests {
 
     #[test]
     fn an_engine_that_can_have_no_linker_is_left_as_it_is() {
-        for command in ["serve m --pp-size=2", "serve m --disable-radix-cache --port 1"] {
+        for command in [
+            "serve m --pp-size=2",
+            "serve m --disable-radix-cache --port 1",
+            "serve m --enable-mis",
+            "serve m --enable-unified-memory",
+            "serve m --enable-prefill-weight-versions",
+            "serve m --enable-dsa-fp4-indexer",
+            "serve m --speculative-algorithm EAGLE --enable-multi-layer-eagle",
+            "serve m --speculative-algo=NEXTN",
+        ] {
             assert_eq!(merged(command), words(command));
         }
+        assert!(merged("serve m --speculative-algorithm ngram").contains(&ENABLE_FLAG.into()));
     }
 
     #[test]
