@@ -6,6 +6,7 @@ HiCache and Mooncake run with plain torch copies in the place of their CUDA kern
 import argparse
 import contextlib
 import json
+import math
 import random
 import sys
 import tempfile
@@ -21,12 +22,13 @@ from benches.serving.reload import LIGHT_SHAPE
 from harness import small_models
 from harness.daemon import Daemon
 from harness.process import Process
-from harness.sglang.engine import WITH_CPU_GAPS_FILLED, SGLang, linker_flags
+from harness.sglang.engine import WITH_CPU_GAPS_FILLED, Reply, SGLang, linker_flags
 
 _ARMS = ("kvcache", "hicache-file", "mooncake")
 _CACHED_TOKENS = 4096
 _PROMPT = random.Random(0).choices(range(1, small_models.VOCABULARY), k=_CACHED_TOKENS + 1)
 _BYTES = _CACHED_TOKENS * LIGHT_SHAPE.kv_bytes_per_token
+_OVERWRITTEN_TOKENS = 1024
 _TARGET_MS = 10
 _HICACHE = (
     *("--enable-hierarchical-cache", "--hicache-io-backend=direct", "--hicache-ratio=2"),
@@ -83,9 +85,10 @@ def _sample(engines: dict[str, SGLang], daemon: Daemon, rounds: int) -> Samples:
     processes: list[Process] = [daemon, *engines.values()]
     for engine in engines.values():
         engine.wait_until_serving()
-    for engine in engines.values():
+    for name, engine in engines.items():
         for _ in range(2):  # HiCache stores a prompt once it has been hit.
             engine.complete(_PROMPT, 1)
+        _check_bytes(name, engine)
     copy = ContiguousCopy(daemon, _BYTES)
 
     def measure(name: str, index: int) -> Sample:
@@ -95,16 +98,31 @@ def _sample(engines: dict[str, SGLang], daemon: Daemon, rounds: int) -> Samples:
         engine.complete(_PROMPT, 1)  # This wakes the engine, so that no timed request pays for it.
         order = ("reload_ms", "hit_ms")
         for kind in order if index // len(engines) % 2 else reversed(order):
-            if kind == "reload_ms":
-                engine.flush_cache()
-            times[kind] = engine.complete(_PROMPT, 1, return_logprob=False)
-            if times[kind].cached_tokens != _CACHED_TOKENS:
-                raise BenchError(f"{name} did not supply the whole prompt; see {engine.log}")
-        if times["reload_ms"].token_ids != times["hit_ms"].token_ids:
-            raise BenchError(f"{name}: the reload and SGLang's own hit gave different tokens")
+            times[kind] = _ask(name, engine, reloads=kind == "reload_ms", return_logprob=False)
         return copied | {kind: reply.ttft * 1e3 for kind, reply in times.items()}
 
     return alternate("reload", list(engines), rounds, measure)
+
+
+def _ask(name: str, engine: SGLang, *, reloads: bool, **body: object) -> Reply:
+    """A reload must take the whole prompt from that cache, and a hit none of it."""
+    if reloads:
+        engine.flush_cache()
+    reply = engine.complete(_PROMPT, 1, **body)
+    counts = reply.cached_tokens, reply.loaded_tokens
+    if counts != (wanted := (_CACHED_TOKENS, _CACHED_TOKENS if reloads else 0)):
+        raise BenchError(f"{name} cached and loaded {counts}, not {wanted}; see {engine.log}")
+    return reply
+
+
+def _check_bytes(name: str, engine: SGLang) -> None:
+    """A flush leaves the bytes in the pages, so another prompt overwrites the first of them."""
+    hit = _ask(name, engine, reloads=False)
+    engine.flush_cache()
+    engine.complete(_PROMPT[::-1][:_OVERWRITTEN_TOKENS], 1)
+    reload = _ask(name, engine, reloads=True)
+    if not math.isclose(reload.logprobs[0], hit.logprobs[0], abs_tol=1e-4):
+        raise BenchError(f"{name}: the reload and SGLang's own hit gave different logprobs")
 
 
 def _figures(samples: Samples) -> Iterator[Figure]:

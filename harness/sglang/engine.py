@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,12 @@ def linker_flags(socket: Path, **settings: object) -> list[str]:
     ]
 
 
+@dataclass(frozen=True)
+class Reply(Completion):
+    loaded_tokens: int
+    """Those of the cached tokens that came through a linker, or from HiCache's storage."""
+
+
 class SGLang(Server):
     """The constructor returns once it answers, or without `wait` at once."""
 
@@ -78,7 +85,7 @@ class SGLang(Server):
         if wait:
             self.wait_until_serving()
 
-    def complete(self, prompt: list[int], max_tokens: int, **body: Any) -> Completion:
+    def complete(self, prompt: list[int], max_tokens: int, **body: Any) -> Reply:
         """Generates greedily. Its time is that of the whole reply, so time it with one token."""
         sampling = {"max_new_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         request = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **body}
@@ -90,14 +97,29 @@ class SGLang(Server):
         facts = reply["meta_info"]
         if facts["finish_reason"]["type"] != "length":
             raise EngineError(f"the request ended early: {facts['finish_reason']}")
-        return Completion(
+        return Reply(
             ttft=seconds,
             text=reply.get("text", ""),
             token_ids=reply["output_ids"],
             logprobs=[entry[0] for entry in facts.get("output_token_logprobs", ())],
             prompt_tokens=facts["prompt_tokens"],
             cached_tokens=facts["cached_tokens"],
+            loaded_tokens=(facts.get("cached_tokens_details") or {}).get("storage") or 0,
         )
+
+    def load(self) -> dict[str, Any]:
+        """The scheduler's latest report of its queue and its pages."""
+        with self._request("GET", "/v1/loads") as response:
+            report: dict[str, Any] = json.load(response)["loads"][0]
+        return report
+
+    def pause(self, mode: str) -> None:
+        self.post("/pause_generation", {"mode": mode})
+        # That route does not wait for the scheduler, but this one does, and changes nothing.
+        self.post("/slow_down", {"forward_sleep_time": None})
+
+    def resume(self) -> None:
+        self.post("/continue_generation", {"torch_empty_cache": False})
 
     def flush_cache(self) -> None:
         """Empties SGLang's own cache, once its requests and stores have ended."""

@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 from sglang.srt import runtime_context as context
+from sglang.srt.managers import io_struct
 from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
@@ -49,7 +50,7 @@ class _Meeting:
 class Scheduler:
     """One rank. It makes the calls that SGLang's scheduler makes of its radix cache."""
 
-    def __init__(self, kind, model, rank, meeting, pool_class, forward_stream):
+    def __init__(self, kind, model, rank, meeting, pool_class, forward_stream, layers):
         self.kind, self.rank, self._meeting = kind, rank, meeting
         self.weights = "original"
         self.running_batch = self.last_batch = self.chunked_req = None
@@ -58,7 +59,7 @@ class Scheduler:
         self.model_config = SimpleNamespace(
             hf_config=config, model_path=str(model), dtype=kind.dtype, context_len=4096
         )
-        runner = SimpleNamespace(forward_stream=forward_stream)
+        runner = SimpleNamespace(forward_stream=forward_stream, model=torch.nn.ModuleList(layers))
         self.tp_worker = mock.Mock(model_runner=runner)
         self.pools = pools.build(kind, pool_class)
 
@@ -84,6 +85,14 @@ class Scheduler:
     def init_request_dispatcher(self):
         self._request_dispatcher = lambda request: None
 
+    def _process_input_request(self, request):
+        self._request_dispatcher(request)
+
+    @property
+    def has_copies(self):
+        """While this holds, SGLang does not count as idle, and refuses to flush its cache."""
+        return bool(self.cache.linker.prefetches or self.cache.linker.pending_offloads)
+
     def update_linker(self, is_wanted):
         return self.cache.linker_attachment.update(is_wanted)
 
@@ -104,8 +113,7 @@ class Scheduler:
             self.cache.check_hicache_events()
 
     def settle(self):
-        linker = self.cache.linker
-        self.step_until(lambda: not linker.prefetches and not linker.pending_offloads)
+        self.step_until(lambda: not self.has_copies)
 
     def run(self, request):
         """Checks the request's hit, computes its other pages, and returns the hit's length."""
@@ -200,11 +208,16 @@ class Scheduler:
 class Simulation:
     """An engine of one or more ranks. SGLang's settings must have been published."""
 
-    def __init__(self, kind, model, ranks=1, pool_class=None, forward_stream=None, sockets=()):
-        """`sockets` has one for each rank, if they are to be on different hosts."""
+    def __init__(
+        self, kind, model, ranks=1, pool_class=None, forward_stream=None, sockets=(), layers=()
+    ):
+        """`sockets` has one for each rank, if they are to be on different hosts.
+
+        `layers` are the model's modules, which are never run.
+        """
         meeting = _Meeting(ranks)
         self.ranks = [
-            Scheduler(kind, model, rank, meeting, pool_class, forward_stream)
+            Scheduler(kind, model, rank, meeting, pool_class, forward_stream, layers)
             for rank in range(ranks)
         ]
         self._threads = ThreadPoolExecutor(ranks)
@@ -250,6 +263,11 @@ class Simulation:
 
     def abort(self, request):
         self.on_each(lambda rank: rank.abort(request[rank.rank]))
+
+    def send(self, kind, **fields):
+        """Gives each rank's scheduler a request that has the name of one of SGLang's types."""
+        request = type(getattr(io_struct, kind).__name__, (SimpleNamespace,), {})(**fields)
+        self.on_each(lambda rank: rank._process_input_request(request))
 
     def attach(self, is_wanted):
         """Attaches a new linker or detaches the present one, as SGLang's HTTP routes do."""

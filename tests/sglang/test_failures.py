@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.srt.mem_cache.capacity import check_decode_capacity
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 
 from harness.daemon import Daemon
 from kvcache_connector import _native
+from kvcache_connector.client.transfers import TransferQueue
 from tests.fake_gpu import FakeGpu
 from tests.sglang.simulation import Scheduler
 from tests.support import eventually, fresh_prompt, frozen, idle_status
@@ -106,6 +109,91 @@ def test_a_flush_waits_for_the_copies_in_flight(daemon, simulate):
         engine.add(prompts[0])
         engine.flush()  # This overwrites every page.
     assert [engine.reload(prompt) for prompt in prompts] == [HIT] * len(prompts)
+
+
+def begin(work, engine, daemon):
+    """Leaves that work pending on every rank. Returns the request that waits for it, if any."""
+    prompt = fresh_prompt(LENGTH)
+    engine.run(engine.add(prompt))
+    request = None
+    if work != "store":
+        engine.on_each(Scheduler.settle)
+        if work == "load":
+            engine.flush()
+        # A lookup locks the hit in SGLang's own cache.
+        request = engine.add(prompt + fresh_prompt(16))
+        eventually(lambda: daemon.status()["lookups"] == 2)
+    while work == "load" and not engine.ranks[0].cache.linker.prefetch_size("kv"):
+        engine.on_each(lambda rank: rank.cache.check_hicache_events())
+    assert all(rank.has_copies for rank in engine.ranks)
+    return request
+
+
+@pytest.mark.parametrize("work", ["store", "lookup", "load"])
+@pytest.mark.parametrize(
+    ("control", "hit"),
+    [
+        *(("UpdateWeightFromDiskReqInput", 0), ("EndWeightUpdateReqInput", 0)),
+        *(("FlushCacheReqInput", HIT), ("ReleaseMemoryOccupationReqInput", HIT)),
+        *(("CheckpointReqInput", HIT), ("PdRoleSwitchReqInput", HIT)),
+        ("UpdateCacheLinkerReqInput", HIT),
+    ],
+)
+def test_no_copy_keeps_sglang_from_being_idle(daemon, simulate, work, control, hit):
+    engine = simulate(ranks=2)
+    request = begin(work, engine, daemon)
+    engine.send(control, tags=None)
+    assert not any(rank.has_copies for rank in engine.ranks)
+    if request is not None:  # It stays queued through a flush, as in a paused engine.
+        engine.flush()
+        engine.on_each(lambda rank: rank.waiting_queue.append(request[rank.rank]))
+        assert engine.run(request) == hit
+
+
+@pytest.mark.parametrize("work", ["store", "lookup", "load"])
+@pytest.mark.parametrize("kind", ["full attention", HYBRID])
+def test_a_running_request_can_have_the_pages_of_any_copy(daemon, simulate, kind, work):
+    engine = simulate(kind, ranks=2)
+    (unused,) = set(free_slots(engine))
+    request = begin(work, engine, daemon)
+
+    def can_decode(rank):
+        return check_decode_capacity(rank.cache, rank.pools.allocator, num_tokens=unused)
+
+    assert engine.on_each(can_decode) == [True, True]  # SGLang aborts the request otherwise.
+    assert request is None or engine.run(request) == HIT
+
+
+@pytest.mark.parametrize("work", ["store", "lookup", "load"])
+def test_a_new_request_can_have_the_recurrent_state_of_any_copy(daemon, simulate, work):
+    engine = simulate("state")
+    (rank,) = engine.ranks
+    slots = rank.pools.allocator.state_slots
+    unused = slots.available_size()
+    begin(work, engine, daemon)
+    rank.cache.evict_for_alloc(KVDemand(state_slots=unused))
+    assert slots.available_size() == unused  # SGLang's scheduler crashes otherwise.
+
+
+def test_a_load_goes_on_if_eviction_makes_enough_room(daemon, simulate):
+    engine = simulate()
+    begin("load", engine, daemon)
+    (rank,), (free,) = engine.ranks, free_slots(engine)
+    rank.cache.evict_for_alloc(KVDemand(full_tokens=free))
+    assert rank.cache.linker.prefetch_size("kv") == HIT
+
+
+def test_only_one_store_is_tried_while_there_is_no_daemon(simulate, socket, tmp_path, monkeypatch):
+    engine, prompt, batches = simulate(), fresh_prompt(LENGTH), []
+    submit = TransferQueue.submit
+    monkeypatch.setattr(TransferQueue, "submit", lambda *args: batches.append(submit(*args)))
+    for end in range(17, LENGTH + 1, 16):
+        engine.serve(prompt[:end])
+    assert len(batches) == 1
+    with Daemon(socket, "32MiB", tmp_path / "log") as daemon:
+        eventually(lambda: is_attached(daemon, 2))
+        prompt += fresh_prompt(16)
+        assert [engine.serve(prompt), engine.reload(prompt)] == [HIT, HIT + 16]
 
 
 @pytest.mark.parametrize("kind", ["full attention", "MLA and state"])

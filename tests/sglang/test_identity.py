@@ -3,12 +3,14 @@
 import os
 import shutil
 import time
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from sglang.srt.managers import io_struct
+import torch
+from sglang.srt.layers.rotary_embedding import get_rope
 from sglang.srt.mem_cache import memory_pool
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from harness import small_models
 from tests.conftest import SHAPE
@@ -28,12 +30,6 @@ def just_started(monkeypatch):
         monkeypatch.setattr("kvcache_connector.sglang.engine.started_ns", lambda: now)
 
     return restart
-
-
-def send(engine, kind, **fields):
-    """Gives each rank's scheduler a request of one of SGLang's real types."""
-    request = type(getattr(io_struct, kind).__name__, (SimpleNamespace,), {})(**fields)
-    engine.on_each(lambda rank: rank._request_dispatcher(request))
 
 
 def use_weights(engine, name):
@@ -113,6 +109,49 @@ def test_media_that_clients_may_name_is_not_shared_with_other_engines(daemon, si
     assert engine.serve(prompt) == 0
     other = simulate(flags=flags)
     assert [other.serve(prompt, **salt), other.serve(prompt)] == [0, HIT]
+    # SGLang sets no salt if the tokens themselves tell the media apart.
+    prompt[70:78] = [1 << 61] * 8
+    with mock.patch("sglang.srt.managers.req.media_kv_namespace_identities", return_value=None):
+        assert [own.reload(prompt) for own in (engine, engine, other)] == [64, HIT, 64]
+
+
+def rope(library, kind, limit):
+    """A real RoPE module whose model was first trained on `limit` tokens."""
+    scaling = {"rope_type": kind, "factor": 2.0}
+    if kind == "longrope":
+        scaling |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+        scaling |= {"original_max_position_embeddings": limit}
+    longest = 2 * limit if kind == "longrope" else limit
+    if library == "sglang":
+        module = get_rope(8, 8, longest, 10000, rope_scaling=scaling)
+        key = torch.ones(2, 8)
+        forward = getattr(module, "forward_native", module.forward)
+        return module, lambda positions: forward(positions, key, key)[1][0]
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "max_position_embeddings": longest}
+    config = LlamaConfig(**sizes, rope_parameters={**scaling, "rope_theta": 1e4})
+    module = LlamaRotaryEmbedding(config)
+    return module, lambda positions: module(torch.ones(1), positions[None])[0][0, 0]
+
+
+@pytest.mark.parametrize(
+    ("library", "kind", "limit", "hit"),
+    [
+        *(("sglang", "longrope", 2048, 0), ("sglang", "longrope", 4096, HIT)),
+        *(("transformers", "longrope", 2048, 0), ("transformers", "longrope", 4096, HIT)),
+        *(("transformers", "dynamic", 2048, 0), ("transformers", "dynamic", 4096, HIT)),
+        ("sglang", "dynamic", 2048, HIT),
+    ],
+)
+def test_a_rope_is_cached_only_if_later_tokens_cannot_change_it(
+    daemon, simulate, warnings, library, kind, limit, hit
+):
+    simulate()  # SGLang makes a RoPE only once its settings have been published.
+    module, first_rotation = rope(library, kind, limit)
+    short, long = (first_rotation(torch.tensor([100, last])) for last in (101, 4095))
+    assert torch.equal(short, long) == bool(hit)
+    engine, prompt = simulate(layers=[module]), fresh_prompt(LENGTH)
+    assert [engine.serve(prompt), engine.reload(prompt)] == [0, hit]
+    assert ["set --context-length 2048" in text for text in warnings] == [True] * (not hit)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +168,7 @@ def test_each_way_to_change_the_weights_starts_new_keys(daemon, simulate, update
     engines = [simulate(ranks=2, flags=flags) for _ in range(2)]
     assert [engine.serve(prompt) for engine in engines] == [0, HIT]
     for weights, engine in enumerate([*engines, engines[0]]):
-        send(engine, update, action="reset_tensors", tags=None)
+        engine.send(update, action="reset_tensors", tags=None)
         use_weights(engine, weights)
         assert [engine.reload(prompt), engine.reload(prompt)] == [0, HIT]
 
@@ -137,9 +176,9 @@ def test_each_way_to_change_the_weights_starts_new_keys(daemon, simulate, update
 def test_reading_the_weights_keeps_the_keys(daemon, simulate):
     engine, prompt = simulate(), fresh_prompt(LENGTH)
     engine.serve(prompt)
-    send(engine, "GetWeightsByNameReqInput")
-    send(engine, "CheckWeightsReqInput", action="checksum")
-    send(engine, "ReleaseMemoryOccupationReqInput", tags=["kv_cache"])
+    engine.send("GetWeightsByNameReqInput")
+    engine.send("CheckWeightsReqInput", action="checksum")
+    engine.send("ReleaseMemoryOccupationReqInput", tags=["kv_cache"])
     assert engine.reload(prompt) == HIT
 
 
@@ -147,7 +186,7 @@ def test_nothing_is_stored_on_top_of_old_weights_until_a_flush(daemon, simulate,
     engine, prompt = simulate(), fresh_prompt(2 * HIT + 1)
     engine.serve(prompt[:LENGTH])
     stored = idle_status(daemon)["stored_bytes"]
-    send(engine, "UpdateWeightsFromTensorReqInput")
+    engine.send("UpdateWeightsFromTensorReqInput")
     assert engine.serve(prompt) == HIT
     assert idle_status(daemon)["stored_bytes"] == stored
     assert "awaits a flush" in warnings[0]
@@ -160,7 +199,8 @@ def test_a_load_that_spans_an_update_does_not_reach_the_new_keys(daemon, simulat
     engine.serve(prompt[:LENGTH])
     engine.flush()
     request = engine.add(prompt)
-    send(engine, "UpdateWeightsFromTensorReqInput")
+    engine.ranks[0].chunked_req = object()  # Beside a running request, the load goes on.
+    engine.send("UpdateWeightsFromTensorReqInput")
     assert engine.run(request) == HIT
     use_weights(engine, "new")
     assert engine.reload(prompt) == 0
@@ -178,7 +218,7 @@ def test_an_update_while_the_linker_is_detached_is_not_missed(daemon, simulate):
     attach_again()
     assert engine.reload(prompt) == HIT
     engine.attach(False)
-    send(engine, "UpdateWeightsFromTensorReqInput")
+    engine.send("UpdateWeightsFromTensorReqInput")
     rank.weights = "new"
     attach_again()
     assert [engine.reload(prompt), engine.reload(prompt)] == [0, HIT]

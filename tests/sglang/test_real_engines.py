@@ -6,6 +6,7 @@ An engine takes half a minute to start, so the tests of a class share one.
 import contextlib
 import json
 import random
+import re
 import subprocess
 import tempfile
 import threading
@@ -52,6 +53,11 @@ class Site:
         log = self.folder / f"engine-{time.monotonic_ns()}.log"
         return SGLang(model or self.model, log, args=[*SIZES, *args], **options)
 
+    def get(self, path):
+        address = self.daemon.log_text().partition("http://")[2].split()[0].partition("/")[0]
+        with urllib.request.urlopen(f"http://{address}/{path}") as response:
+            return response.read().decode()
+
     def run(self, *args):
         result = subprocess.run([KVCACHE, *args, "--json"], capture_output=True, check=False)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -73,7 +79,7 @@ def site():
 @pytest.fixture(scope="class")
 def engine(site):
     run = (KVCACHE, "run", f"--socket={site.socket}", "--", "sglang", "serve")
-    config = json.dumps({"linker_extra_config": {"lookup_timeout_ms": 500}})
+    config = json.dumps({"linker_extra_config": {"lookup_timeout_ms": 2000}})
     with site.start(f"--unified-cache-external-linker-config={config}", program=run) as engine:
         yield engine
 
@@ -92,7 +98,7 @@ def store(engine, **fields):
     prompt = fresh_prompt(LENGTH)
     assert ask(engine, prompt, **fields).cached_tokens == 0
     local = ask(engine, prompt, **fields)
-    assert local.cached_tokens == HIT
+    assert (local.cached_tokens, local.loaded_tokens) == (HIT, 0)
     engine.flush_cache()
     return prompt, local
 
@@ -102,7 +108,7 @@ def check_reload(engine, prompt, local, **fields):
     engine.flush_cache()
     engine.complete(fresh_prompt(2 * LENGTH), 1)
     reloaded = ask_afresh(engine, prompt, **fields)
-    assert reloaded.cached_tokens == HIT
+    assert reloaded.cached_tokens == reloaded.loaded_tokens == HIT
     assert same(reloaded, local)
 
 
@@ -158,7 +164,21 @@ class TestOneEngine:
         counts = [status["total"][f"{source}_tokens"] for source in ("local", "loaded", "computed")]
         assert counts == [HIT, HIT, 5 * LENGTH - 2 * HIT]
         assert [(own["name"], own["engines"]) for own in status["models"]] == [(str(site.model), 1)]
-        assert "WARNING" not in engine.log_text().partition("kvcache: caching")[2]
+        # SGLang's log shows no levels, so any further line of the linker counts as a warning.
+        assert re.findall(r"\] kvcache: (\w+)", engine.log_text()) == ["caching"]
+
+    def test_top_and_the_live_pages_data_show_it(self, site, engine):
+        check_reload(engine, *store(engine))
+        top = [KVCACHE, "top", "--once", f"--socket={site.socket}"]
+        screen, status = (
+            subprocess.check_output(top, text=True),
+            json.loads(site.get("status.json")),
+        )
+        assert re.search(r"Supplied by kvcache: [1-9]", screen)
+        (name,) = (own["name"] for own in status["clients"] if "rank" not in own["name"])
+        assert name.startswith("sglang ")
+        assert name in screen
+        assert status["total"]["loaded_tokens"] >= HIT
 
     def test_a_corrupted_page_changes_the_logprobs(self, site, engine):
         check_corruption_shows(site, engine)
@@ -204,9 +224,7 @@ class TestOneEngine:
         findings = site.run("doctor", f"--socket={site.socket}", "--dram=64MiB")["findings"]
         assert [own["level"] for own in findings if own["check"] == "SGLang"] == ["ok"]
         check_reload(engine, *store(engine))
-        url = site.daemon.log_text().partition("http://")[2].split()[0].partition("/")[0]
-        with urllib.request.urlopen(f"http://{url}/metrics") as response:
-            lines = response.read().decode().splitlines()
+        lines = site.get("metrics").splitlines()
         (loaded,) = (line for line in lines if 'prompt_tokens_total{source="dram"}' in line)
         assert float(loaded.split()[1]) > 0
 
@@ -227,26 +245,27 @@ class TestOneEngine:
             assert ask(engine, other).cached_tokens == 0
             assert [own["engines"] for own in site.daemon.status()["models"]] == [1, 1]
 
-    def test_requests_that_are_aborted_during_their_loads_leak_nothing(self, site, engine):
+    def test_a_request_that_is_aborted_during_its_load_leaks_nothing(self, site, engine):
         """SGLang checks that all of its pages are free at each flush, and stops if they are not."""
-        prompts = [store(engine) for _ in range(4)]
-        for delay in (0, 0.002, 0.005, 0.01, 0.02):
-            with ThreadPoolExecutor(len(prompts)) as threads:
-                sampling = {"max_new_tokens": 500, "ignore_eos": True}
-                bodies = ({"input_ids": own, "sampling_params": sampling} for own, _ in prompts)
-                replies = [threads.submit(engine.post, "/generate", body) for body in bodies]
-                time.sleep(delay)
-                # While the daemon is frozen, no lookup or load that has begun can end.
-                with frozen(site.daemon):
-                    time.sleep(0.05)
-                    engine.post("/abort_request", {"abort_all": True})
-                    time.sleep(0.05)
-                while not all(reply.done() for reply in replies):
-                    engine.post("/abort_request", {"abort_all": True})
-            engine.flush_cache()
+        prompt, local = store(engine)
+        lookups = idle_status(site.daemon)["lookups"]
+        with ThreadPoolExecutor(1) as thread:
+            with frozen(site.daemon):
+                reply = thread.submit(engine.post, "/generate", {"input_ids": prompt})
+                eventually(lambda: engine.load()["num_waiting_reqs"] == 1)
+                engine.pause("in_place")
+            # The paused engine leaves the answer unread, so its load meets a frozen daemon.
+            eventually(lambda: site.daemon.status()["lookups"] > lookups)
+            with frozen(site.daemon):
+                engine.resume()
+                eventually(lambda: engine.load()["num_waiting_prefetch_tokens"] == HIT)
+                engine.post("/abort_request", {"abort_all": True})
+                eventually(lambda: engine.load()["num_waiting_reqs"] == 0)
+                assert engine.load()["num_used_tokens"] == HIT, "the copy still has its pages"
+        assert json.loads(reply.result())["meta_info"]["finish_reason"]["type"] == "abort"
+        engine.flush_cache()
         assert idle_status(site.daemon)["leases"] == 0
-        for prompt, local in prompts:
-            check_reload(engine, prompt, local)
+        check_reload(engine, prompt, local)
 
     def test_a_frozen_and_then_killed_daemon_costs_no_request(self, site, engine):
         prompt, local = store(engine)
@@ -260,14 +279,30 @@ class TestOneEngine:
             eventually(lambda: site.daemon.status()["loaded_bytes"] > 0, 60)
         check_reload(engine, prompt, local)  # It comes from the disk.
 
-    def test_updated_weights_miss(self, site, engine):
+    def test_weights_that_are_updated_during_a_store_miss(self, site, engine):
         prompt, local = store(engine)
         other = small_models.write(site.folder / "other", SHAPE, seed=1)
-        engine.post("/update_weights_from_disk", {"model_path": str(other)})
+        check_reload(engine, prompt, local)
+        with frozen(site.daemon):
+            engine.complete(prompt[: HIT + 1], 20)  # Only its store needs the daemon.
+            engine.post("/update_weights_from_disk", {"model_path": str(other)})
+        idle_status(site.daemon)
         cold, updated = ask(engine, prompt), ask(engine, prompt)
         assert cold.cached_tokens == 0
         assert not same(updated, local)
         check_reload(engine, prompt, updated)
+
+    def test_weights_can_be_updated_while_requests_are_retracted(self, site, engine):
+        with ThreadPoolExecutor(1) as thread:
+            reply = thread.submit(engine.complete, fresh_prompt(LENGTH), 300)
+            eventually(lambda: engine.load()["num_running_reqs"] == 1)
+            engine.pause("retract")
+            try:
+                engine.post("/update_weights_from_disk", {"model_path": str(site.model)})
+                assert not reply.done()
+            finally:
+                engine.resume()
+        assert len(reply.result().token_ids) == 300
 
 
 def test_a_restart_hits_unless_the_weights_at_that_path_are_new():

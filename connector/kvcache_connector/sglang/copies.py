@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvcache_connector import _native
 from kvcache_connector.client.jobs import KEY_BYTES, Job, Load, Store
 from kvcache_connector.client.log import warn_once
 from kvcache_connector.client.parts import Part, anchor_of
@@ -41,7 +42,7 @@ class Copies:
         forward_stream: Any,
     ) -> None:
         self._queue, self._parts, self._groups, self._rank = queue, parts, groups, rank
-        self._forward_stream = forward_stream
+        self._forward_stream, self._has_failed = forward_stream, False
         self._routes = {
             index: Route(part.namespace.to_native(), shard, [group.layout], part.kind.is_sparse)
             for index, (part, group) in enumerate(zip(parts, groups, strict=True))
@@ -49,6 +50,16 @@ class Copies:
         }
         self._batches: dict[int, Batch] = {}
         """By the `id` of each running job, which the queue keeps alive."""
+
+    @property
+    def is_daemon_gone(self) -> bool:
+        """Until a job has failed, the first attempt to attach may still be under way."""
+        if self._has_failed:
+            try:
+                self._queue.wait_for_daemon(0)
+            except _native.DaemonError:
+                return True
+        return False
 
     def load(self, keys: PromptKeys, end: int, slots: dict[str, torch.Tensor]) -> Batch:
         """Fills each pool's `slots` with its last blocks before block `end`."""
@@ -139,6 +150,7 @@ class Copies:
     def _record(self, outcome: Outcome) -> None:
         job, blocks, error = outcome
         if error is not None:
+            self._has_failed = True
             warn_once(f"a {type(job).__name__.lower()} failed: {error}")
         batch = self._batches.pop(id(job))
         batch.jobs_left -= 1

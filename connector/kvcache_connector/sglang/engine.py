@@ -78,8 +78,6 @@ def check_features(params: Any) -> None:
         raise NotCacheable("diffusion language models are not supported")
     if features.moe.elastic_ep_backend is not None:
         raise NotCacheable("elastic expert parallelism is not supported")
-    if context.get_memory().enable_unified_memory:
-        raise NotCacheable("unified memory moves pages", "leave out --enable-unified-memory")
 
 
 def engine_name() -> str:

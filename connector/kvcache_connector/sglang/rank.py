@@ -18,6 +18,7 @@ from kvcache_connector.sglang.copies import Batch, Copies
 from kvcache_connector.sglang.engine import Engine
 from kvcache_connector.sglang.futures import Polled
 from kvcache_connector.sglang.identity.keys import KeyFactory, PromptKeys
+from kvcache_connector.sglang.preemption import Preemption
 from kvcache_connector.sglang.prompts import Prompt, Prompts
 from kvcache_connector.sglang.turns import Turns
 
@@ -71,7 +72,8 @@ class Rank:
 
     def store(self, transfers: Sequence[Any]) -> None:
         """Every store gets a result, even one that is refused, since the ranks count them alike."""
-        if (keys := self._inserting()) is None:
+        # SGLang offers a failed store again with each insert below it, so failing must be cheap.
+        if self._copies.is_daemon_gone or (keys := self._inserting()) is None:
             batch = Batch()
             batch.is_complete = False
         else:
@@ -108,7 +110,9 @@ class Rank:
             keys = self._keys_of(RadixKey.from_req(request, tokens))
         prompt = Prompt(keys, request.prefix_len, max_tokens)
         # A retracted request is looked up again, but only its first hit is reported.
-        is_repeat = vars(request).setdefault("kvcache_prompt", prompt) is not prompt
+        is_repeat = "kvcache_prompt" in vars(request)
+        if not (is_repeat and request.retraction_count):
+            request.kvcache_prompt = prompt
         if self._prompts is not None:
             self._prompts.look_up(prompt, is_repeat)
         return prompt
@@ -148,6 +152,7 @@ class Rank:
         wrappers.before(flow, "check_prefetch_events", self._turns.begin_step)
         wrappers.around(flow, "check_prefetch_progress", self._is_ready)
         wrappers.around(flow, "_offload_node", self._offload)
+        Preemption(self._engine, self._turns, wrappers)
 
     def _is_ready(self, is_loaded: Callable[[Any], bool], handle: Any) -> bool:
         return self._turns.has_started(handle) and is_loaded(handle)

@@ -17,7 +17,7 @@ from kvcache_connector.client.transfers import TransferQueue
 from kvcache_connector.sglang import pools
 from kvcache_connector.sglang.copies import Copies
 from kvcache_connector.sglang.engine import Engine, Ranks, check_features, engine_name
-from kvcache_connector.sglang.identity import facts, weights
+from kvcache_connector.sglang.identity import facts, rope, weights
 from kvcache_connector.sglang.identity.adapters import Adapters
 from kvcache_connector.sglang.identity.keys import KeyFactory
 from kvcache_connector.sglang.identity.updates import WeightUpdates
@@ -99,6 +99,7 @@ def on_all_ranks(ranks: Ranks, step: Callable[[], _Value]) -> _Value:
 def find_parts(engine: Engine, params: Any, ranks: Ranks, settings: Settings) -> EngineParts:
     """Raises NotCacheable."""
     on_all_ranks(ranks, lambda: check_features(params))
+    on_all_ranks(ranks, lambda: rope.check(engine.scheduler))
     groups = on_all_ranks(ranks, lambda: pools.groups_of(params, engine.cache))
     held = [RankGroup(own.layout.page_bytes, own.is_replicated and ranks.own > 0) for own in groups]
     layouts, socket = {"layouts": [own.facts for own in groups]}, host.identify(settings.socket)

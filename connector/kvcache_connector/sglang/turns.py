@@ -40,6 +40,11 @@ class Turns:
         else:
             self._start(request)
 
+    def hold_again(self, request: Any) -> None:
+        """Gives another turn to a request whose lookup or load was cancelled."""
+        if self._may_hold:
+            self._held[request.cache_request_handle] = request, None
+
     def begin_step(self) -> None:
         self._is_full = False
         if self._held:

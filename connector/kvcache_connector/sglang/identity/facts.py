@@ -36,8 +36,6 @@ def of_engine(model: Any) -> dict[str, Any]:
         "dtype": str(model.dtype),
         "forward_hooks": context.get_observability().forward_hooks,
         "seed": context.get_device().random_seed if is_dummy else None,
-        # LongRoPE picks its frequencies by the engine's longest context, not the request's.
-        "context_length": model.context_len if "long_factor" in repr(config) else None,
         **{f"config.{ascii(name)[1:-1]}": value for name, value in config.items()},
     }
     given = {name: value for name, value in settings.items() if value is not None}

@@ -19,7 +19,7 @@ from kvcache_connector.sglang.identity.updates import WeightUpdates
 Extra = tuple[int, str, bytes]
 """An input besides tokens, as the native chain takes it: its first block, a tag, and its value."""
 
-# SGLang starts the salt of a request that has media with this.
+# SGLang starts a request's salt with this if its tokens alone do not tell its media apart.
 _MEDIA_SALT = "sglang-mm-"
 _TOKEN_MAX = (1 << 31) - 1
 # This is the most that the protocol takes in one call.
@@ -58,8 +58,10 @@ class KeyFactory:
         is_media = (ids < 0) | (ids > _TOKEN_MAX)
         tokens = np.where(is_media, _TOKEN_MAX, ids).astype(np.int32).tobytes()
         extras, size = list(common), self._block_tokens
+        scope = self._secret if self._clients_name_media else b""
         for block in np.unique(np.flatnonzero(is_media) // size).tolist():
-            extras.append((block, "media", ids[block * size : (block + 1) * size].tobytes()))
+            media = ids[block * size : (block + 1) * size].tobytes()
+            extras.append((block, "media", scope + media))
         chains = [_native.KeyChain(own.digest, size, extras) for own in self._namespaces]
         for chain in chains:
             chain.extend(tokens)

@@ -40,7 +40,7 @@ class WeightUpdates:
         self._wrappers.around(self._engine.scheduler, "_request_dispatcher", self._dispatch)
 
     def _dispatch(self, dispatch: Callable[[Any], Any], request: Any) -> Any:
-        if not _may_change_weights(request):
+        if not may_change_weights(request):
             return dispatch(request)
         if self.count == 0:
             logger.info("kvcache: the weights change, so this engine shares no more blocks")
@@ -57,7 +57,7 @@ class WeightUpdates:
         self.is_cache_stale = self._has_cached = False
 
 
-def _may_change_weights(request: Any) -> bool:
+def may_change_weights(request: Any) -> bool:
     kind = type(request).__name__
     if kind == "CheckWeightsReqInput":
         return request.action not in _READING_CHECKS
