@@ -103,6 +103,11 @@ def store(engine, **fields):
     return prompt, local
 
 
+def caches(engine):
+    ask(engine, prompt := fresh_prompt(LENGTH))
+    return ask_afresh(engine, prompt).loaded_tokens == HIT
+
+
 def check_reload(engine, prompt, local, **fields):
     # A flush leaves the bytes in the pages, so another prompt overwrites those first.
     engine.flush_cache()
@@ -286,9 +291,10 @@ class TestOneEngine:
         with frozen(site.daemon):
             engine.complete(prompt[: HIT + 1], 20)  # Only its store needs the daemon.
             engine.post("/update_weights_from_disk", {"model_path": str(other)})
-        idle_status(site.daemon)
-        cold, updated = ask(engine, prompt), ask(engine, prompt)
-        assert cold.cached_tokens == 0
+        assert ask(engine, prompt).cached_tokens == 0
+        eventually(lambda: caches(engine))  # A store that times out drops its connection.
+        ask(engine, prompt)
+        updated = ask(engine, prompt)
         assert not same(updated, local)
         check_reload(engine, prompt, updated)
 

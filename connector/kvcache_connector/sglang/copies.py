@@ -53,7 +53,7 @@ class Copies:
 
     @property
     def is_daemon_gone(self) -> bool:
-        """Until a job has failed, the first attempt to attach may still be under way."""
+        """Until a job has failed this is false, so that the log names the cause once."""
         if self._has_failed:
             try:
                 self._queue.wait_for_daemon(0)

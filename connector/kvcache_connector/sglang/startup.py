@@ -1,18 +1,20 @@
 """Has the ranks describe what they hold, works out the engine's parts, and joins the daemon."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from sglang.srt import runtime_context as context
 
+from kvcache_connector import _native
 from kvcache_connector.client import host
 from kvcache_connector.client.digests import digest, summarize
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.log import logger
 from kvcache_connector.client.namespaces import RankInfo, build_parts, first_ranks
 from kvcache_connector.client.parts import Part, RankGroup
-from kvcache_connector.client.settings import Settings
+from kvcache_connector.client.settings import FIRST_ATTACH_TIMEOUT_S, Settings
 from kvcache_connector.client.transfers import TransferQueue
 from kvcache_connector.sglang import pools
 from kvcache_connector.sglang.copies import Copies
@@ -49,6 +51,9 @@ def start(params: Any, settings: Settings, forward_stream: Any) -> tuple[Rank, d
     def connect() -> tuple[Copies, Prompts | None]:
         name = f"{engine_name()} rank {ranks.own}"
         queue = TransferQueue.for_rank(settings, name, groups[0].layout, ranks.own)
+        # Otherwise the first copies may come before the connection. A lookup logs a missing daemon.
+        with contextlib.suppress(_native.DaemonError):
+            queue.wait_for_daemon(FIRST_ATTACH_TIMEOUT_S)
         queue.begin_serving()  # SGLang has captured its graphs.
         copies = Copies(queue, parts, groups, ranks.own, forward_stream)
         if ranks.own != parts[0].host:
