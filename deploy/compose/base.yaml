@@ -1,9 +1,10 @@
-# What nvidia.yaml and rocm.yaml share. Start one of those.
+# What nvidia.yaml, rocm.yaml and cpu.yaml share. Start one of those.
 services:
   kvcache:
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
+      args: [RUST_IMAGE, BASE_IMAGE]
     command: [serve, --socket-group=65532, --http=0.0.0.0:9400]
     environment:
       KVCACHE_DRAM: ${DRAM:-16GiB}
@@ -21,6 +22,7 @@ services:
       context: ../..
       dockerfile: deploy/Dockerfile
       target: vllm
+      args: [RUST_IMAGE, BASE_IMAGE]
     entrypoint:
       - vllm
       - serve
@@ -37,8 +39,6 @@ services:
     group_add: ["65532"]
     # vLLM's own ranks need /dev/shm. The pool is not in it.
     shm_size: 8gb
-    ulimits:
-      memlock: -1
     depends_on:
       kvcache:
         condition: service_healthy

@@ -9,7 +9,9 @@ services:
     extends: {file: base.yaml, service: vllm}
     build:
       args:
-        ENGINE_IMAGE: ${ENGINE_IMAGE:-vllm/vllm-openai-rocm:v0.32.0}
+        ENGINE_IMAGE: ${ENGINE_IMAGE:-docker.io/vllm/vllm-openai-rocm:v0.36.0}
+    ulimits:
+      memlock: -1
     environment:
       # Without this, the connector's streams may share a hardware queue with the model's.
       GPU_MAX_HW_QUEUES: "8"
