@@ -123,5 +123,5 @@ def control_plane(folder: Path) -> Iterator[ApiServer]:
         yield server
 
 
-def _words(flags: dict[str, object]) -> list[str]:
+def _words(flags: dict[str, object]) -> list[str | Path]:
     return [f"--{name}={value}" for name, value in flags.items()]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import urllib.error
 import urllib.request
@@ -13,9 +14,10 @@ import pytest
 
 from harness.process import Process, free_port, is_listening
 from harness.tools import tool
-from tests.deploy.chart import pod, render
-from tests.deploy.pod import SHM_BYTES, Pod, PodEngine
-from tests.support import eventually, fresh_prompt, same
+from tests import network
+from tests.deploy.chart import pod, pods, render
+from tests.deploy.pod import SHM_BYTES, Identity, Pod, PodEngine
+from tests.support import eventually, fresh_prompt, frozen, same
 from tests.test_real_vllm import BLOCK, BLOCK_BYTES, LENGTH, ask, ask_afresh, pool_args
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become the chart's users")
@@ -99,6 +101,84 @@ def test_vllm_reloads_from_its_sidecar(model, tmp_path):
         daemon.wait_until(lambda: daemon.returncode == 0, "it to stop")
         assert not home.probe("kvcache", "livenessProbe")
         assert ask_afresh(vllm, prompt).token_ids == local.token_ids
+
+
+@pytest.mark.parametrize("mode", ["sidecar", "node"])
+def test_an_engine_on_two_hosts_reloads_from_a_daemon_on_each(mode, model, stack, tmp_path):
+    engine = {
+        "model": "/model",
+        "hosts": 2,
+        "args": ["--tensor-parallel-size=2", "--enforce-eager", "--enable-prompt-tokens-details"],
+        "connector": {"lookup_timeout_ms": 2000},
+        "shm": "1GiB",
+        "env": [
+            {"name": "OMP_NUM_THREADS", "value": "1"},
+            {"name": "TORCH_COMPILE_DISABLE", "value": "1"},
+        ],
+        "volumes": [{"name": "model", "emptyDir": {}}],
+        "volumeMounts": [{"name": "model", "mountPath": "/model", "readOnly": True}],
+    }
+    engine["args"] += pool_args(24)
+    templates = pods(render_here(9400, mode=mode, engine=engine))
+    hosts, homes, daemons = stack.enter_context(network.two_hosts()), [], []
+    # test_cluster.py checks that a real controller gives the pods such names and labels.
+    labels, dns = (
+        {"apps.kubernetes.io/pod-index": "1"},
+        {"kvcache-vllm-1.kvcache-hosts": hosts[0].address},
+    )
+    for host, name in zip(hosts, ["kvcache-vllm", "kvcache-vllm-host1"], strict=True):
+        node, identity = tmp_path / name, Identity(f"{name}-1", host.address, labels, dns)
+        homes.append(Pod(templates[name]["spec"], node / "engine", node, identity=identity))
+        shutil.copytree(
+            model, homes[-1].volumes["model"], dirs_exist_ok=True, copy_function=shutil.copyfile
+        )
+        homes[-1].volumes["model"].chmod(0o755)
+        homes[-1].initialise()
+        daemons.append(homes[-1])
+        if mode == "node":
+            daemons[-1] = Pod(templates["kvcache"]["spec"], node / "daemon", node)
+            daemons[-1].initialise()
+        with host.entered():
+            stack.enter_context(serving(daemons[-1]))
+
+    def passes(kind):
+        with hosts[1].entered():
+            return homes[1].probe("vllm", kind)
+
+    with hosts[1].entered():
+        headless = stack.enter_context(homes[1].start("vllm"))
+    stack.callback(headless.kill)
+    assert not passes("startupProbe")
+    with hosts[0].entered(), PodEngine(homes[0]) as vllm:
+        assert passes("startupProbe")
+        assert passes("livenessProbe")
+        prompt = fresh_prompt(LENGTH)
+        assert ask(vllm, prompt).cached_tokens == 0
+        local = ask(vllm, prompt)
+        eventually(lambda: ask_afresh(vllm, prompt).cached_tokens == 8 * BLOCK, timeout=60)
+        assert same(ask_afresh(vllm, prompt), local)
+        for home in daemons:
+            eventually(lambda home=home: status(home)["loaded_bytes"] >= 8 * BLOCK_BYTES)
+
+        # A first host that is only slow must not cost the others a restart, but a dead one must.
+        with frozen(first_process(vllm)):
+            assert passes("livenessProbe")
+        vllm.kill()
+        assert not passes("livenessProbe")
+
+
+@pytest.mark.parametrize("numa", [False, True])
+def test_the_daemon_places_its_pool_if_it_may_and_serves_either_way(numa, tmp_path):
+    objects = render_here(free_port(), numa=numa, daemon={"args": ["--numa-nodes=0"]})
+    home = Pod(pod(objects, "Deployment"), tmp_path, tmp_path)
+    home.initialise()
+    with serving(home) as daemon:
+        daemon.wait_until(lambda: "DRAM pool ready" in daemon.log_text(), "its pool")
+        assert ("give the daemon CAP_SYS_NICE" in daemon.log_text()) != numa
+        maps = Path(f"/proc/{first_process(daemon).pid}/numa_maps").read_text().splitlines()
+        policies = {line.split()[1] for line in maps if "kvcache-pool" in line}
+        assert policies == {"prefer:0" if numa else "default"}
+        assert run_in(home, "vllm", "python", "-c", _CLIENT, "store").split() == ["64"]
 
 
 _CLIENT = """
