@@ -6,37 +6,13 @@
 
 use smallvec::SmallVec;
 
+use crate::extent::Extent;
 use crate::holes::Holes;
 
 /// Slots start on a cache line, which non-temporal stores need to run at full speed.
 const SLOT_ALIGN: u32 = 64;
 /// Bounds both a block's bookkeeping and how finely the pool can fragment.
 const SLOT_EXTENTS_MAX: usize = 16;
-
-/// Contiguous bytes of one pool segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    pub segment: u32,
-    pub offset: u32,
-    pub len: u32,
-}
-
-impl Extent {
-    pub(crate) fn address(self) -> Address {
-        (self.segment, self.offset)
-    }
-
-    fn is_followed_by(self, next: Self) -> bool {
-        self.segment == next.segment && self.offset + self.len == next.offset
-    }
-
-    /// Joins the two extents, if they are adjacent in either order.
-    pub(crate) fn joined(self, other: Self) -> Option<Self> {
-        let (first, second) =
-            if self.offset < other.offset { (self, other) } else { (other, self) };
-        first.is_followed_by(second).then(|| Self { len: first.len + second.len, ..first })
-    }
-}
 
 /// The space of one shard of one block.
 pub(crate) type Slot = SmallVec<[Extent; 1]>;
@@ -52,9 +28,6 @@ pub(crate) fn append_slot(extents: &mut Vec<Extent>, slot: &[Extent], mut bytes:
         }
     }
 }
-
-/// A segment and an offset in it.
-pub(crate) type Address = (u32, u32);
 
 /// The pool space that `bytes` of data take up.
 pub(crate) fn slot_bytes(bytes: u32) -> u32 {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::allocator::{Address, Extent};
+use crate::extent::{Address, Extent};
 
 #[derive(Debug, Default)]
 pub struct Holes {

@@ -11,6 +11,7 @@ mod candidates;
 mod children;
 mod error;
 mod eviction;
+mod extent;
 mod hbm;
 mod hints;
 mod holes;
@@ -25,13 +26,13 @@ mod size;
 mod staging;
 pub mod tables;
 
-pub use allocator::Extent;
 pub use cache::{
     BlockRef, BlockView, Cache, Change, Counters, Export, Fill, FillId, Match, PinnedPrefix,
     PromptPart, Relocation, Snapshot, StagedStore, Usage,
 };
 pub use error::{Error, LEASES_PER_CLIENT_MAX, NAMESPACES_MAX, PINS_MAX, QUOTAS_MAX};
 pub use eviction::{Policy, Recollection, SizeEstimate, UnknownPolicy};
+pub use extent::Extent;
 pub use hbm::{FIRST_HBM_SEGMENT, HbmUsage};
 pub use hints::HINT_LIFETIME;
 pub use holes::Holes;
