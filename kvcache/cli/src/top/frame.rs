@@ -199,9 +199,9 @@ mod tests {
             let row = frame.lines().find(|line| line.starts_with("dram")).unwrap();
             row.split_whitespace().skip(4).collect::<Vec<_>>().join(" ")
         };
-        assert_eq!(recent(0, 1, 0, 100), "0.0% - - -");
-        assert_eq!(recent(50, 1, 100, 300), "33.3% 50.0% 2 KiB/s 0 B/s");
-        assert_eq!(recent(75, 1, 200, 400), "50.0% 100.0% 4 KiB/s 0 B/s");
-        assert_eq!(recent(76, 2, 500, 500), "100.0% - - -");
+        assert_eq!(recent(0, 1, 0, 100), "0.0% - - - -");
+        assert_eq!(recent(50, 1, 100, 300), "33.3% 50.0% 2 KiB/s 0 B/s -");
+        assert_eq!(recent(75, 1, 200, 400), "50.0% 100.0% 4 KiB/s 0 B/s -");
+        assert_eq!(recent(76, 2, 500, 500), "100.0% - - - -");
     }
 }
