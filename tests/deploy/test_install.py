@@ -89,6 +89,8 @@ def test_pip_adds_kvcache_and_changes_nothing_else(source, socket, tmp_path):
     assert {path: after.get(path) for path in before} == before
     added = {path.parts[0].partition("-")[0] for path in after.keys() - before.keys()}
     assert added == {"kvcache_sidecar", "kvcache_connector"}
+    (entry_points,) = packages.glob("kvcache_sidecar-*/entry_points.txt")
+    assert "[sglang.srt.plugins]" in entry_points.read_text()
 
     # The new environment borrows torch from this one. Python does not follow the .pth files in a
     # borrowed folder, one of which leads to the checkout.

@@ -46,9 +46,6 @@ pub fn run(launcher: &Launcher, mut options: Options, sources: &Sources) -> anyh
     let (socket, args, environment) = if sglang_command::is_sglang(&options.command) {
         let args = SglangArgs::parse(args)?;
         let socket = socket_for(args.socket(), sglang_command::CONFIG_FLAG)?;
-        if let Some(obstacle) = args.obstacle {
-            tracing::warn!("CACHING IS OFF for this engine: {obstacle}");
-        }
         (socket.clone(), args.with_linker(&socket), None)
     } else {
         let args = EngineArgs::parse(args)?;

@@ -30,8 +30,6 @@ pub struct SglangArgs {
     /// The user's config for the linker, without `extra`.
     config: Object,
     extra: Object,
-    /// Why SGLang would not start with a linker, if it would not.
-    pub obstacle: Option<&'static str>,
 }
 
 /// Whether `command` starts SGLang's server. A wrapper such as `numactl` may come first.
@@ -66,7 +64,6 @@ impl SglangArgs {
                         "SGLang does not start with both {name} and kvcache: remove that flag, \
                          and size the pool with --dram"
                     );
-                    parsed.obstacle = parsed.obstacle.or(obstacle(name, value));
                     parsed.others.push(arg.clone());
                     continue;
                 }
@@ -91,11 +88,7 @@ impl SglangArgs {
         self.extra.get("socket")?.as_str().map(PathBuf::from)
     }
 
-    /// Leaves the linker out if there is an `obstacle`.
     pub fn with_linker(mut self, socket: &Path) -> Vec<OsString> {
-        if self.obstacle.is_some() {
-            return self.others;
-        }
         // The linker has deadlines of its own, and SGLang's would drop a long load from a disk.
         let defaults = [
             ("linker", LINKER),
@@ -111,30 +104,6 @@ impl SglangArgs {
         self.others
             .extend([ENABLE_FLAG, BACKEND_FLAG, "dynamic", CONFIG_FLAG, &config].map(Into::into));
         self.others
-    }
-}
-
-fn obstacle(flag: &str, value: &str) -> Option<&'static str> {
-    match flag {
-        "--pp-size" | "--pipeline-parallel-size" if value != "1" => {
-            Some("SGLang allows no outside linker under pipeline parallelism")
-        }
-        "--enable-kv-cache-sharding" => Some("SGLang allows no outside linker with KV sharding"),
-        "--disable-radix-cache" => Some("a linker needs SGLang's radix cache, which is disabled"),
-        "--enable-mis" => Some("a linker needs SGLang's radix cache, which --enable-mis disables"),
-        "--enable-unified-memory" => Some("SGLang allows no linker with --enable-unified-memory"),
-        "--enable-prefill-weight-versions" => {
-            Some("SGLang allows no linker with --enable-prefill-weight-versions")
-        }
-        "--enable-dsa-fp4-indexer" => Some("SGLang allows no linker with --enable-dsa-fp4-indexer"),
-        // No draft model is cached, and beside a linker SGLang refuses some, such as multi-layer
-        // EAGLE, which a model can turn on by itself.
-        "--speculative-algorithm" | "--speculative-algo"
-            if !value.eq_ignore_ascii_case("NGRAM") =>
-        {
-            Some("the KV of a draft model is not supported")
-        }
-        _ => None,
     }
 }
 
@@ -178,23 +147,6 @@ mod tests {
             assert_eq!(config["prefetch_policy"], "timeout");
             assert_eq!(config[EXTRA], json!({"weights_id": "a=b", "socket": "/s"}));
         }
-    }
-
-    #[test]
-    fn an_engine_that_can_have_no_linker_is_left_as_it_is() {
-        for command in [
-            "serve m --pp-size=2",
-            "serve m --disable-radix-cache --port 1",
-            "serve m --enable-mis",
-            "serve m --enable-unified-memory",
-            "serve m --enable-prefill-weight-versions",
-            "serve m --enable-dsa-fp4-indexer",
-            "serve m --speculative-algorithm EAGLE --enable-multi-layer-eagle",
-            "serve m --speculative-algo=NEXTN",
-        ] {
-            assert_eq!(merged(command), words(command));
-        }
-        assert!(merged("serve m --speculative-algorithm ngram").contains(&ENABLE_FLAG.into()));
     }
 
     #[test]
