@@ -1,6 +1,7 @@
 """A dead, frozen or full daemon costs only hits, and no page is reused while a copy touches it."""
 
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -173,6 +174,30 @@ def test_a_new_request_can_have_the_recurrent_state_of_any_copy(daemon, simulate
     begin(work, engine, daemon)
     rank.cache.evict_for_alloc(KVDemand(state_slots=unused))
     assert slots.available_size() == unused  # SGLang's scheduler crashes otherwise.
+
+
+def test_a_running_request_does_not_wait_for_a_slow_tier(
+    simulate, socket, tmp_path, valkey, monkeypatch
+):
+    flags, prompt = [f"--remote={valkey.url}", "--remote-timeout=30s"], fresh_prompt(LENGTH)
+    with Daemon(socket, "32MiB", tmp_path / "first.log", args=flags):
+        simulate().serve(prompt)
+    with Daemon(socket, "32MiB", tmp_path / "second.log", args=flags), ExitStack() as stack:
+        engine, submit = simulate(), TransferQueue.submit
+        (rank,), (unused,) = engine.ranks, free_slots(engine)
+
+        def freeze_and_submit(*args):
+            stack.enter_context(frozen(valkey))
+            submit(*args)
+
+        monkeypatch.setattr(TransferQueue, "submit", freeze_and_submit)
+        engine.add(prompt)
+        eventually(lambda: step(engine, 0.05) or rank.cache.linker.prefetch_size("kv") == HIT)
+        step(engine, 0.1)
+        assert rank.cache.linker.prefetch_size("kv") == HIT
+        started = time.monotonic()
+        assert check_decode_capacity(rank.cache, rank.pools.allocator, num_tokens=unused)
+        assert time.monotonic() - started < 3  # A stalled load ends by itself after 5 s.
 
 
 def test_a_load_goes_on_if_eviction_makes_enough_room(daemon, simulate):

@@ -91,6 +91,10 @@ class TransferQueue:
         """Call it once the engine has captured its graphs."""
         self._worker.begin_serving()
 
+    def cut_jobs_short(self) -> None:
+        """The running jobs take only what DRAM has, and so end without waiting for a lower tier."""
+        self._worker.cut_jobs_short()
+
     def let_loads_overtake(self) -> None:
         """The caller promises that GPU work queued from now on never touches a load's pages.
 

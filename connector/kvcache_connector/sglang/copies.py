@@ -96,6 +96,10 @@ class Copies:
             for outcome in self._queue.take_outcomes(timeout):
                 self._record(outcome)
 
+    def cut_short(self) -> None:
+        """The running jobs stop waiting for lower tiers."""
+        self._queue.cut_jobs_short()
+
     def drain(self) -> None:
         """Returns once no copy touches a page. The queue gives up any job whose daemon stalls."""
         while self._batches:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcache_connector.client.wrappers import MethodWrappers
+from kvcache_connector.sglang.copies import Copies
 from kvcache_connector.sglang.engine import Engine
 from kvcache_connector.sglang.identity.updates import may_change_weights
 from kvcache_connector.sglang.turns import Turns
@@ -22,10 +23,12 @@ _NEED_IDLE = (
 
 
 class Preemption:
-    def __init__(self, engine: Engine, turns: Turns, wrappers: MethodWrappers) -> None:
+    def __init__(
+        self, engine: Engine, turns: Turns, copies: Copies, wrappers: MethodWrappers
+    ) -> None:
         """Make it once the linker is attached."""
         self._engine, self._turns, self._flow = engine, turns, engine.cache.linker
-        self._is_polling = False
+        self._copies, self._is_polling = copies, False
         wrappers.around(engine.scheduler, "_process_input_request", self._process)
         wrappers.around(engine.cache, "evict_for_alloc", self._evict)
         wrappers.around(self._flow, "check_prefetch_events", self._poll)
@@ -65,4 +68,5 @@ class Preemption:
                 self._flow.release_request(handle)
                 self._turns.hold_again(load.req)
         while self._has_work:
+            self._copies.cut_short()
             self._engine.cache.check_hicache_events()

@@ -152,7 +152,7 @@ class Rank:
         wrappers.before(flow, "check_prefetch_events", self._turns.begin_step)
         wrappers.around(flow, "check_prefetch_progress", self._is_ready)
         wrappers.around(flow, "_offload_node", self._offload)
-        Preemption(self._engine, self._turns, wrappers)
+        Preemption(self._engine, self._turns, self._copies, wrappers)
 
     def _is_ready(self, is_loaded: Callable[[Any], bool], handle: Any) -> bool:
         return self._turns.has_started(handle) and is_loaded(handle)

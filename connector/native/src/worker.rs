@@ -158,6 +158,10 @@ impl Worker {
         Ok(())
     }
 
+    fn cut_jobs_short(&self) {
+        self.0.cut_jobs_short();
+    }
+
     fn begin_serving(&self) {
         self.0.begin_serving();
     }

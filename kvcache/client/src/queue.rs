@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, select};
 use kvcache_proto::{KEYS_PER_CALL_MAX, v1};
 use kvcache_transfer::{CopyEngine, Direction};
+use parking_lot::Mutex;
 
 use crate::client::Client;
 use crate::error::Error;
@@ -35,6 +36,8 @@ pub(crate) struct TransferQueue {
     /// The time limit of each call. Only an engine sets one, so that a slow daemon fails its jobs
     /// long before the session times out.
     pub timeout: Arc<OnceLock<Duration>>,
+    /// Jobs that were submitted up to this time no longer wait for lower tiers.
+    pub cut_short_at: Arc<Mutex<Option<Instant>>>,
     pub submitted: Receiver<Vec<Task>>,
     /// Submitted jobs that have not joined a round yet.
     pub waiting: VecDeque<Task>,
@@ -142,8 +145,10 @@ impl TransferQueue {
     fn run_round(&mut self, session: &Arc<Session>, round: Round) -> Option<Round> {
         let Round { mut active, finishing, finish, close } = round;
         let is_engine = self.timeout.get().is_some();
-        let requests =
-            active.iter_mut().map(|task| task.request(|| session.new_cursor(), is_engine));
+        let cut_short_at = *self.cut_short_at.lock();
+        let requests = active
+            .iter_mut()
+            .map(|task| task.request(|| session.new_cursor(), is_engine, cut_short_at));
         let request = v1::TransferRequest {
             session: session.id,
             finish,

@@ -34,6 +34,7 @@ impl Task {
         &mut self,
         new_cursor: impl FnOnce() -> u64,
         is_engine: bool,
+        cut_short_at: Option<Instant>,
     ) -> v1::GrantRequest {
         let Job { direction, namespace, part, parent, keys, is_write_back, .. } = &self.job;
         let describe = || v1::Job {
@@ -47,7 +48,12 @@ impl Task {
         };
         let open = self.cursor.is_none().then(|| describe().into());
         let cursor = *self.cursor.get_or_insert_with(new_cursor);
-        v1::GrantRequest { cursor, open, tiered: self.may_wait_for_tiers(is_engine) }
+        let is_cut_short = cut_short_at.is_some_and(|time| self.submitted <= time);
+        v1::GrantRequest {
+            cursor,
+            open,
+            tiered: !is_cut_short && self.may_wait_for_tiers(is_engine),
+        }
     }
 
     /// Whether the job may still wait for a lower tier. If not, it takes what DRAM has, and ends.

@@ -7,11 +7,12 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use kvcache_transfer::gpu::{GpuEngine, Paths, PinCost};
 use kvcache_transfer::{CopyEngine, Direction, HostEngine};
+use parking_lot::Mutex;
 
 use crate::client::Client;
 use crate::error::Error;
@@ -29,6 +30,7 @@ pub struct Worker {
     client: Arc<Client>,
     gpu: Option<Arc<Gpu>>,
     timeout: Arc<OnceLock<Duration>>,
+    cut_short_at: Arc<Mutex<Option<Instant>>>,
     loads: Sender<Vec<Task>>,
     stores: Sender<Vec<Task>>,
     report: Sender<Outcome>,
@@ -61,6 +63,7 @@ impl Worker {
         // This needs no bound of its own, since each submitted job adds exactly one outcome.
         let (report, outcomes) = crossbeam_channel::unbounded();
         let (timeout, (hurry, hurried)) = (Arc::default(), crossbeam_channel::bounded(1));
+        let cut_short_at = Arc::default();
         let start_queue = |name: &str, engine: Box<dyn CopyEngine>| -> io::Result<_> {
             let (sender, submitted) = crossbeam_channel::bounded(QUEUED_BATCHES_MAX);
             let (client, timeout) = (Arc::clone(&client), Arc::clone(&timeout));
@@ -70,6 +73,7 @@ impl Worker {
                 client,
                 engine,
                 timeout,
+                cut_short_at: Arc::clone(&cut_short_at),
                 submitted,
                 waiting,
                 outcomes,
@@ -81,7 +85,7 @@ impl Worker {
         };
         let loads = start_queue("kvcache-load", Box::new(for_loads))?;
         let stores = start_queue("kvcache-store", Box::new(for_stores))?;
-        Ok(Self { client, gpu, timeout, loads, stores, report, outcomes, hurry })
+        Ok(Self { client, gpu, timeout, cut_short_at, loads, stores, report, outcomes, hurry })
     }
 
     /// Makes a job fail if the daemon does not answer its call in about this time. Later jobs then
@@ -134,6 +138,11 @@ impl Worker {
                 }
             }
         }
+    }
+
+    /// Has the jobs so far take only what DRAM has, so that they end without a slow tier.
+    pub fn cut_jobs_short(&self) {
+        *self.cut_short_at.lock() = Some(Instant::now());
     }
 
     /// The outcomes so far, waiting at most `timeout` for the first.
