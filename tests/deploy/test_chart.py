@@ -163,15 +163,15 @@ def test_the_memory_limit_follows_the_pool(text, size):
 @pytest.mark.parametrize(
     ("values", "added"),
     [
-        ({"disk": {"size": "1TiB"}}, GIB + GIB // 2),
-        ({"disk": {"size": "1TiB", "blockSize": "32KiB"}}, 12 * GIB),
-        ({"remote": {"url": "valkey://user@valkey:6379"}}, GIB // 2),
-        ({"remote": CLAIM}, GIB // 2),
+        ({"disk": {"size": "1TiB"}}, 2 * GIB),
+        ({"disk": {"size": "1TiB", "blockSize": "32KiB"}}, 16 * GIB),
+        ({"remote": {"url": "valkey://user@valkey:6379"}}, GIB),
+        ({"remote": CLAIM}, GIB),
         (
-            {"disk": {"size": "1GiB", "blockSize": "1MiB", "volume": TMPFS}, "extraMemory": "640K"},
+            {"disk": {"size": "1GiB", "blockSize": "1MiB", "volume": TMPFS}, "extraMemory": "512K"},
             GIB + MIB,
         ),
-        ({"remote": {"size": "1GiB", "volume": TMPFS}}, GIB + GIB // 2),
+        ({"remote": {"size": "1GiB", "volume": TMPFS}}, 2 * GIB),
         ({"hbm": "20GiB"}, 2 * GIB),
         ({"extraMemory": "3G"}, 3 * GIB),
     ],

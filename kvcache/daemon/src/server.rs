@@ -45,7 +45,7 @@ impl Daemon {
         let listen =
             |address| Http::bind(address, Token::find(settings.http_token_file.as_deref())?);
         let http = settings.http.map(listen).transpose()?;
-        let tiers = Tiers::new(settings.tiers(&[]), &[])?;
+        let tiers = Tiers::new(settings.tiers(&[]), &[], dram)?;
         let gpus = settings.hbm.map(|size| hbm::allocate(size, &settings.hbm_gpus)).transpose()?;
         let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
         let state =

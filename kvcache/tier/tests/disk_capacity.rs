@@ -52,6 +52,15 @@ impl Disk {
         self.tier.open().await;
     }
 
+    async fn reopen_within(&mut self, budget_entries: u64, limit_entries: u64) {
+        let [budget, limit] =
+            [budget_entries, limit_entries].map(|entries| ByteSize(entries * 256));
+        let (previous, disk_index) = ([self.settings.clone()], disk::IndexMemory { budget, limit });
+        let memory = kvcache_tier::MemoryLimits { disk_index, ..kvcache_tier::MemoryLimits::NONE };
+        self.tier = kvcache_tier::create_within(&self.settings, &previous, memory).unwrap();
+        self.tier.open().await;
+    }
+
     fn contents(&mut self, random_percent: impl Fn(usize) -> usize) -> Vec<Span> {
         let len = self.namespace.block_bytes() as usize;
         let number = |_| self.random.random::<f32>() - self.random.random::<f32>();
@@ -144,6 +153,30 @@ async fn raw_and_compressed_blocks_take_each_others_space_without_stranding_it()
         let (share, ratio) = (disk.used_share(), disk.tier.usage().compression.ratio().unwrap());
         assert!(share > share_min && ratios.contains(&ratio), "{mode}: {share}, {ratio}");
         assert_eq!(disk.count().await as u64, disk.tier.usage().namespaces[0].blocks);
+    }
+}
+
+#[tokio::test]
+async fn a_disk_grows_only_as_far_as_its_index_has_memory_and_loses_nothing_to_less() {
+    for mode in [Mode::Off, Mode::On] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut disk = Disk::open(folder.path(), 32 << 10, 8192, mode).await;
+        let contents = disk.contents(|_| 0);
+        disk.reopen_within(1024, 4096).await;
+        disk.fill(1200, &contents).await;
+        let (count, usage) = (disk.count().await, disk.tier.usage());
+        assert!((512..=1024).contains(&count), "{mode}: {count}");
+        assert_eq!(usage.capacity_bytes, usage.allocated_bytes);
+
+        disk.reopen_within(128, 256).await;
+        let fault = disk.tier.health().read_fault.unwrap();
+        assert!(fault.contains("more blocks than 64 KiB of memory can index"), "{fault}");
+
+        disk.reopen_within(128, 4096).await;
+        assert_eq!(disk.count().await, count, "{mode}");
+        disk.fill(1200, &contents).await;
+        assert_eq!(disk.tier.usage().allocated_bytes, usage.allocated_bytes);
+        assert!(disk.count().await >= 512);
     }
 }
 

@@ -70,6 +70,10 @@ args:
 env:
   # This is a variable and not a flag, so that `kubectl exec ... kvcache status` finds it too.
   - {name: KVCACHE_SOCKET, value: {{ include "kvcache.socket" . }}}
+  {{- if or .Values.remote.url .Values.remote.volume }}
+  # On a node with many cores, each of the remote tier's threads would keep freed buffers of its own.
+  - {name: MALLOC_ARENA_MAX, value: "2"}
+  {{- end }}
   {{- with .Values.http.tokenSecret }}
   - name: KVCACHE_HTTP_TOKEN
     valueFrom:

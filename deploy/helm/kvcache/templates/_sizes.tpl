@@ -34,12 +34,12 @@
 {{- $bytes := add $pool (div $pool 64) (mul 256 $mib) -}}
 {{- with .Values.disk.size -}}
   {{- $block := include "kvcache.bytes" (list "disk.blockSize" $.Values.disk.blockSize) -}}
-  {{- /* The index takes up to 192 bytes a block, and compression may double the blocks. */ -}}
-  {{- $bytes = add $bytes (mul 384 (div (include "kvcache.tierBytes" (list "disk.size" .)) $block)) -}}
+  {{- /* The daemon counts 256 bytes for a block's index entry, and compression may double the blocks. */ -}}
+  {{- $bytes = add $bytes (mul 512 (div (include "kvcache.tierBytes" (list "disk.size" .)) $block)) -}}
 {{- end -}}
 {{- if or .Values.remote.url .Values.remote.volume -}}
-  {{- /* Uploads to S3 or a folder take up to 256 MiB, and the store's client about 64 MiB more. */ -}}
-  {{- $bytes = add $bytes (mul 512 $mib) -}}
+  {{- /* Reads and writes take up to 256 MiB each, and each of two arenas may keep that much. */ -}}
+  {{- $bytes = add $bytes (mul 1024 $mib) -}}
 {{- end -}}
 {{- range $name, $tier := pick .Values "disk" "remote" -}}
   {{- /* A tmpfs is charged to the container that writes it. */ -}}

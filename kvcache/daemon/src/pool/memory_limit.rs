@@ -4,9 +4,20 @@ use std::fs;
 use std::path::Path;
 
 use kvcache_core::ByteSize;
+use kvcache_tier::MemoryLimits;
+use kvcache_tier::disk::IndexMemory;
 
 use crate::error::Error;
 use crate::settings::OVERHEAD;
+
+/// These three allowances are the Helm chart's too, and `make bench-memory` checks them.
+const BASE_BYTES: u64 = 256 << 20;
+const POOL_INDEX_DIVISOR: u64 = 64;
+const REMOTE_TIER_BYTES: u64 = 1 << 30;
+/// Where there is memory to spare, the remote tier may take this share instead.
+const REMOTE_TIER_DIVISOR: u64 = 4;
+/// The allowances are for the worst case, so under a tighter limit the disk still gets this share.
+const DISK_INDEX_DIVISOR: u64 = 8;
 
 /// A quarter of the memory that is free, which leaves room for the engine beside it.
 pub fn default_pool_size() -> ByteSize {
@@ -23,17 +34,32 @@ pub fn free_memory() -> ByteSize {
 
 /// `root` is the root of the file system.
 pub fn check_pool_fits(root: &Path, pool: ByteSize) -> Result<(), Error> {
-    let limits = [
-        ("the cgroup's memory limit", cgroup_limit(root)),
-        ("the host's memory", meminfo(root, "MemTotal:")),
-    ];
-    let lowest = limits.into_iter().filter_map(|(what, limit)| Some((limit?, what))).min();
-    match lowest {
+    match lowest_limit(root) {
         Some((limit, what)) if pool.0.saturating_add(OVERHEAD.0) > limit => {
             Err(Error::PoolTooLarge { pool, what, limit: ByteSize(limit) })
         }
         _ => Ok(()),
     }
+}
+
+/// Shares out what the limit leaves after the pool and the daemon's other needs.
+pub(crate) fn for_tiers(root: &Path, pool: ByteSize, has_remote: bool) -> MemoryLimits {
+    let spare = lowest_limit(root).map_or(u64::MAX, |(limit, _)| limit.saturating_sub(pool.0));
+    let remote = REMOTE_TIER_BYTES.max(spare / REMOTE_TIER_DIVISOR);
+    let reserved = pool.0 / POOL_INDEX_DIVISOR + BASE_BYTES + if has_remote { remote } else { 0 };
+    let budget = ByteSize(spare.saturating_sub(reserved).max(spare / DISK_INDEX_DIVISOR));
+    // The limit is laxer than the budget, so that a directory opens wherever its index fits at all.
+    let limit = ByteSize(spare.saturating_sub(OVERHEAD.0 / 2));
+    // Reads and writes get a quarter each, since the allocator may keep as much again.
+    MemoryLimits { disk_index: IndexMemory { budget, limit }, remote_buffers: ByteSize(remote / 4) }
+}
+
+fn lowest_limit(root: &Path) -> Option<(u64, &'static str)> {
+    let limits = [
+        ("the cgroup's memory limit", cgroup_limit(root)),
+        ("the host's memory", meminfo(root, "MemTotal:")),
+    ];
+    limits.into_iter().filter_map(|(what, limit)| Some((limit?, what))).min()
 }
 
 fn meminfo(root: &Path, field: &str) -> Option<u64> {
@@ -97,6 +123,19 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "1073741824\n"),
         ];
         assert!(check(&files, "2GiB").unwrap_err().contains("limit of 1 GiB"));
+    }
+
+    #[test]
+    fn the_disk_index_gets_what_the_other_allowances_leave_or_else_an_eighth() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join("proc")).unwrap();
+        fs::write(root.path().join("proc/meminfo"), "MemTotal: 8388608 kB\n").unwrap();
+        let mib = |pool: u64, has_remote| {
+            for_tiers(root.path(), ByteSize(pool << 20), has_remote).disk_index.budget.0 >> 20
+        };
+        assert_eq!([mib(4096, false), mib(4096, true), mib(7936, false)], [3776, 2752, 32]);
+        let buffers = |pool: u64| for_tiers(root.path(), ByteSize(pool << 20), true).remote_buffers;
+        assert_eq!([buffers(0).0 >> 20, buffers(7936).0 >> 20], [512, 256]);
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! The tiers below DRAM, fastest first.
 
+use std::path::Path;
 use std::time::Instant;
 
-use kvcache_core::{Key, Namespace, TierSet};
+use kvcache_core::{ByteSize, Key, Namespace, TierSet};
 use kvcache_tier::Settings;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::lower_tier::LowerTier;
+use crate::pool::memory_limit;
 
 #[derive(Debug, Default)]
 pub(crate) struct Tiers {
@@ -42,9 +44,12 @@ impl Tiers {
     pub fn new(
         settings: Vec<Settings>,
         previous: &[Settings],
+        pool: ByteSize,
     ) -> Result<Self, kvcache_tier::Error> {
+        let has_remote = settings.iter().any(|tier| tier.as_remote().is_some());
+        let limits = memory_limit::for_tiers(Path::new("/"), pool, has_remote);
         let create = |(id, settings)| {
-            kvcache_tier::create(&settings, previous)
+            kvcache_tier::create_within(&settings, previous, limits)
                 .map(|backend| LowerTier::new(id, settings, backend))
         };
         let tiers = settings.into_iter().enumerate().map(create).collect::<Result<_, _>>()?;

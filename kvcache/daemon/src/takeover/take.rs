@@ -118,7 +118,8 @@ fn prepare(
     }
     let policy = changes.policy.or(offer.policy.parse().ok()).unwrap_or_default();
     let previous = offer.tiers()?;
-    let tiers = Tiers::new(settings.tiers(&previous), &previous)?;
+    let dram = changes.dram.unwrap_or(pool.capacity);
+    let tiers = Tiers::new(settings.tiers(&previous), &previous, dram)?;
     let recorder = settings.record_trace.as_deref().map(Recorder::start).transpose()?;
     if let Some(group) = settings.socket_group.as_deref() {
         sockets.admit(&Group::find(group)?)?;

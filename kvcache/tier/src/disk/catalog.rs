@@ -122,6 +122,10 @@ pub struct Catalog {
     dirty_pages: BTreeSet<(SegmentId, usize)>,
     /// The size of all files.
     pub allocated_bytes: u64,
+    /// The entries of all segments, with or without a block.
+    pub entries: u64,
+    /// How many entries the daemon has memory for. Small blocks can reach this before the capacity.
+    pub entries_max: u64,
     /// The space that blocks take in the data files.
     pub used_bytes: u64,
     pub evicted_blocks: u64,
@@ -132,6 +136,19 @@ pub struct Catalog {
 impl Catalog {
     pub fn new() -> Self {
         Self { tables: vec![HashTable::new(); TABLES], ..Self::default() }
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.partitions.iter().map(|(_, partition)| partition.blocks()).sum()
+    }
+
+    /// How many more slots of this layout the daemon has memory for.
+    pub fn slots_in_memory(&self, layout: Layout) -> u64 {
+        self.entries_max.saturating_sub(self.entries) / u64::from(layout.entries_per_slot())
+    }
+
+    pub fn is_index_full(&self) -> bool {
+        self.slots_in_memory(Layout::Packed) == 0
     }
 
     pub fn partition(&self, namespace: &Namespace) -> Option<PartitionId> {
@@ -154,15 +171,18 @@ impl Catalog {
 
     /// Lists the stored blocks, and starts the changes afresh from there.
     pub fn start_listing(&mut self) -> Listing {
-        self.changes = VecDeque::new();
-        let blocks = self.partitions.iter().map(|(_, partition)| partition.blocks()).sum();
-        let mut listing = Listing::with_capacity(blocks);
+        self.forget_changes();
+        let mut listing = Listing::with_capacity(self.blocks());
         for (_, SegmentState { segment, slots, .. }) in &self.segments {
             for (_, entry) in slots.iter().filter(|(state, _)| *state == State::Stored) {
                 listing.insert(segment.header.namespace.fingerprint(&entry.key));
             }
         }
         listing
+    }
+
+    pub fn forget_changes(&mut self) {
+        self.changes = VecDeque::new();
     }
 
     pub fn take_changes(&mut self, count: usize) -> Vec<Change> {
@@ -189,6 +209,7 @@ impl Catalog {
             self.partitions.insert(Partition { namespace, slots, packed })
         });
         self.allocated_bytes += header.footprint();
+        self.entries += u64::from(header.entries());
         let slots = vec![(State::Free, Entry::default()); header.entries() as usize];
         let id = self.segments.insert(SegmentState {
             segment: segment.into(),
@@ -239,6 +260,7 @@ impl Catalog {
         area.segments -= 1;
         let SegmentState { segment, partition, .. } = self.segments.remove(id as usize);
         self.allocated_bytes -= segment.header.footprint();
+        self.entries -= u64::from(segment.header.entries());
         self.dirty_pages.retain(|&(segment, _)| segment != id);
         if !self.segments.iter().any(|(_, other)| other.partition == partition) {
             self.partitions.remove(partition);

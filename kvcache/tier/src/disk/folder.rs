@@ -32,8 +32,8 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// A directory that is refused is left unchanged.
-    pub fn open(path: &Path, may_be_direct: bool) -> Result<(Self, Vec<FoundSegment>), OpenError> {
+    /// Also returns the numbers of its segments. A directory that is refused is left unchanged.
+    pub fn open(path: &Path, may_be_direct: bool) -> Result<(Self, Vec<u64>), OpenError> {
         let failed = |error| OpenError::Io(path.into(), error);
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
         let directory = File::open(path).map_err(failed)?;
@@ -51,15 +51,11 @@ impl Folder {
             version,
             _directory: directory,
         };
-        let mut read = || {
-            if !is_marked {
-                folder.mark(version)?;
-            }
-            folder.is_direct = may_be_direct && folder.takes_direct_io()?;
-            numbers.iter().filter_map(|&number| folder.read_segment(number).transpose()).collect()
-        };
-        let segments: io::Result<_> = read();
-        Ok((folder, segments.map_err(failed)?))
+        if !is_marked {
+            folder.mark(version).map_err(failed)?;
+        }
+        folder.is_direct = may_be_direct && folder.takes_direct_io().map_err(failed)?;
+        Ok((folder, numbers))
     }
 
     pub fn create_segment(&mut self, header: Header) -> io::Result<SegmentFile> {
@@ -94,7 +90,7 @@ impl Folder {
     }
 
     /// Deletes a segment that a crash or damage has left without its header or its data file.
-    fn read_segment(&self, number: u64) -> io::Result<Option<FoundSegment>> {
+    pub fn read_segment(&self, number: u64) -> io::Result<Option<FoundSegment>> {
         let open = |kind, direct| match self.open_file(&name(number, kind), direct) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             opened => opened.map(Some),

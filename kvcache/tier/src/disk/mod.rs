@@ -6,6 +6,7 @@ mod buffers;
 mod catalog;
 mod folder;
 mod format;
+mod index_memory;
 mod io;
 mod prepare;
 mod reader;
@@ -25,6 +26,7 @@ use tokio::sync::oneshot;
 
 use self::catalog::Catalog;
 use self::folder::Folder;
+pub use self::index_memory::IndexMemory;
 use self::io::{Direction, Queue};
 use self::reader::DiskReader;
 pub use self::settings::{Io, OpenError, SIZE_MIN, Settings};
@@ -51,6 +53,7 @@ const OPEN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(crate) struct DiskTier {
     settings: Settings,
+    index_memory: IndexMemory,
     /// This is empty while the directory is locked by the old daemon, or cannot be opened.
     disk: OnceLock<OpenDisk>,
     open_error: Arc<Mutex<Option<String>>>,
@@ -68,16 +71,20 @@ struct OpenDisk {
 
 impl DiskTier {
     /// If the `previous` daemon uses the same directory, opening it is left to [`Tier::open`].
-    pub fn new(settings: &Settings, previous: Option<&Settings>) -> Result<Self, OpenError> {
+    pub fn new(
+        settings: &Settings,
+        previous: Option<&Settings>,
+        index_memory: IndexMemory,
+    ) -> Result<Self, OpenError> {
         let (disk, open_error) = Default::default();
-        let tier = Self { settings: settings.clone(), disk, open_error };
+        let tier = Self { settings: settings.clone(), index_memory, disk, open_error };
         let real_path = |settings: &Settings| settings.folder.canonicalize().ok();
         if previous.and_then(real_path).is_some_and(|old| Some(old) == real_path(settings)) {
             return check(settings).map(|()| tier);
         }
-        match OpenDisk::open(settings) {
+        match OpenDisk::open(settings, index_memory) {
             Ok(disk) => drop(tier.disk.set(disk)),
-            Err(error) if error.is_full_or_failing() => {
+            Err(error) if error.leaves_other_tiers_serving() => {
                 *tier.open_error.lock() = Some(error.to_string());
             }
             Err(error) => return Err(error),
@@ -89,12 +96,16 @@ impl DiskTier {
     async fn keep_trying_to_open(&self) -> Option<OpenDisk> {
         let (settings, open_error) = (self.settings.clone(), Arc::clone(&self.open_error));
         let ((reply, opened), started) = (oneshot::channel(), Instant::now());
+        let index_memory = self.index_memory;
         std::thread::spawn(move || {
             while !reply.is_closed() {
-                std::thread::sleep(match OpenDisk::open(&settings) {
+                std::thread::sleep(match OpenDisk::open(&settings, index_memory) {
                     Ok(disk) => return drop(reply.send(disk)),
                     Err(OpenError::InUse(_)) if started.elapsed() < UNLOCK_TIMEOUT => {
                         UNLOCK_POLL_INTERVAL
+                    }
+                    Err(error @ OpenError::IndexTooLarge(..)) => {
+                        return *open_error.lock() = Some(error.to_string());
                     }
                     Err(error) => {
                         *open_error.lock() = Some(error.to_string());
@@ -123,29 +134,28 @@ fn check(settings: &Settings) -> Result<(), OpenError> {
 }
 
 impl OpenDisk {
-    fn open(settings: &Settings) -> Result<Self, OpenError> {
+    fn open(settings: &Settings, index_memory: IndexMemory) -> Result<Self, OpenError> {
         check(settings)?;
         let (folder, segments) = Folder::open(&settings.folder, settings.io != Io::Buffered)?;
-        let mut catalog = Catalog::new();
-        for (segment, entries) in segments {
-            catalog.add_segment(segment, entries);
-        }
-        let shared = Arc::new(Shared::new(catalog, settings));
+        let shared = Arc::new(Shared::new(Catalog::new(), settings));
         let start = || {
             let (is_direct, may_use_io_uring) = (folder.is_direct, settings.io == Io::Auto);
             let writes = Queue::start(Direction::Write, WRITE_DEPTH, may_use_io_uring)?;
             let reads = Queue::start(Direction::Read, READ_DEPTH, may_use_io_uring)?;
             let reader = DiskReader::start(Arc::clone(&shared), reads)?;
             let mut thread = DiskWriter::new(Arc::clone(&shared), folder, writes)?;
-            thread.shrink_to_capacity()?;
+            if !thread.load(&segments, index_memory)? {
+                return Ok(None);
+            }
             let listing = shared.catalog.lock().start_listing().into();
             // The queue stays short: callers await each write and removal, and touches are limited.
             let (writer, tasks) = crossbeam_channel::unbounded();
             (std::thread::Builder::new().name("kvcache-disk".into()))
                 .spawn(move || thread.run(&tasks))?;
-            Ok(Self { shared, reader, writer, is_direct, listing })
+            Ok(Some(Self { shared, reader, writer, is_direct, listing }))
         };
-        start().map_err(|error| OpenError::Io(settings.folder.clone(), error))
+        let disk = start().map_err(|error| OpenError::Io(settings.folder.clone(), error))?;
+        disk.ok_or_else(|| OpenError::IndexTooLarge(settings.folder.clone(), index_memory.limit))
     }
 }
 
@@ -181,6 +191,8 @@ impl Tier for DiskTier {
         let engine = if disk.reader.queue.uses_io_uring { "io_uring" } else { "threads" };
         let catalog = disk.shared.catalog.lock();
         let namespaces = catalog.namespaces();
+        let capacity_bytes =
+            if catalog.is_index_full() { catalog.allocated_bytes } else { capacity_bytes };
         let bytes = |usage: &NamespaceUsage| usage.blocks * format::slot_bytes(&usage.namespace);
         let (raw_bytes, used_bytes) = (namespaces.iter().map(bytes).sum(), catalog.used_bytes);
         Usage {

@@ -59,14 +59,22 @@ pub enum OpenError {
         known = format::VERSION
     )]
     Newer(PathBuf, u32),
+    #[error(
+        "the directory {0:?} has more blocks than {1} of memory can index: raise the daemon's \
+         memory limit, or lower --dram, or lower --disk-size to drop the oldest blocks"
+    )]
+    IndexTooLarge(PathBuf, ByteSize),
     #[error("cannot use the directory {0:?}: {1}")]
     Io(PathBuf, std::io::Error),
 }
 
 impl OpenError {
-    /// Whether the disk is at fault, and not the settings.
-    pub fn is_full_or_failing(&self) -> bool {
+    /// Whether the daemon starts without the disk. It does if the disk's state is the cause.
+    pub fn leaves_other_tiers_serving(&self) -> bool {
         let faults = [libc::ENOSPC, libc::EDQUOT, libc::EIO].map(Some);
-        matches!(self, Self::Io(_, error) if faults.contains(&error.raw_os_error()))
+        match self {
+            Self::Io(_, error) => faults.contains(&error.raw_os_error()),
+            _ => matches!(self, Self::IndexTooLarge(..)),
+        }
     }
 }

@@ -17,6 +17,7 @@ use super::buffers::{BUFFERED_BYTES_MAX, Buffers};
 use super::catalog::{PartitionId, SegmentId, Slot};
 use super::folder::Folder;
 use super::format::{ENTRY_BYTES, Header, Layout, PAGE_BYTES, slot_bytes};
+use super::index_memory::IndexMemory;
 use super::io::{Queue, Transfer, is_aligned};
 use super::prepare::{Prepared, prepare};
 use super::segment::SegmentFile;
@@ -33,6 +34,8 @@ const SEGMENT_BYTES_MIN: u64 = 4 << 20;
 const SEGMENT_BYTES_MAX: u64 = 4 << 40;
 /// This limits how long adding a segment holds the catalog's lock.
 const SEGMENT_SLOTS_MAX: u64 = 1 << 16;
+/// Where memory limits the tier, it still has enough segments to share between namespaces.
+const INDEX_PARTS_MIN: u64 = 64;
 /// The end of a packed segment is too short for another block. This keeps that waste near 1%.
 const PACKED_SLOTS_MIN: u64 = 32;
 const KEYS_UNDER_ONE_LOCK: usize = 256;
@@ -60,12 +63,22 @@ pub struct DiskWriter {
     refused_at: Option<Instant>,
     /// Whether a segment was deleted to free disk space, and none has been created since.
     has_freed_a_segment: bool,
+    has_warned_of_memory: bool,
 }
 
 impl DiskWriter {
     pub fn new(shared: Arc<Shared>, folder: Folder, writes: Queue) -> io::Result<Self> {
         let buffers = Buffers::new()?;
-        Ok(Self { shared, folder, writes, buffers, refused_at: None, has_freed_a_segment: false })
+        let (refused_at, has_freed_a_segment, has_warned_of_memory) = Default::default();
+        Ok(Self {
+            shared,
+            folder,
+            writes,
+            buffers,
+            refused_at,
+            has_freed_a_segment,
+            has_warned_of_memory,
+        })
     }
 
     pub fn run(mut self, tasks: &Receiver<Task>) {
@@ -93,15 +106,45 @@ impl DiskWriter {
         let _ = self.save_index();
     }
 
-    /// Deletes segments if the directory was last used with a larger `--disk-size`.
-    pub fn shrink_to_capacity(&mut self) -> io::Result<()> {
-        while self.shared.catalog.lock().allocated_bytes > self.shared.capacity {
-            let Some(segment) = self.shared.catalog.lock().least_recent_segment(None) else {
-                break;
-            };
-            self.remove_segment(segment)?;
+    /// Reads these segments, and deletes some if the directory was last used with a larger
+    /// `--disk-size`. It deletes as it goes, since the index of all of them may not fit in memory.
+    ///
+    /// Returns false if the index of those that the tier has room for does not fit either.
+    pub fn load(&mut self, numbers: &[u64], memory: IndexMemory) -> io::Result<bool> {
+        for &number in numbers {
+            let Some((segment, entries)) = self.folder.read_segment(number)? else { continue };
+            self.shared.catalog.lock().add_segment(segment, entries);
+            while let Some(segment) = self.excess_segment() {
+                self.remove_segment(segment)?;
+                self.shared.catalog.lock().forget_changes();
+            }
+            if !memory.fits(self.shared.catalog.lock().blocks()) {
+                return Ok(false);
+            }
         }
-        Ok(())
+        let mut catalog = self.shared.catalog.lock();
+        catalog.entries_max = memory.entries_max().max(catalog.entries);
+        drop(catalog);
+        self.warn_if_index_is_full();
+        Ok(true)
+    }
+
+    fn excess_segment(&self) -> Option<SegmentId> {
+        let catalog = self.shared.catalog.lock();
+        let is_over = catalog.allocated_bytes > self.shared.capacity;
+        is_over.then(|| catalog.least_recent_segment(None)).flatten()
+    }
+
+    fn warn_if_index_is_full(&mut self) {
+        let (shared, catalog) = (&self.shared, self.shared.catalog.lock());
+        let is_limited = catalog.is_index_full() && catalog.allocated_bytes < shared.capacity;
+        if is_limited && !std::mem::replace(&mut self.has_warned_of_memory, true) {
+            let (size, wanted) = (ByteSize(catalog.allocated_bytes), ByteSize(shared.capacity));
+            tracing::warn!(
+                "the disk tier keeps to about {size} of {wanted}, since the index of more blocks \
+                 would not fit in memory: raise the daemon's memory limit, or lower --dram"
+            );
+        }
     }
 
     /// Writes the blocks in groups, if their buffers would otherwise take too much memory.
@@ -226,18 +269,20 @@ impl DiskWriter {
         }
         let least = if layout == Layout::Packed { PACKED_SLOTS_MIN * each } else { 0 };
         let usual = (capacity / SEGMENTS).clamp(SEGMENT_BYTES_MIN.max(least), SEGMENT_BYTES_MAX);
-        let usual = usual.min(capacity / 4);
+        let index_part = self.shared.catalog.lock().entries_max / INDEX_PARTS_MIN;
+        let usual = slots_in(usual.min(capacity / 4)).min(index_part);
         loop {
             let allocated = self.shared.catalog.lock().allocated_bytes;
-            let room = slots_in(capacity.saturating_sub(allocated));
             let catalog = self.shared.catalog.lock();
+            let room =
+                slots_in(capacity.saturating_sub(allocated)).min(catalog.slots_in_memory(layout));
             let area = catalog.partition(namespace).zip(Some(layout));
             let oldest = catalog.least_recent_segment(area);
             drop(catalog);
             // A packed segment of only a few blocks would gain nothing, so it waits for more room.
-            let can_create = room > 0 && (room >= slots_in(least.min(usual)) || oldest.is_none());
+            let can_create = room > 0 && (room >= slots_in(least).min(usual) || oldest.is_none());
             if can_create {
-                let slots = slots_in(usual).clamp(1, SEGMENT_SLOTS_MAX).min(room) as u32;
+                let slots = usual.clamp(1, SEGMENT_SLOTS_MAX).min(room) as u32;
                 let error = match self.create_segment(namespace, layout, slots) {
                     Ok(segment) => {
                         if !std::mem::take(&mut self.has_freed_a_segment)
@@ -246,7 +291,9 @@ impl DiskWriter {
                             tracing::info!("the disk tier can grow again");
                         }
                         self.refused_at = None;
-                        return Some(self.shared.catalog.lock().add_segment(segment, Vec::new()));
+                        let partition = self.shared.catalog.lock().add_segment(segment, Vec::new());
+                        self.warn_if_index_is_full();
+                        return Some(partition);
                     }
                     Err(error) => error,
                 };

@@ -32,11 +32,12 @@ use crate::tier::Eviction;
 
 pub fn create(
     settings: &Settings,
+    buffers: ByteSize,
     root: PathBuf,
     ByteSize(size): ByteSize,
 ) -> Result<PackedTier<Folder>, AddressError> {
     let space = Arc::new(Space::new(root, size));
-    PackedTier::start(settings, || Ok(Folder(Arc::clone(&space))))
+    PackedTier::start(settings, buffers, || Ok(Folder(Arc::clone(&space))))
 }
 
 pub struct Folder(Arc<Space>);

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
-use kvcache_core::{Key, Namespace};
+use kvcache_core::{ByteSize, Key, Namespace};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -127,9 +127,11 @@ impl<S: PackStore> Shared<S> {
 impl<S: PackStore> PackedTier<S> {
     pub fn start(
         settings: &Settings,
+        buffers: ByteSize,
         new_store: impl Fn() -> StoreResult<S>,
     ) -> Result<Self, AddressError> {
-        let clients = Clients::start(settings, S::TUNING.default_connections, |_| new_store())?;
+        let clients =
+            Clients::start(settings, S::TUNING.default_connections, buffers, |_| new_store())?;
         Ok(Self(Arc::new(Shared {
             downloads: Arc::new(Semaphore::new(clients.connections)),
             clients,

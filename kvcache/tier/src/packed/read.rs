@@ -38,6 +38,7 @@ struct Download {
     body: Body,
     timing: Timing,
     _permit: OwnedSemaphorePermit,
+    _memory: OwnedSemaphorePermit,
 }
 
 /// Why a range was not read to its end.
@@ -212,13 +213,14 @@ impl<S: PackStore> Reader<S> {
     /// The outer `None` means that the call failed, and the inner one that the pack is absent.
     async fn open(&self, first: &Key, range: Range<u64>) -> Option<Option<Download>> {
         let Shared { clients, downloads, timeout, compressor, .. } = &*self.shared;
+        let memory = clients.read_buffers.reserve(self.layout.value_bytes_max as usize).await?;
         let permit = Arc::clone(downloads).acquire_owned().await.ok()?;
         let running = (clients.connections - downloads.available_permits()) as u64;
         let extra_time = transfer_time(running * CHUNK_BYTES.min(range.end - range.start));
         let (name, timing) = (self.layout.name(first), compressor.begin_read());
         let chunks = clients.reads.call(extra_time, 1, |store| store.open(&name, range.clone()));
         let body = chunks.await?.map(|chunks| Body::new(chunks, *timeout + extra_time));
-        Some(body.map(|body| Download { body, timing, _permit: permit }))
+        Some(body.map(|body| Download { body, timing, _permit: permit, _memory: memory }))
     }
 
     /// Reads the leading blocks that version 1 has objects for. Returns whether there were any.
@@ -243,6 +245,7 @@ impl<S: PackStore> Reader<S> {
     async fn read_single(&self, Block { key, spans, .. }: Block) -> Option<ReadResult> {
         let Shared { clients, compressor, .. } = &*self.shared;
         let (name, len) = (value::name(&self.layout.digest, &key), self.layout.value_bytes_max);
+        let _memory = clients.read_buffers.reserve(len as usize).await?;
         let extra_time = transfer_time(len * clients.connections as u64);
         let Some(value) =
             clients.reads.call(extra_time, 1, |store| store.get_single(&name, len)).await?

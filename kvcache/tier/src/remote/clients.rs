@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvcache_core::ByteSize;
 use kvcache_transfer::heap;
 
+use super::buffer_limit::BufferLimit;
 use super::guard::{Direction, GuardedClient};
 use super::store::{Store, StoreResult};
 use super::threads::Threads;
@@ -26,6 +28,8 @@ pub struct Clients<S> {
     pub reads: Arc<GuardedClient<S>>,
     pub touches: Arc<GuardedClient<S>>,
     pub writes: Arc<GuardedClient<S>>,
+    pub read_buffers: BufferLimit,
+    pub write_buffers: BufferLimit,
     pub foreground: Threads,
     pub background: Threads,
 }
@@ -35,6 +39,7 @@ impl<S: Store + 'static> Clients<S> {
     pub fn start(
         settings: &Settings,
         default_connections: usize,
+        buffers: ByteSize,
         new_store: impl Fn(usize) -> StoreResult<S>,
     ) -> Result<Self, AddressError> {
         #[expect(deprecated, reason = "the provider that replaces ring takes minutes to compile")]
@@ -56,6 +61,8 @@ impl<S: Store + 'static> Clients<S> {
             touches: client(Direction::Read, 1, 2 * timeout)?,
             reads: client(Direction::Read, connections, timeout)?,
             writes: client(Direction::Write, connections.div_ceil(2), 2 * timeout)?,
+            read_buffers: BufferLimit::new(buffers),
+            write_buffers: BufferLimit::new(buffers),
             foreground: threads("kvcache-get", cores)?,
             background: threads("kvcache-put", cores.div_ceil(2))?,
             address: address.clone(),

@@ -1,6 +1,7 @@
 //! What the tiers that many daemons share have in common: addresses, clients and guarded calls.
 
 mod address;
+mod buffer_limit;
 pub(crate) mod clients;
 pub(crate) mod guard;
 pub(crate) mod store;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::{join_all, try_join_all};
-use kvcache_core::{Key, Namespace};
+use kvcache_core::{ByteSize, Key, Namespace};
 use kvcache_transfer::spans;
 
 use super::clients::{Clients, transfer_time};
@@ -26,6 +26,9 @@ const PIPELINE_READS_MAX: usize = 16;
 const KEYS_PER_QUERY: usize = 2048;
 /// A batch is small, since a load that starts cannot stop the batch in progress.
 const WRITE_BATCH_BYTES: u64 = 1 << 20;
+/// A value is copied between the client's buffers, and a connection's can grow to twice its size.
+const COPIES_OF_A_READ: usize = 3;
+const COPIES_OF_A_WRITE: usize = 4;
 
 pub(crate) struct ValueTier<S> {
     clients: Clients<S>,
@@ -55,9 +58,10 @@ impl<S: ValueStore> ValueTier<S> {
     /// `new_store` makes a client with a given number of connections.
     pub fn start(
         settings: &Settings,
+        buffers: ByteSize,
         new_store: impl Fn(usize) -> StoreResult<S>,
     ) -> Result<Self, AddressError> {
-        let clients = Clients::start(settings, DEFAULT_CONNECTIONS, new_store)?;
+        let clients = Clients::start(settings, DEFAULT_CONNECTIONS, buffers, new_store)?;
         let compressor = Arc::new(Compressor::new(settings.compression));
         Ok(Self { clients, compressor, names: KnownNames::default() })
     }
@@ -107,7 +111,10 @@ impl<S: ValueStore> ValueTier<S> {
         let seed = checksum_seed(digest, &block.key);
         let extra_time = self.transfer_time(spans::len(&block.spans));
         let compressor = Arc::clone(&self.compressor);
+        let memory =
+            self.clients.write_buffers.reserve(COPIES_OF_A_WRITE * spans::len(&block.spans));
         let write = self.clients.background.run(async move {
+            let _memory = memory.await?;
             let value = value::encode(&block.spans, seed, &compressor);
             let len = value.len();
             let is_compressed = len < value::CHECKSUM_BYTES + spans::len(&block.spans);
@@ -180,7 +187,9 @@ impl<S: ValueStore> Tier for ValueTier<S> {
         let (seed, len) = (checksum_seed(&namespace.digest, &block.key), spans::len(&block.spans));
         let (extra_time, pipeline) = (self.transfer_time(len), pipeline(len));
         let compressor = Arc::clone(&self.compressor);
+        let memory = self.clients.read_buffers.reserve(COPIES_OF_A_READ * len);
         let read = self.clients.foreground.run(async move {
+            let _memory = memory.await?;
             let mut result = ReadResult::Absent;
             for is_compressed in names.read_order() {
                 let (name, timing) =

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
+use kvcache_core::ByteSize;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{
@@ -27,8 +28,8 @@ const RETRIES: usize = 6;
 const FIRST_RETRY_WAIT: Duration = Duration::from_millis(5);
 const RETRY_WAIT_MAX: Duration = Duration::from_millis(80);
 
-pub fn create(settings: &Settings) -> Result<PackedTier<S3>, AddressError> {
-    PackedTier::start(settings, || S3::new(&settings.address).map_err(describe))
+pub fn create(settings: &Settings, buffers: ByteSize) -> Result<PackedTier<S3>, AddressError> {
+    PackedTier::start(settings, buffers, || S3::new(&settings.address).map_err(describe))
 }
 
 pub struct S3 {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use kvcache_core::ByteSize;
 use redis::{RedisError, RedisResult, Value, cmd};
 
 use self::connections::ConnectionPool;
@@ -20,9 +21,9 @@ const KEYS_PER_SCAN: usize = 1000;
 /// A probe asks for this many names, so that it is likely to reach every node of a cluster.
 const PROBE_NAMES: usize = 32;
 
-pub fn create(settings: &Settings) -> Result<ValueTier<Valkey>, AddressError> {
+pub fn create(settings: &Settings, buffers: ByteSize) -> Result<ValueTier<Valkey>, AddressError> {
     let nodes = Arc::default();
-    ValueTier::start(settings, |count| {
+    ValueTier::start(settings, buffers, |count| {
         let pool = ConnectionPool::new(&settings.address, Arc::clone(&nodes), count);
         Ok(Valkey { pool: pool.map_err(describe)?, may_touch: true.into() })
     })
