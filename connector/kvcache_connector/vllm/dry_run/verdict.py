@@ -2,11 +2,13 @@
 
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 from vllm.platforms import current_platform
 
+from kvcache_connector.client import hub
 from kvcache_connector.client.errors import NotCacheable
 from kvcache_connector.client.parts import hit_unit
 from kvcache_connector.vllm import engine_config, entry
@@ -33,9 +35,8 @@ def of(arguments: Sequence[str]) -> Verdict:
         detail = "was not checked: vLLM finds no device, and its choice of caches depends on that"
         return Verdict("warning", detail, "run this on a host with the GPU, which may be in use")
     # The engine will have downloaded a model from the hub by the time that the connector looks.
-    hub = mock.Mock(try_to_load_from_cache=lambda _, name, *__: name)
     try:
-        with mock.patch.object(weights, "huggingface_hub", hub):
+        with mock.patch.object(hub, "folder", return_value=Path()):
             return _check(arguments)
     except NotCacheable as reason:
         remedy = reason.remedy or "no flag is known to change that; vLLM serves it without kvcache"
