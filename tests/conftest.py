@@ -45,6 +45,13 @@ def simulate(model, socket):
 
 
 @pytest.fixture
+def plain_cpu(monkeypatch):
+    """On a CPU with bf16 instructions, vLLM changes two settings that a namespace covers."""
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+    monkeypatch.delenv("VLLM_SSM_CONV_STATE_LAYOUT", raising=False)
+
+
+@pytest.fixture
 def warnings(monkeypatch):
     """Collects the connector's warnings without a log handler, which vLLM would remove at start."""
     messages = []

@@ -42,6 +42,7 @@ STORED_KEYS = {
 
 
 @pytest.mark.skipif(RELEASE not in ("0.19", "0.32", "0.35"), reason="no connector cached it then")
+@pytest.mark.usefixtures("plain_cpu")
 def test_keys_are_those_that_users_have_stored(daemon, simulate, monkeypatch):
     def without_transformers_version(config):
         config.model_config.hf_config.to_dict = lambda: {"model_type": "llama"}
@@ -276,7 +277,7 @@ def test_every_field_that_the_connector_reads_of_a_request_is_required():
     def is_request(node):
         return getattr(node, "id", getattr(node, "attr", None)) == "request"
 
-    sources = Path(kvcache_connector.__file__).parent.rglob("*.py")
+    sources = Path(entry.__file__).parent.rglob("*.py")
     nodes = (node for source in sources for node in ast.walk(ast.parse(source.read_text())))
     read = {node.attr for node in nodes if type(node) is ast.Attribute and is_request(node.value)}
     listed = re.findall(r"\w+", Path(requirements.__file__).read_text())

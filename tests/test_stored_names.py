@@ -65,6 +65,7 @@ def fixed_model(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("plain_cpu")
 @pytest.mark.parametrize(
     ("caches", "expected"),
     [([FULL], FULL_ATTENTION), ([FULL, WINDOW, STATE], HYBRID)],
