@@ -21,7 +21,7 @@ _ADMIN_KEY = "for-tests"
 _FLAGS = (
     *("--device=cpu", "--host=127.0.0.1", "--attention-backend=torch_native"),
     *("--sampling-backend=pytorch", "--grammar-backend=none", "--skip-server-warmup"),
-    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph", "--disable-overlap-schedule"),
+    *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
     *("--mem-fraction-static=0.5", "--sleep-on-idle", "--enable-cache-report"),
     f"--admin-api-key={_ADMIN_KEY}",
 )

@@ -346,6 +346,14 @@ def test_a_kind_of_model_reloads_on_two_ranks(kind, changes, shards):
             check_corruption_shows(site, engine)
 
 
+def test_a_data_parallel_replica_loads_what_the_other_stored():
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    with new_site() as site, site.start("--dp-size=2", env=cores) as engine:
+        prompt, local = store(engine, routed_dp_rank=0)
+        check_reload(engine, prompt, local, routed_dp_rank=1)
+        assert [own["engines"] for own in site.daemon.status()["models"]] == [2]
+
+
 def test_adapters_are_known_by_their_content():
     with new_site() as site:
         # SGLang ignores an adapter's keys and values unless it has queries too.
