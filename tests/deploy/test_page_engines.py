@@ -9,7 +9,7 @@ from tests.conftest import SHAPE
 from tests.deploy.observed import Site
 from tests.fake_gpu import FakeGpu, GpuSimulation
 from tests.simulation import BLOCK, PAGE_BYTES
-from tests.support import fresh_prompt
+from tests.support import eventually, fresh_prompt
 
 REAL_BLOCK = 128
 
@@ -81,6 +81,8 @@ def test_a_real_engines_own_hits_do_not_count_for_kvcache(site, tab, model):
             site.daemon.wait_until(lambda: len(site.daemon.status()["clients"]) == 2, "the engine")
             assert engine.complete(prompt, 1).cached_tokens == 0
             site.wait_for_writes(hit * SHAPE.kv_bytes_per_token)
+            # Reports go out in batches, so a late one would be counted by the next daemon.
+            eventually(lambda: site.daemon.status()["total"]["prompt_tokens"] >= length)
             # Otherwise the engine would write its own copy back to the next daemon's DRAM.
             engine.reset_prefix_cache()
         tab.visit(site.url())
