@@ -12,7 +12,7 @@ from benches.memory.cases import Case
 from benches.memory.container import Container, running
 from harness.stores import Seaweed, Valkey
 
-# A tier counts as full from here on, since its last slots may be in transit or too small.
+# A disk counts as full from here on, since its last slots may be in transit or too small.
 _FULL = 0.8
 # The traffic ends with this many loads in a row, so that all engines read at once.
 _LAST_LOADS = 32
@@ -62,9 +62,11 @@ def _peak(daemon: Container) -> Peak:
 
 
 def _check_use(tiers: Mapping[str, Any]) -> None:
-    for name, tier in tiers.items():
-        if name != "remote" and tier["used_bytes"] < _FULL * tier["capacity_bytes"]:
-            raise BenchError(f"the {name} tier was not full: {tier}")
+    # The room that was made for the last copies may be left unused, so evictions are the proof.
+    if not tiers["dram"]["evicted_blocks"]:
+        raise BenchError(f"the pool was never full: {tiers['dram']}")
+    if (disk := tiers.get("disk")) and disk["used_bytes"] < _FULL * disk["capacity_bytes"]:
+        raise BenchError(f"the disk was not full: {disk}")
     # The disk answers first, so a remote tier below it may never be read.
     lower = next((name for name in ("disk", "remote") if name in tiers), None)
     if lower and not tiers[lower]["loaded_bytes"]:
