@@ -51,7 +51,9 @@ def test_what_the_other_connector_fails_to_fetch_is_loaded_and_not_counted(daemo
     engine = simulate(transfer=both | {"kv_load_failure_policy": "recompute"}).attached()
     prompt = fresh_prompt(HIT + 5)
     engine.serve(prompt)
-    assert engine.serve(prompt, params={"do_remote_prefill": True}) == HIT
+    request = engine.complete(prompt, params={"do_remote_prefill": True})
+    # A vLLM that marks a failed load lets that request load from no connector again.
+    assert engine.skipped(request) == (0 if hasattr(request, "has_failed_kv_load") else HIT)
     engine.serve([1])
     eventually(lambda: daemon.status()["total"]["prompt_tokens"] == len(prompt) + 1)
 
