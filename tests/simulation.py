@@ -256,8 +256,7 @@ class Simulation(SimulatedModel):
 
     def announce(self, tokens, max_tokens=1, **fields):
         """Adds a request and waits for its lookup, so that no later request can overtake it."""
-        connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
-        (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
+        connector = self._own_connector()
         connector.on_new_request(
             request := self.add(tokens, max_tokens, **fields)
         )  # 0.19 would not.
@@ -275,6 +274,7 @@ class Simulation(SimulatedModel):
     def complete(self, tokens, max_tokens=1, **fields):
         """Like `serve`, but returns the request."""
         self.forget()
+        self._report_reset()
         request = self.add(tokens, max_tokens, **fields)
         self.drain()
         assert request.status == RequestStatus.FINISHED_LENGTH_CAPPED
@@ -329,6 +329,21 @@ class Simulation(SimulatedModel):
             for request in self.scheduler.running if self.speculates else ():
                 if not request.is_prefill_chunk:
                     request.spec_token_ids = [UNKNOWN_DRAFT] * self._draft_tokens
+
+    def _own_connector(self):
+        connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
+        (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
+        return connector
+
+    def _report_reset(self):
+        """Until the daemon hears of a reset, a full pool first evicts what the engine had."""
+        write_back = getattr(self._own_connector()._scheduler, "_write_back", None)
+        deadline = time.monotonic() + 1  # A frozen daemon never answers.
+        while write_back and (write_back._must_reset or write_back._call):
+            if time.monotonic() > deadline:
+                return
+            write_back._exchange()
+            time.sleep(0.001)
 
     def _complete(self, plan, output):
         for batch in self.scheduler.update_from_output(plan, output).values():
