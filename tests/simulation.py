@@ -332,12 +332,12 @@ class Simulation(SimulatedModel):
 
     def _own_connector(self):
         connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
-        (connector,) = (own for own in connectors if hasattr(own, "worker_side"))
-        return connector
+        return next((own for own in connectors if hasattr(own, "worker_side")), None)
 
     def _report_reset(self):
         """Until the daemon hears of a reset, a full pool first evicts what the engine had."""
-        write_back = getattr(self._own_connector()._scheduler, "_write_back", None)
+        scheduler = getattr(self._own_connector(), "_scheduler", None)
+        write_back = scheduler and scheduler._write_back
         deadline = time.monotonic() + 1  # A frozen daemon never answers.
         while write_back and (write_back._must_reset or write_back._call):
             if time.monotonic() > deadline:
