@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ USERS, TURNS, PAGES = 6, 4, 40
 REQUESTS = USERS * TURNS
 
 
-def chat(engine):
+def chat(engine, pause=0):
     """Each user sends each answer back. Returns the hit rate after the first turn."""
     system = fresh_prompt(2 * BLOCK)
     histories, requests = [system] * USERS, []
@@ -23,6 +24,7 @@ def chat(engine):
         for user, history in enumerate(histories):
             requests.append(engine.add(history + fresh_prompt(BLOCK + 3), max_tokens=2 * BLOCK))
             engine.drain()
+            time.sleep(pause)
             histories[user] = list(requests[-1].all_token_ids)
     counted = requests[USERS:]
     return sum(map(engine.cached_tokens, counted)) / sum(own.num_prompt_tokens for own in counted)
@@ -44,7 +46,8 @@ def plan_after(daemon, requests, *flags):
 def test_it_predicts_what_a_smaller_cache_then_gives(simulate, socket, tmp_path):
     with Daemon(socket, "8MiB", tmp_path / "log") as daemon:
         engine = simulate(pages=PAGES).attached()
-        with_pool = chat(engine)
+        # The replay keeps the times of arrival, and requests that overlap in it hit differently.
+        with_pool = chat(engine, pause=0.1)
         plan = plan_after(daemon, REQUESTS, "--dram=8MiB")
         with pytest.raises(ProcessError, match="give --kv-cache-memory"):
             daemon.plan("--gpu-mem=0.9")
