@@ -96,7 +96,9 @@ class Engine(Server):
 
         def reset() -> bool:
             with self._request("POST", path) as response:
-                return bool(json.load(response)["success"])
+                reply = response.read()
+            # vLLM 0.19 does not say whether it succeeded.
+            return not reply or bool(json.loads(reply)["success"])
 
         # vLLM declines, with status 200, while a request or another connector still holds pages.
         self.wait_until(reset, "a successful prefix cache reset", _RESET_TIMEOUT_S)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from harness.daemon import Daemon, connector_config
 from harness.engine import Engine
 from harness.process import installed_program
-from tests.models.kinds import KINDS
+from tests.models.kinds import KINDS, ON_OLDEST_VLLM
 from tests.support import eventually, fresh_prompt, idle_status
 
 TEMPLATE = (
@@ -157,7 +157,8 @@ def test_the_benchmark_misses_then_hits_vllm_and_then_hits_the_daemon(server, wo
         )
     assert report["engine_cache"]["tokens"] == ENGINE_PAGES * BLOCK
     cold, warm, overflowed = report["servers"][0]["phases"]
-    assert cold["cached_tokens"] == 0
+    # vLLM 0.19 leaves out a count of zero.
+    assert cold["cached_tokens"] == (None if ON_OLDEST_VLLM else 0)
     for phase in (warm, overflowed):
         assert phase["cached_tokens"] > 0.85 * phase["prompt_tokens"] > CONTEXT / 2
     requests = report["servers"][0]["requests"]

@@ -16,9 +16,13 @@ from harness import small_models
 from harness.stores import Seaweed
 from kvcache_connector.vllm.identity import listings
 from tests.conftest import SHAPE
-from tests.models.kinds import KINDS
+from tests.models.kinds import KINDS, ON_OLDEST_VLLM
 from tests.models.rig import attached, refusals, running_daemon, with_connector
 from tests.support import same
+
+pytestmark = pytest.mark.skipif(
+    ON_OLDEST_VLLM, reason="offline, vLLM 0.19 takes a bucket's URL for a name on the hub"
+)
 
 BUCKET = "blocks"
 CLOCK_ERROR_S = 10
