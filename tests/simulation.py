@@ -332,7 +332,8 @@ class Simulation(SimulatedModel):
 
     def _own_connector(self):
         connectors = getattr(self.scheduler.connector, "_connectors", [self.scheduler.connector])
-        return next((own for own in connectors if hasattr(own, "worker_side")), None)
+        (connector,) = [own for own in connectors if hasattr(own, "worker_side")] or [None]
+        return connector
 
     def _report_reset(self):
         """Until the daemon hears of a reset, a full pool first evicts what the engine had."""

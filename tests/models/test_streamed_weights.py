@@ -20,7 +20,7 @@ from tests.models.kinds import KINDS, ON_OLDEST_VLLM
 from tests.models.rig import attached, refusals, running_daemon, with_connector
 from tests.support import same
 
-pytestmark = pytest.mark.skipif(
+serves_a_bucket = pytest.mark.skipif(
     ON_OLDEST_VLLM, reason="offline, vLLM 0.19 takes a bucket's URL for a name on the hub"
 )
 
@@ -134,6 +134,7 @@ def assert_refused(engine):
     assert "may have changed since vLLM started" in refusal
 
 
+@serves_a_bucket
 def test_another_host_hits_and_new_weights_at_the_same_url_miss(folder, daemon, model, retrained):
     folder.publish(model)
     with attached(folder.url, daemon, **folder.on("first")) as rig:
@@ -148,6 +149,7 @@ def test_another_host_hits_and_new_weights_at_the_same_url_miss(folder, daemon, 
         rig.assert_reloads(prompt, new)
 
 
+@serves_a_bucket
 def test_weights_replaced_after_the_load_are_refused(folder, daemon, model, retrained):
     folder.publish(model)
     put = folder.weights | {"Body": (retrained / "model.safetensors").read_bytes()}
@@ -156,6 +158,7 @@ def test_weights_replaced_after_the_load_are_refused(folder, daemon, model, retr
         assert_refused(engine)
 
 
+@serves_a_bucket
 def test_an_upload_that_ends_after_the_load_is_refused_until_a_restart(
     folder, daemon, model, retrained
 ):
@@ -192,6 +195,7 @@ def test_a_draft_model_in_a_bucket_counts(folder, daemon, tmp_path):
         rig.compute(prompt)
 
 
+@serves_a_bucket
 def test_sharded_weights_hit_from_a_bucket_and_from_a_folder(folder, daemon, model, tmp_path):
     shards = write_shard(model, tmp_path / "shards")
     folder.publish(shards)
